@@ -1,0 +1,3 @@
+from fr_otel.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The process on each node that turns what the hooks send into telemetry. Never imports torch."""

@@ -1,0 +1,1 @@
+"""The `fr-otel` command: one module a subcommand. The only place that exits."""

@@ -1,0 +1,1 @@
+"""One module a subcommand. Each imports what is slow to load inside its `run`."""

@@ -1,0 +1,322 @@
+"""Every setting, declared once. The reference page is generated from here."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+from urllib.parse import urlsplit
+
+from fr_otel.text import printable
+
+SIGNALS = ("traces", "metrics", "logs")
+
+
+class SettingError(ValueError):
+    """A setting has a value that cannot be used. The message names it."""
+
+
+def _switch(text: str) -> bool:
+    if text.lower() in ("1", "true", "on", "yes"):
+        return True
+    if text.lower() in ("0", "false", "off", "no"):
+        return False
+    raise ValueError("1, true, on, yes, 0, false, off or no")
+
+
+def _number(low: float, high: float, wanted: str, kind: type = float) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise ValueError(wanted)
+        return value
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(" or ".join(choices))
+        return text.lower()
+
+    return parse
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def _exporters(*known: str) -> Callable[[str], tuple[str, ...]]:
+    return lambda text: tuple(map(_one_of(*known, "none"), _names(text)))
+
+
+def _path(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _endpoint(text: str) -> str:
+    url = text if "://" in text else f"http://{text}"
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in url
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ValueError("an address such as http://collector:4318")
+    return text
+
+
+_seconds = _number(0.1, 1e9, "a number of seconds, 0.1 or more")
+_protocol = _one_of("grpc", "http/protobuf")
+
+
+def _setting(name: str, parse: Callable[[str], Any], default: Any, doc: str, shown: str = "") -> Any:
+    return field(default=default, metadata={"name": name, "parse": parse, "doc": doc, "shown": shown})
+
+
+def _endpoint_of(signal: str) -> Any:
+    return _setting(
+        f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT",
+        _endpoint,
+        None,
+        f"Where {signal} go, used as it stands: over HTTP give the whole path.",
+    )
+
+
+def _protocol_of(signal: str) -> Any:
+    return _setting(
+        f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL", _protocol, None, f"The protocol for {signal} alone."
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    on: bool = _setting("FR_OTEL", _switch, False, "`1`, `true`, `on` or `yes`, in any case, turns it on.")
+    run: str | None = _setting(
+        "FR_OTEL_RUN",
+        lambda text: printable(text, 200),
+        None,
+        "The run's name. Two jobs that run at once need different names.",
+        "the scheduler's job id, else an id that the ranks agree on",
+    )
+    dir: str | None = _setting(
+        "FR_OTEL_DIR",
+        _path,
+        None,
+        "Where evidence goes, a folder for each run. On a shared file system, verdicts span all nodes.",
+        "`~/.cache/fr-otel`, or under `XDG_CACHE_HOME`",
+    )
+    stall_seconds: float = _setting(
+        "FR_OTEL_STALL_SECONDS",
+        _seconds,
+        30.0,
+        "How long an unfinished op may wait before it is a stall. The alert rules follow it.",
+    )
+    init_seconds: float | None = _setting(
+        "FR_OTEL_INIT_SECONDS",
+        _seconds,
+        None,
+        "How long ranks may wait in `init_process_group` for one that has not reached it.",
+        "4 times the stall threshold",
+    )
+    compile_seconds: float = _setting(
+        "FR_OTEL_COMPILE_SECONDS",
+        _seconds,
+        300.0,
+        "How long a rank may keep others waiting while `torch.compile` works.",
+    )
+    idle_groups: tuple[str, ...] = _setting(
+        "FR_OTEL_IDLE_GROUPS",
+        _names,
+        (),
+        "Groups that wait by design and never stall: names or descriptions, with commas between; "
+        "`*` matches anything.",
+    )
+    expected_functions: tuple[str, ...] = _setting(
+        "FR_OTEL_EXPECTED_FUNCTIONS",
+        _names,
+        (),
+        "Functions in which a rank may keep others waiting, such as `save_checkpoint,evaluate`; "
+        "`*` matches anything.",
+    )
+    expected_seconds: float = _setting(
+        "FR_OTEL_EXPECTED_SECONDS",
+        _seconds,
+        1800.0,
+        "The limit for those functions, and for `expected_wait` without `seconds`.",
+    )
+    sample_ratio: float | None = _setting(
+        "FR_OTEL_SAMPLE_RATIO",
+        _number(0, 1, "a number from 0 to 1"),
+        None,
+        "The share of collectives that are traced. Stuck, failed and unusually slow ones always are.",
+        "all of a group's first 1,000, then 1 in 100",
+    )
+    step_traces: bool = _setting(
+        "FR_OTEL_STEP_TRACES",
+        _switch,
+        False,
+        "Make each sampled step one trace across ranks, instead of one trace for each collective.",
+    )
+    call_sites: bool = _setting(
+        "FR_OTEL_CALL_SITES", _switch, True, "Note the line of your code that issues each op."
+    )
+    probe: bool | None = _setting(
+        "FR_OTEL_PROBE",
+        _switch,
+        None,
+        "Time gloo's ops and see its sends, recvs and failures, which torch records only from 2.16.",
+        "on where the default group uses gloo alone",
+    )
+    worker_server: bool = _setting(
+        "FR_OTEL_WORKER_SERVER",
+        _switch,
+        True,
+        "Start torch's `_WorkerServer` on a private socket, so that a rank that holds the GIL can be read. "
+        "It costs about one idle thread for each core.",
+    )
+    agent_python: str | None = _setting(
+        "FR_OTEL_AGENT_PYTHON",
+        os.path.expanduser,
+        None,
+        "A Python with fr-otel's dependencies, for the agent, where the job's own cannot take them.",
+        "the rank's Python",
+    )
+    discovery_dir: str | None = _setting(
+        "FR_OTEL_DISCOVERY_DIR",
+        _path,
+        None,
+        "A folder in which each agent keeps a Prometheus file-based discovery entry while it runs.",
+    )
+    keep_runs: int = _setting(
+        "FR_OTEL_KEEP_RUNS",
+        _number(1, 1e9, "a whole number, 1 or more", int),
+        50,
+        "How many runs the evidence folder keeps, and how many attempts of each.",
+    )
+    max_mb: float = _setting(
+        "FR_OTEL_MAX_MB",
+        _number(1, 1e9, "a number of megabytes, 1 or more"),
+        64.0,
+        "The most evidence that one node keeps for one attempt, in megabytes.",
+    )
+    strict: bool = _setting(
+        "FR_OTEL_STRICT", _switch, False, "Raise fr-otel's own errors instead of swallowing them. For tests."
+    )
+
+    sdk_disabled: bool = _setting("OTEL_SDK_DISABLED", _switch, False, "`true` turns fr-otel off altogether.")
+    endpoint: str | None = _setting(
+        "OTEL_EXPORTER_OTLP_ENDPOINT",
+        _endpoint,
+        None,
+        "Where traces, metrics and logs go.",
+        "`http://localhost:4318`, or 4317 with gRPC",
+    )
+    protocol: str | None = _setting(
+        "OTEL_EXPORTER_OTLP_PROTOCOL",
+        _protocol,
+        None,
+        "`grpc` or `http/protobuf`.",
+        "gRPC for port 4317, else HTTP",
+    )
+    traces_endpoint: str | None = _endpoint_of("traces")
+    metrics_endpoint: str | None = _endpoint_of("metrics")
+    logs_endpoint: str | None = _endpoint_of("logs")
+    traces_protocol: str | None = _protocol_of("traces")
+    metrics_protocol: str | None = _protocol_of("metrics")
+    logs_protocol: str | None = _protocol_of("logs")
+    traces_exporter: tuple[str, ...] = _setting(
+        "OTEL_TRACES_EXPORTER", _exporters("otlp"), ("otlp",), "`otlp` or `none`."
+    )
+    metrics_exporter: tuple[str, ...] = _setting(
+        "OTEL_METRICS_EXPORTER",
+        _exporters("otlp", "prometheus"),
+        ("otlp", "prometheus"),
+        "`otlp` pushes, `prometheus` serves `/metrics`, `none` does neither.",
+    )
+    logs_exporter: tuple[str, ...] = _setting(
+        "OTEL_LOGS_EXPORTER", _exporters("otlp"), ("otlp",), "`otlp` or `none`. Verdicts are the only logs."
+    )
+    timeout: float = _setting(
+        "OTEL_EXPORTER_OTLP_TIMEOUT",
+        _number(0.01, 1e9, "a positive number"),
+        10.0,
+        "The limit for one export, 30 s at most. Below 100 it counts as seconds, as in Python's SDK; "
+        "from 100 as milliseconds, as in the specification.",
+    )
+    push_interval_ms: float = _setting(
+        "OTEL_METRIC_EXPORT_INTERVAL",
+        _number(100, 1e9, "a number of milliseconds, 100 or more"),
+        5000.0,
+        "Milliseconds between pushes of the metrics.",
+    )
+    prometheus_host: str = _setting(
+        "OTEL_EXPORTER_PROMETHEUS_HOST",
+        str,
+        "127.0.0.1",
+        "The address that `/metrics` listens on. `0.0.0.0` lets another machine scrape it.",
+    )
+    prometheus_port: int = _setting(
+        "OTEL_EXPORTER_PROMETHEUS_PORT",
+        _number(0, 65535, "a port, 0 to 65535", int),
+        9464,
+        "Its port. If that is taken, the next free one is used; 0 lets the system choose.",
+    )
+
+    @property
+    def init_limit_s(self) -> float:
+        return self.init_seconds or 4 * self.stall_seconds
+
+    @property
+    def export_timeout_s(self) -> float:
+        return min(30.0, self.timeout if self.timeout < 100 else self.timeout / 1000)
+
+    @property
+    def evidence_dir(self) -> str:
+        cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        return self.dir or _path(os.path.join(cache, "fr-otel"))
+
+
+def variable_of(setting: str) -> str:
+    """The environment variable behind a field of Settings."""
+    return str(next(f.metadata["name"] for f in fields(Settings) if f.name == setting))
+
+
+def without_credentials(url: str) -> str:
+    """An endpoint as it may be shown: no user, password or query."""
+    scheme, slashes, rest = url.rpartition("://")
+    return printable(scheme + slashes + rest.rpartition("@")[2].partition("?")[0])
+
+
+def load(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """The settings, and a sentence for each one that was unusable and so has its default."""
+    values = {}
+    problems = []
+    for item in fields(Settings):
+        name = item.metadata["name"]
+        text = environ.get(name, "").strip()
+        if not text:
+            continue
+        try:
+            values[item.name] = item.metadata["parse"](text)
+        except ValueError as wanted:
+            shown = without_credentials(text) if name.endswith("ENDPOINT") else printable(text, 80)
+            problems.append(f"{name}={shown} is not valid: it must be {wanted}")
+    return Settings(**values), problems
+
+
+def unknown_names(environ: Mapping[str, str]) -> list[str]:
+    """A sentence for each variable that looks like a misspelt setting."""
+    import difflib
+
+    known = [item.metadata["name"] for item in fields(Settings)]
+    return [
+        f"{printable(name, 80)} is not a setting; did you mean {close[0]}?"
+        for name in sorted(environ)
+        if name.startswith("FR_OTEL") and name not in known
+        if (close := difflib.get_close_matches(name, known, 1, 0.8))
+    ]

@@ -1,0 +1,1 @@
+"""Pure: rank snapshots to a verdict, and a verdict to words."""

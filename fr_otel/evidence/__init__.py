@@ -1,0 +1,1 @@
+"""Where snapshots are kept and read from: run folders, dump files and Prometheus."""

@@ -1,0 +1,1 @@
+"""The part that runs inside a rank. Standard library and torch only."""

@@ -1,0 +1,80 @@
+"""One operation on one rank.
+
+These are named tuples, not dataclasses: an agent makes thousands a second.
+"""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Kind(str, Enum):
+    COLLECTIVE = "collective"
+    SEND = "send"
+    RECV = "recv"
+
+
+class Status(str, Enum):
+    OPEN = "open"
+    DONE = "done"
+    FAILED = "failed"
+
+
+class DurationSource(str, Enum):
+    GPU = "gpu"  # the device's own events
+    HOST = "host"  # from the call until the host saw it end
+    UPPER_BOUND = "upper_bound"  # the end was noticed on a later tick
+    UNKNOWN = "unknown"
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str
+    line: int
+
+
+class Payload(NamedTuple):
+    """The tensors of an op. `size_bytes` is the whole message: the larger of input and output."""
+
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+    output_shapes: tuple[tuple[int, ...], ...] = ()
+    input_dtypes: tuple[str, ...] = ()
+    output_dtypes: tuple[str, ...] = ()
+    size_bytes: int | None = None
+
+
+class Record(NamedTuple):
+    # The group's key (see GroupView.key).
+    group: str
+    # Without the back end's prefix, one spelling for each op: all_reduce, all_gather, barrier, send, ...
+    op: str
+    # A collective: its number in the group, from 1, the same on every member (`new_group` itself is 0).
+    # A send or recv: its place among those between the same two ranks with the same tag, from 1;
+    # 0 where that is not known.
+    seq: int
+    kind: Kind = Kind.COLLECTIVE
+    status: Status = Status.DONE
+    # The wall clock of the rank's own host when the op was issued.
+    start_ns: int = 0
+    duration_ns: int | None = None
+    source: DurationSource = DurationSource.UNKNOWN
+    payload: Payload = Payload()
+    backend: str = ""
+    timeout_s: float | None = None
+    # The global rank at the other end of a send or recv; None for any source, or where not recorded.
+    peer: int | None = None
+    tag: int = 0
+    # What the user called, where the back end ran another op for it: gloo's reduce_scatter is an all_reduce.
+    # Known only on some ranks, so never compare it between them.
+    called: str | None = None
+    # A block of coalesced collectives folded into one record. Its payload may differ between members.
+    coalesced: bool = False
+    error: str | None = None
+    step: int | None = None
+    # The user's own line that issued it.
+    site: Frame | None = None
+    # How long an open op had waited when the snapshot was taken. None in dump files, which hold no time.
+    age_s: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.called or self.op

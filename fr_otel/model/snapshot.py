@@ -1,0 +1,136 @@
+"""What is known of a job at one moment: the input of the diagnosis.
+
+Times are ages, not instants, so nothing here depends on two nodes' clocks agreeing.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from fr_otel.model.pace import Pace
+from fr_otel.model.record import Frame, Record
+
+
+class RankState(str, Enum):
+    NOT_STARTED = "not_started"  # its launcher should have started it; it never reached init_process_group
+    INITIALIZING = "initializing"  # inside init_process_group
+    RUNNING = "running"  # its hook answers
+    SILENT = "silent"  # the process lives and its hook does not answer: the GIL is held
+    STOPPED = "stopped"  # by SIGSTOP or a debugger
+    ENDED = "ended"  # destroyed its process group, or left with status 0
+    CANCELLED = "cancelled"  # SIGTERM, SIGINT or SIGHUP: a user, a scheduler, or a launcher clearing up
+    CRASHED = "crashed"  # raised, left with another status, or was killed
+    LOST = "lost"  # its node stopped reporting; the rest of the snapshot is from before that
+    DUMPED = "dumped"  # known only from a dump file
+
+
+class ExcuseKind(str, Enum):
+    EXPECTED = "expected_wait"
+    FUNCTION = "function"
+    COMPILING = "compiling"
+
+
+@dataclass(frozen=True, slots=True)
+class Excuse:
+    """Why a rank may keep others waiting, or wait itself. Present only while within its limit."""
+
+    kind: ExcuseKind
+    reason: str
+    rank: int
+    remaining_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    # The wall clock of the rank's host at the first sign of the end. Exact order holds within a host only.
+    at_ns: int
+    exit_code: int | None = None
+    signal: str | None = None  # "SIGKILL"
+    exception: str | None = None  # "ValueError: bad batch"
+    traceback: tuple[Frame, ...] = ()  # innermost first
+    # What the rank was just before: a launcher also ends ranks that were stopped or silent.
+    state_before: RankState = RankState.RUNNING
+
+
+@dataclass(frozen=True, slots=True)
+class WaitCounter:
+    name: str
+    active: int
+    calls: int
+    total_s: float
+    max_s: float
+    # For how long it has been active without a call ending; 0 when it is not active.
+    active_s: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class GroupView:
+    """A process group as one member sees it."""
+
+    # The same on all members and on no other group of the attempt: torch's name, with `@<lowest rank>`
+    # where siblings share that name and `#2` where it was used again.
+    key: str
+    desc: str = ""
+    backend: str = ""
+    # Global ranks, in the order of their rank in the group. None where the data does not say.
+    ranks: tuple[int, ...] | None = None
+    # The last collective that this rank issued; 0 before the first, None where the data does not say.
+    entered: int | None = None
+    # The user said that it idles by design: its open ops are no stall.
+    idle: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RankSnapshot:
+    rank: int
+    state: RankState
+    host: str | None = None
+    pid: int | None = None
+    # Which agent watches it. Ranks of one node share a launcher and a clock.
+    node: str | None = None
+    groups: tuple[GroupView, ...] = ()
+    # Every open op and the latest finished ones (at least 8 of each group in use), in the order issued.
+    records: tuple[Record, ...] = ()
+    # False when the rank may have moved on since its records were read: it was stopped or killed, or is
+    # silent and cannot be read. It may then have entered, or finished, more than the records show.
+    records_current: bool = True
+    # False where sends and recvs leave no record: gloo before torch 2.16 without the probe.
+    sees_p2p: bool = True
+    # Since it last issued or finished an op, or entered or left init_process_group. None in dump files.
+    quiet_s: float | None = None
+    # Since its hook was last heard.
+    data_age_s: float | None = None
+    # The training thread, innermost first. Taken once a rank is quiet, and kept when it ends.
+    stack: tuple[Frame, ...] = ()
+    stack_source: str | None = None  # "hook" or "py-spy"
+    stack_unchanged_s: float | None = None
+    excuse: Excuse | None = None
+    ending: Ending | None = None
+    counters: tuple[WaitCounter, ...] = ()
+    step: int | None = None
+    pace: Pace | None = None
+    # Limits of this rank's data, in words for the user: "the recorder is off; set TORCH_FR_BUFFER_SIZE".
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    stall_s: float = 30.0
+    init_s: float = 120.0
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    ranks: tuple[RankSnapshot, ...]
+    world_size: int | None = None
+    run: str | None = None
+    # Unique to one init_process_group of one launch: the attempt's number, a dash and a random part.
+    attempt: str | None = None
+    limits: Limits = Limits()
+    # True where ranks without a snapshot are only out of sight (other nodes, with no shared folder), so that
+    # their absence says nothing about them. False where every rank should have left data.
+    partial: bool = False
+    # An excuse that a rank out of sight announced through the job's store.
+    remote_excuse: Excuse | None = None
+    # Where the data is kept, and what was wrong with it, in words for the user.
+    location: str | None = None
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Pure: the bytes of a Flight Recorder dump to records, and the cursor over its ring."""

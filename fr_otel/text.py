@@ -1,0 +1,68 @@
+"""Making users' text safe to show or to use as a name, and the short forms of numbers."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+
+_MOST_RANKS = 1 << 20
+
+
+def printable(text: str, limit: int = 500) -> str:
+    """One line with no control characters, so that it cannot drive a terminal or break an encoder."""
+    if len(text) > limit:
+        text = text[: limit - 1] + "…"
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def file_name(text: str) -> str:
+    """One path component. Text that had to be changed gets a hash, so that two names never meet."""
+    safe = re.sub(r"[^A-Za-z0-9._-]", "_", text).lstrip(".-")[:80]
+    if safe and safe == text:
+        return safe
+    return f"{safe}-{hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()[:8]}".lstrip("-")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.001:
+        return f"{seconds * 1e6:.0f} µs"
+    if seconds < 1:
+        return f"{seconds * 1e3:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+def rank_ranges(ranks: Iterable[int]) -> str:
+    """Sorted ranks in a few characters however many they are: `0-7`, `1,3`, or `0-4088:8` for every 8th."""
+    left = sorted(ranks)
+    parts = []
+    first = 0
+    while first < len(left):
+        last = first + 1
+        stride = left[last] - left[first] if last < len(left) else 0
+        while last + 1 < len(left) and left[last + 1] - left[last] == stride:
+            last += 1
+        if last - first >= (2 if stride == 1 else 4):
+            parts.append(f"{left[first]}-{left[last]}" + (f":{stride}" if stride > 1 else ""))
+            first = last + 1
+        else:
+            parts.append(str(left[first]))
+            first += 1
+    return ",".join(parts)
+
+
+def parse_rank_ranges(text: str) -> tuple[int, ...]:
+    """The inverse of `rank_ranges`. Raises ValueError on anything else."""
+    ranks: list[int] = []
+    for part in filter(None, text.split(",")):
+        match = re.fullmatch(r"(\d{1,7})(?:-(\d{1,7})(?::([1-9]\d{0,6}))?)?", part)
+        if not match:
+            raise ValueError(f"not a list of ranks: {printable(text, 60)!r}")
+        ranks += range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+        if len(ranks) > _MOST_RANKS:
+            raise ValueError(f"more than {_MOST_RANKS} ranks")
+    return tuple(ranks)
