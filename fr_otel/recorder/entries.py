@@ -1,0 +1,163 @@
+"""One raw entry of a dump, in any format version, to a typed Entry.
+
+`parse_entry` trusts the types of what torch wrote, for speed. On anything else it raises one of
+MALFORMED, or passes the odd value on: a reader of files checks the types first.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from fr_otel.model.record import DurationSource, Kind, Payload
+from fr_otel.text import printable
+
+MALFORMED = (TypeError, ValueError, KeyError, IndexError, AttributeError, OverflowError)
+
+# The spellings of back ends and releases, after leading and trailing underscores are gone.
+_SPELLINGS = {
+    "all_reduce": "allreduce allreduce_coalesced all_reduce_coalesced",
+    "all_gather": "allgather allgather_base all_gather_base all_gather_single all_gather_into_tensor "
+    "all_gather_into_tensor_coalesced allgather_into_tensor_coalesced allgather_coalesced "
+    "all_gather_coalesced all_gather_single_coalesced",
+    "reduce_scatter": "reduce_scatter_base reduce_scatter_single reduce_scatter_tensor "
+    "reduce_scatter_tensor_coalesced reduce_scatter_coalesced reduce_scatter_single_coalesced",
+    "all_to_all": "alltoall alltoall_base all_to_all_single all_to_all_v_single",
+    "barrier": "all_reduce_barrier",
+    "broadcast": "broadcast_oop broadcast_coalesced",
+    "reduce": "reduce_oop reduce_coalesced",
+    "gather": "gather_single",
+    "recv": "recvanysource recv_any_source",
+}
+_OPS = {spelling: op for op, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_P2P = re.compile(r"(send|recv)(?: (?:\d+|\?)(?:->|<-)(\d{1,9})?.*)?")
+
+_BYTES = {
+    1: "Byte Char Bool QInt8 QUInt8 Bits8",
+    2: "Short Half BFloat16 UInt16 Bits16",
+    4: "Int Float UInt32 QInt32 ComplexHalf",
+    8: "Long Double UInt64 ComplexFloat",
+    16: "ComplexDouble",
+}
+_ELEMENT_BYTES = {dtype: size for size, dtypes in _BYTES.items() for dtype in dtypes.split()}
+
+# Back ends that stamp the end as it happens. The others notice it on a watchdog's tick.
+_PROMPT_BACKENDS = ("gloo",)
+
+
+class Entry(NamedTuple):
+    record_id: int
+    # Counted by each process for itself: never compare it between ranks.
+    pg_id: int
+    # torch's name of the group; empty in format 1.4.
+    group: str
+    desc: str
+    backend: str
+    op: str
+    kind: Kind
+    # collective_seq_id. A send or recv repeats that of the group's last collective.
+    seq: int
+    p2p_seq: int
+    op_id: int
+    # The other end of a send or recv, as a position in the group.
+    peer_position: int | None
+    start_ns: int
+    # When the host noticed the end. Stable only once `retired`.
+    ended_ns: int | None
+    gpu_ns: int | None
+    # The device's start was seen, so timing is on and `gpu_ns` is due.
+    timed: bool
+    completed: bool
+    retired: bool
+    timeout_s: float | None
+    payload: Payload
+    # The entry that ends a coalesced batch and holds the state of its members.
+    closes_batch: bool = False
+    coalesced: bool = False
+
+    def duration(self) -> tuple[int | None, DurationSource]:
+        """The best that the recorder alone knows."""
+        if self.gpu_ns is not None:
+            return self.gpu_ns, DurationSource.GPU
+        if self.ended_ns is None or self.ended_ns < self.start_ns:
+            return None, DurationSource.UNKNOWN
+        prompt = self.backend in _PROMPT_BACKENDS
+        return self.ended_ns - self.start_ns, DurationSource.HOST if prompt else DurationSource.UPPER_BOUND
+
+
+def op_name(spelling: str) -> str:
+    """The one name of an op, whatever a back end calls it."""
+    plain = spelling.strip("_").lower()
+    return _OPS.get(plain) or printable(plain, 60) or "unknown"
+
+
+@lru_cache(maxsize=4096)
+def _parse_name(profiling_name: str) -> tuple[str, str, Kind, int | None, bool]:
+    backend, _, spelling = profiling_name.rpartition(":")
+    backend = printable(backend, 40)
+    if match := _P2P.fullmatch(spelling):
+        return backend, match[1], Kind(match[1]), int(match[2]) if match[2] else None, False
+    op = op_name(spelling)
+    # ALLGATHER_coalesced closes a batch; allreduce_coalesced is an op of its own.
+    closes = spelling == "coalesced" or (spelling.endswith("_coalesced") and spelling[:-10].isupper())
+    return backend, op, Kind.RECV if op == "recv" else Kind.COLLECTIVE, None, closes
+
+
+def _size_bytes(shapes: tuple[tuple[int, ...], ...], dtypes: tuple[str, ...]) -> int | None:
+    total = 0
+    for shape, dtype in zip(shapes, dtypes, strict=False):
+        element = 1 if dtype.startswith(("Float8", "Float4")) else _ELEMENT_BYTES.get(dtype)
+        if element is None or len(shape) > 64 or not all(0 <= side < 1 << 63 for side in shape):
+            return None
+        total += element * math.prod(shape)
+    return total if len(shapes) == len(dtypes) and total < 1 << 63 else None
+
+
+@lru_cache(maxsize=4096)
+def make_payload(
+    input_shapes: tuple[tuple[int, ...], ...],
+    output_shapes: tuple[tuple[int, ...], ...],
+    input_dtypes: tuple[str, ...],
+    output_dtypes: tuple[str, ...],
+) -> Payload:
+    sizes = _size_bytes(input_shapes, input_dtypes), _size_bytes(output_shapes, output_dtypes)
+    size = None if sizes[0] is None or sizes[1] is None else max(sizes[0], sizes[1])
+    return Payload(input_shapes, output_shapes, input_dtypes, output_dtypes, size)
+
+
+def parse_entry(raw: Mapping[str, Any]) -> Entry:
+    get = raw.get
+    backend, op, kind, peer, closes = _parse_name(get("profiling_name") or "")
+    group, desc = get("process_group") or ("", "")
+    duration_ms = get("duration_ms")
+    timeout_ms = get("timeout_ms")
+    seq = get("collective_seq_id")
+    return Entry(
+        raw["record_id"],
+        get("pg_id", 0),
+        group,
+        desc,
+        backend,
+        op,
+        kind,
+        get("seq_id", 0) if seq is None else seq,
+        get("p2p_seq_id", 0),
+        get("op_id", 0),
+        peer,
+        get("time_created_ns") or 0,
+        # JSON writes 0 where pickle writes None.
+        get("time_discovered_completed_ns") or None,
+        None if duration_ms is None or duration_ms < 0 else int(duration_ms * 1e6),
+        bool(get("time_discovered_started_ns")),
+        get("state") == "completed",
+        get("retired", False),
+        timeout_ms / 1000 if timeout_ms else None,
+        make_payload(
+            tuple(map(tuple, get("input_sizes") or ())),
+            tuple(map(tuple, get("output_sizes") or ())),
+            tuple(get("input_dtypes") or ()),
+            tuple(get("output_dtypes") or ()),
+        ),
+        closes,
+    )
