@@ -110,6 +110,8 @@ class RankSnapshot:
     pace: Pace | None = None
     # Limits of this rank's data, in words for the user: "the recorder is off; set TORCH_FR_BUFFER_SIZE".
     notes: tuple[str, ...] = ()
+    # Its counters show that it does use the sends and recvs that it cannot record.
+    hides_p2p: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,3 +136,5 @@ class Job:
     # Where the data is kept, and what was wrong with it, in words for the user.
     location: str | None = None
     notes: tuple[str, ...] = ()
+    # Sequence numbers were estimated, because the dumps do not count each group's collectives.
+    estimated: bool = False

@@ -34,6 +34,26 @@ class Stall:
     waiting: tuple[int, ...]
     # Members, or the peer, seen not to have entered it.
     absent: tuple[int, ...]
+    # The ranks that take part, where known: the group's members, or the two ends of a send and recv.
+    members: tuple[int, ...] = ()
+    # Members of which there is no data, so that they may or may not have entered it.
+    unseen: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    """Ranks that agree with each other about an op."""
+
+    ranks: tuple[int, ...]
+    # As `ranks[0]` recorded it.
+    record: Record
+
+
+@dataclass(frozen=True, slots=True)
+class Mismatch:
+    differs_in: str  # "op", "dtype" or "size"
+    # The odd side comes first; without one, the smallest.
+    sides: tuple[Side, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +67,13 @@ class Verdict:
     stalls: tuple[Stall, ...] = ()
     # Set when ranks wait beyond the threshold for a good reason. The verdict is then `paused`.
     excuse: Excuse | None = None
+    # Where the data cannot single out a culprit: the ranks to look at first. Some of them are innocent.
+    suspects: tuple[int, ...] = ()
+    # (rank, the next rank on its way to a culprit), for each waiting rank that has one.
+    waits_for: tuple[tuple[int, int], ...] = ()
+    mismatch: Mismatch | None = None
+    # What the verdict rests on or lacks, where its kind does not say. Plain words, with no text of the job's.
+    reason: str = ""
 
     @property
     def alarming(self) -> bool:

@@ -1,0 +1,106 @@
+"""A verdict and its evidence as plain data: what `fr-otel diagnose --json` prints."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fr_otel.diagnosis.explain import explain, notes, site_of, timing
+from fr_otel.diagnosis.scene import Scene
+from fr_otel.model.record import Frame, Record
+from fr_otel.model.snapshot import Job, RankSnapshot
+from fr_otel.model.verdict import Stall, Verdict
+
+
+def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
+    scene = Scene(job)
+    waited_s, timeout_in_s = timing(scene, verdict)
+    excuse, mismatch = verdict.excuse, verdict.mismatch
+    stacks: dict[tuple[Frame, ...], list[int]] = {}
+    for rank in scene.ranks.values():
+        if rank.stack:
+            stacks.setdefault(rank.stack, []).append(rank.rank)
+    return {
+        "verdict": verdict.kind.value,
+        "confidence": verdict.confidence.value,
+        "culprits": list(verdict.culprits),
+        "suspects": list(verdict.suspects),
+        "waiting": list(verdict.waiting),
+        "missing": list(verdict.missing),
+        "reason": verdict.reason or None,
+        "run": job.run,
+        "attempt": job.attempt,
+        "world_size": scene.world_size,
+        "message": "\n".join(explain(job, verdict)),
+        "evidence": {
+            "location": job.location,
+            "partial": job.partial,
+            "waited_seconds": waited_s,
+            "timeout_in_seconds": timeout_in_s,
+            "stalls": [_stall(scene, stall) for stall in verdict.stalls],
+            "waits_for": [list(link) for link in verdict.waits_for],
+            "mismatch": mismatch
+            and {
+                "differs_in": mismatch.differs_in,
+                "sides": [{"ranks": list(side.ranks), **_op(scene, side.record)} for side in mismatch.sides],
+            },
+            "excuse": excuse
+            and {
+                "kind": excuse.kind.value,
+                "reason": excuse.reason,
+                "rank": excuse.rank,
+                "remaining_seconds": excuse.remaining_s,
+            },
+            "ranks": [_rank(rank) for rank in sorted(job.ranks, key=lambda rank: rank.rank)],
+            "stacks": [{"ranks": ranks, "frames": _frames(stack)} for stack, ranks in stacks.items()],
+            "notes": notes(scene, verdict, most=None),
+        },
+    }
+
+
+def _frames(frames: Sequence[Frame]) -> list[dict[str, Any]]:
+    return [frame._asdict() for frame in frames]
+
+
+def _op(scene: Scene, record: Record) -> dict[str, Any]:
+    payload = record.payload
+    return {
+        "op": record.name,
+        "group": record.group or None,
+        "group_desc": scene.view(record.group).desc or None,
+        "seq": record.seq if record.seq and not scene.job.estimated else None,
+        "peer": record.peer,
+        "input_shapes": [list(shape) for shape in payload.input_shapes],
+        "output_shapes": [list(shape) for shape in payload.output_shapes],
+        "dtypes": list(payload.input_dtypes or payload.output_dtypes),
+        "site": record.site and record.site._asdict(),
+    }
+
+
+def _stall(scene: Scene, stall: Stall) -> dict[str, Any]:
+    return {
+        **_op(scene, stall.record._replace(site=site_of(scene, stall))),
+        "members": list(stall.members),
+        "waiting": list(stall.waiting),
+        "absent": list(stall.absent),
+        "unseen": list(stall.unseen),
+        "error": stall.record.error,
+    }
+
+
+def _rank(rank: RankSnapshot) -> dict[str, Any]:
+    ending = rank.ending
+    return {
+        "rank": rank.rank,
+        "state": rank.state.value,
+        "host": rank.host,
+        "pid": rank.pid,
+        "step": rank.step,
+        "quiet_seconds": rank.quiet_s,
+        "ending": ending
+        and {
+            "exit_code": ending.exit_code,
+            "signal": ending.signal,
+            "exception": ending.exception,
+            "traceback": _frames(ending.traceback),
+            "state_before": ending.state_before.value,
+        },
+    }

@@ -1,0 +1,198 @@
+"""From the ends of the chains to a verdict. The firmest kind of evidence wins."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from fr_otel.diagnosis.chains import Chains, Node
+from fr_otel.diagnosis.ops import Op
+from fr_otel.diagnosis.scene import DEAD, STARTING, Scene, last_state
+from fr_otel.diagnosis.stacks import in_distributed
+from fr_otel.model.record import Kind
+from fr_otel.model.snapshot import Excuse, RankState
+from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
+
+_UNRESPONSIVE = (RankState.SILENT, RankState.STOPPED)
+
+
+def verdict_on(
+    chains: Chains,
+    kind: VerdictKind,
+    culprits: Iterable[int] = (),
+    *,
+    sure: bool = True,
+    causes: Iterable[Node] | None = None,
+    suspects: Iterable[int] = (),
+    reason: str = "",
+) -> Verdict:
+    scene = chains.scene
+    culprits, suspects = tuple(sorted(culprits)), tuple(sorted(suspects))
+    stalls, waits_for = chains.towards(culprits if causes is None else causes)
+    waiting = chains.waiting() - (set() if kind is VerdictKind.DEADLOCK else set(culprits))
+    sure = sure and not scene.remembered and not scene.job.estimated
+    return Verdict(
+        kind,
+        Confidence.CERTAIN if sure else Confidence.INFERRED,
+        culprits,
+        tuple(sorted(waiting)),
+        scene.missing,
+        stalls,
+        suspects=suspects,
+        waits_for=waits_for,
+        reason=reason,
+    )
+
+
+def excused(chains: Chains, excuse: Excuse) -> Verdict:
+    causes = [found.rank for found in chains.excuses]
+    return replace(verdict_on(chains, VerdictKind.PAUSED, causes=causes), excuse=excuse)
+
+
+def blame(chains: Chains) -> Verdict | None:
+    """None where the ranks that were waited for are on their way again."""
+    scene = chains.scene
+    if ends := [rank for rank in chains.ends if not scene.catching_up(rank)]:
+        return _ranks_that_wait_for_nobody(chains, ends)
+    dead_ends = [op for op in chains.dead_ends() if not _just_filled(chains, op)]
+    unseen = chains.unseen()
+    cycles = chains.cycles()
+    # A recv may be posted long before it is needed, so a cycle through one proves less than other ends do.
+    firm = [cycle for cycle in cycles if _proves_disorder(chains, cycle)]
+    if firm or (cycles and not (dead_ends or unseen or chains.excuses or chains.ends)):
+        return _deadlock(chains, firm or cycles)
+    if full := [op for op in dead_ends if not op.unseen and not op.open_ended]:
+        return _all_waiting(chains, full)
+    if not dead_ends and not unseen:
+        return excused(chains, chains.excuses[0]) if chains.excuses else None
+    # With an excuse in the job, waits whose cause is out of sight are most likely for that.
+    announced = (excuse for rank in scene.ranks if (excuse := scene.excuse(rank)))
+    excuse = scene.job.remote_excuse or next(announced, None)
+    if excuse and (scene.job.partial or not unseen):
+        return excused(chains, excuse)
+    return _out_of_sight(chains, unseen, dead_ends) if unseen else _unrecorded(chains, dead_ends)
+
+
+def _just_filled(chains: Chains, op: Op) -> bool:
+    """Whether the last member came only now, so that the op has had no time to run."""
+    if op.unseen or op.open_ended:
+        return False
+    return any(wait.young and wait.op is op for rank in op.waiting for wait in chains.waits.of[rank]) or any(
+        chains.scene.moving(rank) for rank in op.inside if rank not in op.waiting
+    )
+
+
+def _ranks_that_wait_for_nobody(chains: Chains, ends: list[int]) -> Verdict:
+    scene = chains.scene
+    frozen = chains.waits.frozen
+    others = len(ends) > 1 or bool(scene.missing) or bool(chains.excuses)
+
+    def may_wait_unseen(rank: int) -> bool:
+        snapshot = scene.ranks[rank]
+        running = last_state(snapshot) in (RankState.RUNNING, RankState.DUMPED) and snapshot.state not in DEAD
+        return others and running and not snapshot.sees_p2p and rank not in frozen
+
+    hidden = {r for r in ends if may_wait_unseen(r) and scene.ranks[r].hides_p2p and not scene.ranks[r].stack}
+    culprits = [rank for rank in ends if rank not in hidden]
+    if not culprits:
+        reason = (
+            "the job uses send and recv, which these records lack, so a rank that seems idle may be waiting"
+        )
+        return verdict_on(chains, VerdictKind.UNKNOWN, sure=False, causes=ends, suspects=ends, reason=reason)
+
+    def doubtful(rank: int) -> bool:
+        snapshot = scene.ranks[rank]
+        state = last_state(snapshot)
+        if state is RankState.NOT_STARTED:
+            return snapshot.pid is None
+        # It may have gone on into an op, and wait there for another of the culprits.
+        unread = others and state is RankState.SILENT and not snapshot.records_current
+        return unread or rank in frozen or may_wait_unseen(rank)
+
+    absent = {rank for op in chains.ops for rank in op.absent}
+
+    def unresponsive(rank: int) -> bool:
+        snapshot = scene.ranks[rank]
+        state = last_state(snapshot)
+        no_process = state is RankState.NOT_STARTED and snapshot.pid is None
+        entered = rank not in absent and snapshot.state is not RankState.ENDED
+        return state in _UNRESPONSIVE or rank in frozen or no_process or entered
+
+    kind = VerdictKind.UNRESPONSIVE if any(map(unresponsive, culprits)) else VerdictKind.ABSENT
+    return verdict_on(chains, kind, culprits, sure=not any(map(doubtful, culprits)), suspects=hidden)
+
+
+def _proves_disorder(chains: Chains, cycle: list[Node]) -> bool:
+    """Whether ranks are seen to have issued ops in orders that cannot both be served."""
+    ops = [node for node in cycle if isinstance(node, Op)]
+    if any(op.unseen and not op.absent for op in ops):
+        return False
+    collectives = all(record.kind is Kind.COLLECTIVE for op in ops for record in op.waiting.values())
+    return collectives or all(len(chains.waits.of[node]) == 1 for node in cycle if isinstance(node, int))
+
+
+def _deadlock(chains: Chains, cycles: list[list[Node]]) -> Verdict:
+    scene = chains.scene
+    ranks = [node for cycle in cycles for node in cycle if isinstance(node, int)]
+    ops = [node for cycle in cycles for node in cycle if isinstance(node, Op)]
+    records = [record for op in ops for record in op.waiting.values()]
+    by_p2p = any(record.kind is not Kind.COLLECTIVE for record in records)
+    blocked = {rank for rank in ranks if in_distributed(scene.ranks[rank].stack)}
+    if by_p2p and all(scene.backend(record) == "gloo" for record in records):
+        # A rank that posted a recv and then hung in its own code closes a cycle too. Its stack gives it away.
+        elsewhere = [
+            rank
+            for rank in ranks
+            if rank not in blocked
+            and (scene.ranks[rank].stack or last_state(scene.ranks[rank]) is RankState.SILENT)
+        ]
+        silent = [rank for rank in elsewhere if last_state(scene.ranks[rank]) is RankState.SILENT]
+        if silent:
+            return verdict_on(chains, VerdictKind.UNRESPONSIVE, silent, sure=False)
+        if elsewhere and blocked:
+            return verdict_on(chains, VerdictKind.ABSENT, elsewhere, sure=False)
+    sure = all(op.absent for op in ops) and (not by_p2p or len(blocked) == len(ranks))
+    return verdict_on(chains, VerdictKind.DEADLOCK, ranks, sure=sure)
+
+
+def _all_waiting(chains: Chains, ops: list[Op]) -> Verdict:
+    stuck = {rank for op in ops if op.finished for rank in op.waiting}
+    return verdict_on(chains, VerdictKind.ALL_WAITING, sure=not stuck, causes=ops, suspects=stuck)
+
+
+def _out_of_sight(chains: Chains, unseen: list[int], dead_ends: list[Op]) -> Verdict:
+    scene = chains.scene
+    causes = [op for op in chains.ops if op.unseen and not op.absent] or dead_ends
+    lost = [rank for rank in unseen if rank in scene.ranks and not scene.seen(rank)]
+    silent = [rank for rank in unseen if not scene.seen(rank)]
+    if lost or (silent and not scene.job.partial and 2 * len(scene.missing) <= scene.world_size):
+        return verdict_on(chains, VerdictKind.UNRESPONSIVE, lost or silent, sure=False, causes=causes)
+    if not silent:
+        reason = "the ranks that could be holding it up keep no record of it"
+    elif scene.job.partial:
+        reason = "the cause is not on this node, and only this node is seen"
+    else:
+        reason = "most ranks left no data, and any of them could be the cause"
+    return verdict_on(chains, VerdictKind.UNKNOWN, sure=False, causes=causes, suspects=unseen, reason=reason)
+
+
+def _unrecorded(chains: Chains, dead_ends: list[Op]) -> Verdict:
+    """Ranks wait and the data does not say for whom. If just one rank is not waiting, it can only be that."""
+    scene = chains.scene
+    free = [rank for rank in scene.ranks if rank not in chains.waits.of and scene.seen(rank)]
+    halted = [rank for rank in free if _halted(scene, rank)]
+    if halted or (len(free) == 1 and not scene.missing and not scene.moving(free[0])):
+        culprits = halted or free
+        silent = any(last_state(scene.ranks[rank]) in _UNRESPONSIVE for rank in culprits)
+        kind = VerdictKind.UNRESPONSIVE if silent else VerdictKind.ABSENT
+        reason = "the data does not say whom the others wait for, but no other rank can be the cause"
+        return verdict_on(
+            chains, kind, culprits, sure=False, causes=dead_ends, reason="" if halted else reason
+        )
+    suspects = [*free, *(() if scene.job.partial else scene.missing)]
+    reason = "the data does not say which ranks the op needs"
+    return verdict_on(
+        chains, VerdictKind.UNKNOWN, sure=False, causes=dead_ends, suspects=suspects, reason=reason
+    )
+
+
+def _halted(scene: Scene, rank: int) -> bool:
+    return last_state(scene.ranks[rank]) in (*_UNRESPONSIVE, *STARTING)

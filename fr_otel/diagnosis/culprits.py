@@ -1,0 +1,134 @@
+"""Says what each culprit did, and what it is doing now."""
+
+from fr_otel.diagnosis import wording
+from fr_otel.diagnosis.scene import Scene, last_state
+from fr_otel.model.record import Kind, Status
+from fr_otel.model.snapshot import Ending, RankSnapshot, RankState
+from fr_otel.model.verdict import Stall, Verdict, VerdictKind
+from fr_otel.text import duration, printable
+
+_MOST_SHOWN = 5
+
+# For one rank, and for several.
+_STATES = {
+    RankState.NOT_STARTED: ("is alive but", "are alive but"),
+    RankState.INITIALIZING: ("is still in init_process_group and", "are still in init_process_group and"),
+    RankState.RUNNING: ("is alive but", "are alive but"),
+    RankState.SILENT: ("holds the GIL and", "hold the GIL and"),
+    RankState.STOPPED: ("is stopped (SIGSTOP or a debugger) and", "are stopped (SIGSTOP or a debugger) and"),
+    RankState.ENDED: ("has ended and", "have ended and"),
+    RankState.DUMPED: ("", ""),
+}
+_BEFORE = {
+    RankState.SILENT: "held the GIL until the job ended and",
+    RankState.STOPPED: "stayed stopped until the job ended and",
+}
+
+
+def how_it_ended(ending: Ending | None) -> str:
+    if ending and ending.exception:
+        return f"raised {printable(ending.exception.strip().partition(chr(10))[0], 300)}"
+    if ending and ending.signal:
+        hint = ", as when the host runs out of memory" if ending.signal == "SIGKILL" else ""
+        return f"died of {printable(ending.signal, 20)}{hint}"
+    return f"exited with status {ending.exit_code}" if ending and ending.exit_code is not None else "failed"
+
+
+def _missed(scene: Scene, stall: Stall | None, verb: str) -> str:
+    if stall is None:
+        return "keeps the others waiting"
+    record = stall.record
+    if record.kind is Kind.COLLECTIVE:
+        return f"{verb} {wording.op(scene, record)}"
+    theirs = "recv for" if record.kind is Kind.SEND else "send for"
+    if verb == "never entered":
+        verb = f"never issued the {theirs}"
+    return f"{verb} rank {stall.waiting[0]}'s {wording.op(scene, record._replace(peer=None))}"
+
+
+def _deed(scene: Scene, rank: int, stall: Stall | None, absent: bool) -> tuple[str, str]:
+    snapshot = scene.ranks.get(rank)
+    if snapshot is None or not scene.seen(rank):
+        what = "left no data" if snapshot is None else "stopped reporting"
+        text = f"{what}, and no other rank is seen to {_missed(scene, stall, 'hold up')}" if stall else what
+        return text, text
+    missed = _missed(scene, stall, "never entered" if absent else "never finished")
+    state = last_state(snapshot)
+    if not absent and stall is None:
+        missed = "keeps the others waiting"
+    if state is RankState.NOT_STARTED and snapshot.pid is None:
+        states = ("has no process and", "have no process and")
+    elif snapshot.state in (RankState.CANCELLED, RankState.CRASHED):
+        states = (_BEFORE.get(state, ""),) * 2
+    else:
+        states = _STATES[snapshot.state]
+    if state in (RankState.SILENT, RankState.STOPPED) and not snapshot.records_current and stall:
+        # Its last moments went unread, so it may well have entered.
+        missed = _missed(scene, stall, "has not done its part in")
+    return f"{states[0]} {missed}".strip(), f"{states[1]} {missed}".strip()
+
+
+def _doing(snapshot: RankSnapshot | None, crashed: bool) -> str:
+    if snapshot is None:
+        return ""
+    if crashed and snapshot.ending and snapshot.ending.traceback:
+        return wording.stack(snapshot.ending.traceback)
+    if snapshot.stack:
+        return wording.stack(snapshot.stack)
+    return ""
+
+
+def _last_op(scene: Scene, snapshot: RankSnapshot) -> list[str]:
+    unfinished = next((record for record in snapshot.records if record.status is Status.OPEN), None)
+    if unfinished and snapshot.state is RankState.DUMPED:
+        return [
+            f"its view   still lists {wording.op(scene, unfinished)} as open while peers have moved on, "
+            "as after a GPU error"
+        ]
+    if not snapshot.records:
+        return []
+    record = snapshot.records[-1]
+    return [
+        f"last op    {wording.op(scene, record)}"
+        + (f", from {wording.frame(record.site)}" if record.site else "")
+    ]
+
+
+def describe(scene: Scene, verdict: Verdict) -> list[str]:
+    """A few lines for each culprit. Those that did the same and have the same stack are said together."""
+    crashed = verdict.kind is VerdictKind.CRASHED
+    absent_from: dict[int, Stall] = {}
+    member_of: dict[int, Stall] = {}
+    for stall in reversed(verdict.stalls):
+        absent_from.update(dict.fromkeys(stall.absent, stall))
+        member_of.update(dict.fromkeys(stall.members, stall))
+
+    alike: dict[tuple[str, str, str], list[int]] = {}
+    for rank in verdict.culprits:
+        snapshot = scene.ranks.get(rank)
+        if crashed:
+            deed = (how_it_ended(snapshot.ending if snapshot else None),) * 2
+        else:
+            deed = _deed(scene, rank, absent_from.get(rank) or member_of.get(rank), rank in absent_from)
+        alike.setdefault((*deed, _doing(snapshot, crashed)), []).append(rank)
+
+    lines = []
+    for (one, many, doing), ranks in list(alike.items())[:_MOST_SHOWN]:
+        snapshot = scene.ranks.get(ranks[0])
+        hosts = {scene.ranks[rank].host for rank in ranks if rank in scene.ranks}
+        host = hosts.pop() if len(hosts) == 1 else None
+        several = wording.ranks(ranks) + (f" ({printable(host, 80)})" if host else "")
+        lines.append(f"{wording.who(scene, ranks[0])} {one}" if len(ranks) == 1 else f"{several} {many}")
+        if snapshot is None:
+            continue
+        if doing:
+            label = "it was in" if snapshot.ending else "it is in" if len(ranks) == 1 else "all are in"
+            still = snapshot.stack_unchanged_s
+            lines.append(
+                f"{label:<11}{doing}"
+                + (f", unchanged for {duration(still)}" if still and still >= 1 and not crashed else "")
+            )
+        elif len(ranks) == 1:
+            lines += _last_op(scene, snapshot)
+    rest = [rank for ranks in list(alike.values())[_MOST_SHOWN:] for rank in ranks]
+    return lines + ([f"also       {wording.ranks(rest)}"] if rest else [])

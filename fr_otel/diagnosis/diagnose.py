@@ -1,0 +1,163 @@
+"""The one diagnosis: from what is known of a job to a verdict. Pure, and linear in the records."""
+
+from dataclasses import replace
+
+from fr_otel.diagnosis.blame import blame, excused, verdict_on
+from fr_otel.diagnosis.chains import Chains
+from fr_otel.diagnosis.endings import Endings, read_endings
+from fr_otel.diagnosis.mismatch import Disagreement, Mismatches, in_pair
+from fr_otel.diagnosis.no_stall import without_a_stall
+from fr_otel.diagnosis.ops import Op
+from fr_otel.diagnosis.scene import Scene
+from fr_otel.diagnosis.waits import Waits
+from fr_otel.model.record import Kind, Status
+from fr_otel.model.snapshot import Job, RankState
+from fr_otel.model.verdict import Verdict, VerdictKind
+
+_NO_CULPRIT = (VerdictKind.ALL_WAITING, VerdictKind.UNKNOWN)
+
+
+def diagnose(job: Job) -> Verdict:
+    scene = Scene(job)
+    endings = read_endings(scene)
+    waits = Waits(scene, endings)
+    stalled = [(rank, wait.op) for rank, found in waits.of.items() for wait in found if wait.stalled]
+    origins = [op for rank, op in stalled if scene.excuse(rank) is None]
+    broken = [wait.op for found in waits.of.values() for wait in found if wait.broken]
+
+    if endings.first:
+        return _crash(Chains(waits, [wait.op for found in waits.of.values() for wait in found]), endings)
+    if origins:
+        chains = Chains(waits, origins + broken)
+        verdict = blame(Chains(waits, origins))
+        if verdict := _mismatch(chains, verdict, endings) or verdict:
+            return verdict
+    if endings.victims:
+        chains = Chains(waits, broken)
+        if verdict := _mismatch(chains, None, endings) or _broken(chains, endings):
+            return verdict
+    for rank, _ in stalled:
+        if excuse := scene.excuse(rank):
+            chains = Chains(waits, [op for _, op in stalled])
+            return excused(chains, next(iter(chains.excuses), excuse))
+    return without_a_stall(waits, endings)
+
+
+def _crash(chains: Chains, endings: Endings) -> Verdict:
+    ranks = chains.scene.ranks
+    # Its last ops went unread, so it may have been aborted inside one, by what a peer sent.
+    aborted = [
+        rank
+        for rank in endings.first
+        if (ending := ranks[rank].ending) and ending.signal == "SIGABRT" and not ranks[rank].records_current
+    ]
+    verdict = verdict_on(chains, VerdictKind.CRASHED, endings.first, sure=not aborted)
+    alone = [op for op in chains.ops if len(op.members) == 2 and set(op.absent) & set(aborted)]
+    if len(aborted) == len(endings.first) and any(
+        chains.scene.backend(r) == "gloo" for op in alone for r in op.waiting.values()
+    ):
+        suspects = {rank for op in alone for rank in op.members}
+        reason = "it may have died inside an op, and gloo aborts a rank whose peer sends a wrong size"
+        verdict = verdict_on(
+            chains, VerdictKind.CRASHED, sure=False, causes=aborted, suspects=suspects, reason=reason
+        )
+    return _mismatch(chains, verdict, endings) or verdict
+
+
+def _broken(chains: Chains, endings: Endings) -> Verdict | None:
+    """Ops failed without a long wait: a peer went away. Being a step behind proves nothing here."""
+    scene = chains.scene
+    needed = {rank for op in chains.ops for rank in (*op.absent, *op.inside)}
+    if any(op.open_ended for op in chains.ops):
+        needed = set(scene.ranks)
+    left = [r for r in sorted(needed) if scene.ranks[r].state is RankState.ENDED and r not in chains.waits.of]
+    if endings.cancelled:
+        return None
+    if left:
+        return verdict_on(chains, VerdictKind.ABSENT, left, sure=all(rank in chains.ends for rank in left))
+    lost = [rank for op in chains.ops for rank in op.unseen if rank in scene.ranks and not scene.seen(rank)]
+    if lost:
+        return verdict_on(chains, VerdictKind.UNRESPONSIVE, set(lost), sure=False, causes=chains.ops)
+    reason = "ranks died inside an op, where a peer or the network may be the cause"
+    if scene.job.partial:
+        reason += "; only this node is seen"
+    return verdict_on(
+        chains,
+        VerdictKind.CRASHED,
+        sure=False,
+        causes=chains.ops,
+        suspects=_first_victims(scene, endings),
+        reason=reason,
+    )
+
+
+def _first_victims(scene: Scene, endings: Endings) -> list[int]:
+    """Those that were aborted, if any were: the others only lost their connection to these."""
+    aborted = [rank for rank in endings.victims if (ending := scene.ranks[rank].ending) and ending.signal]
+    return aborted or list(scene.missing if not scene.job.partial else ())
+
+
+def _disagreements(chains: Chains, endings: Endings) -> list[Disagreement]:
+    scene = chains.scene
+    stuck_at: dict[str, list[int]] = {}
+    pairs: list[Op] = []
+    for op in chains.ops:
+        for record in list(op.waiting.values())[:1]:
+            if record.kind is not Kind.COLLECTIVE:
+                pairs.append(op)
+            elif record.seq:
+                stuck_at.setdefault(record.group, []).append(record.seq)
+    for rank in (*endings.first, *chains.waits.frozen):
+        records = scene.ranks[rank].records
+        for record in [r for r in records if r.status is not Status.DONE][:1] or records[-1:]:
+            if record.kind is Kind.COLLECTIVE and record.seq:
+                stuck_at.setdefault(record.group, []).append(record.seq + (record.status is Status.DONE))
+    mismatches = Mismatches(scene)
+    found = [mismatches.in_group(group, seqs) for group, seqs in stuck_at.items()]
+    found += [in_pair(scene, chains.waits.ops, op) for op in pairs]
+    return [disagreement for disagreement in found if disagreement]
+
+
+def _mismatch(chains: Chains, other: Verdict | None, endings: Endings) -> Verdict | None:
+    """A mismatch, where it explains the trouble better than the `other` verdict does."""
+
+    def explains(found: Disagreement) -> bool:
+        if other and other.kind is VerdictKind.PAUSED:
+            return False
+        if found.since is None:
+            # An error of the rank's own stands, unless the rank had a part in the op.
+            took_part = any(set(side.ranks) & set(endings.first) for side in found.mismatch.sides)
+            return (
+                not endings.first
+                or took_part
+                or not (other and other.culprits)
+                or _died_unread(chains, endings)
+            )
+        # It went through on every member, and may have been harmless.
+        if other is None or other.kind in _NO_CULPRIT:
+            return other is not None or bool(endings.victims)
+        return found.since == 0 and (bool(endings.first) or bool(set(found.odd) & set(other.culprits)))
+
+    if chains.scene.job.estimated:
+        return None
+    found = sorted(filter(explains, _disagreements(chains, endings)), key=lambda d: (not d.sure, not d.odd))
+    if not found:
+        return None
+    best = found[0]
+    culprits = {rank for d in found if d.sure == best.sure for rank in d.odd}
+    sides = {rank for side in best.mismatch.sides for rank in side.ranks}
+    at = best.mismatch.sides[0].record
+    causes = [op for op in chains.ops if any(r.group == at.group for r in list(op.waiting.values())[:1])]
+    verdict = verdict_on(
+        chains,
+        VerdictKind.MISMATCH,
+        culprits,
+        sure=(best.sure or not culprits) and best.since is None,
+        causes=sorted(causes, key=lambda op: next(iter(op.waiting.values())).seq),
+        suspects=() if culprits else sides,
+    )
+    return replace(verdict, mismatch=best.mismatch)
+
+
+def _died_unread(chains: Chains, endings: Endings) -> bool:
+    return not all(chains.scene.ranks[rank].records_current for rank in endings.first)

@@ -1,0 +1,140 @@
+"""Tells the rank that failed on its own account from those that a failure, a hang or a cancel took."""
+
+import re
+from dataclasses import dataclass
+
+from fr_otel.diagnosis.scene import Scene, last_state, waited_s
+from fr_otel.model.record import Record, Status
+from fr_otel.model.snapshot import RankSnapshot, RankState
+
+# Narrow on purpose: "DataLoader timed out" and an object store's "Connection reset" are the rank's own.
+_FROM_A_PEER = re.compile(
+    r"Dist(Backend|Network|Store)Error|gloo/transport|NCCL (error|communicator)|Watchdog caught"
+    r"|monitoredBarrier|Timed out waiting \d+ms for|RuntimeError.*Connection (closed|reset) by peer"
+    r"|Application timeout caused pair closure"
+)
+_TIMEOUT = re.compile(r"[Tt]imed? ?out|failed to pass monitoredBarrier")
+_FROM_A_CANCEL = re.compile(
+    r"KeyboardInterrupt|SignalException|killed by signal: (Terminated|Interrupt|Hangup)"
+)
+
+# The agent notices endings a little late, so those closer than this have no known order.
+_SAME_MOMENT_NS = 200_000_000
+# A launcher's SIGKILL, or an error in a clean-up, comes at least this long after the first ending.
+_AFTERMATH_NS = 1_000_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Endings:
+    # On each host, the first rank to fail on its own account.
+    first: tuple[int, ...] = ()
+    # Died in an op, or of an op's error: the cause may be any peer.
+    victims: frozenset[int] = frozenset()
+    # Ranks were told to stop before anything near them had failed.
+    cancelled: bool = False
+    # Every rank got SIGKILL at one moment, which no rank does to the others.
+    all_killed: bool = False
+
+
+def _at(rank: RankSnapshot) -> int:
+    return rank.ending.at_ns if rank.ending else 0
+
+
+def _signal(rank: RankSnapshot) -> str | None:
+    return rank.ending.signal if rank.ending else None
+
+
+def _exception(rank: RankSnapshot) -> str:
+    return (rank.ending.exception or "") if rank.ending else ""
+
+
+def failed_ops(rank: RankSnapshot) -> list[Record]:
+    """The failed ops after which the rank did not carry on."""
+    failed = []
+    carried_on_ns = None
+    for record in reversed(rank.records):
+        if record.status is Status.DONE and carried_on_ns is None:
+            carried_on_ns = record.start_ns
+        elif record.status is Status.FAILED and (
+            carried_on_ns is None or record.start_ns + (record.duration_ns or 0) > carried_on_ns
+        ):
+            failed.append(record)
+    return failed[::-1]
+
+
+def raised_by_an_op(rank: RankSnapshot) -> bool:
+    return bool(_FROM_A_PEER.search(_exception(rank)[:2000]))
+
+
+def timed_out(rank: RankSnapshot, record: Record) -> bool:
+    if record.status is Status.FAILED and _TIMEOUT.search(record.error or ""):
+        return True
+    if raised_by_an_op(rank) and _TIMEOUT.search(_exception(rank)):
+        return True
+    waited = waited_s(rank, record)
+    ended = record.status is Status.FAILED or rank.state is RankState.CRASHED
+    return ended and waited is not None and bool(record.timeout_s) and waited >= (record.timeout_s or 0.0)
+
+
+def _is_victim(scene: Scene, rank: RankSnapshot) -> bool:
+    if raised_by_an_op(rank):
+        return True
+    # An op that fails while the rank is already on its way out is an effect of its own error.
+    if any(not _at(rank) or op.start_ns + (op.duration_ns or 0) <= _at(rank) for op in failed_ops(rank)):
+        return True
+    if _exception(rank) or last_state(rank) is RankState.STOPPED:
+        return False
+    waits = [
+        waited_s(rank, r) or 0.0 for r in rank.records if r.status is Status.OPEN and not scene.idle(r.group)
+    ]
+    # gloo aborts the receiver of a wrong size, and NCCL's watchdog aborts whoever times out.
+    if _signal(rank) == "SIGABRT":
+        return bool(waits)
+    return last_state(rank) is not RankState.SILENT and max(waits, default=0.0) >= scene.job.limits.stall_s
+
+
+def _by_host(ranks: list[RankSnapshot]) -> dict[str | None, list[RankSnapshot]]:
+    hosts: dict[str | None, list[RankSnapshot]] = {}
+    for rank in sorted(ranks, key=_at):
+        hosts.setdefault(rank.host or rank.node, []).append(rank)
+    return hosts
+
+
+def read_endings(scene: Scene) -> Endings:
+    ended = [r for r in scene.ranks.values() if r.state in (RankState.CRASHED, RankState.CANCELLED)]
+    victims = frozenset(r.rank for r in ended if r.state is RankState.CRASHED and _is_victim(scene, r))
+    hung = any(
+        timed_out(rank, record) or (waited_s(rank, record) or 0.0) >= scene.job.limits.stall_s
+        for rank in ended
+        if rank.rank in victims
+        for record in rank.records
+        if record.status is not Status.DONE
+    )
+    first: list[int] = []
+    cancelled = False
+    hosts = _by_host(ended)
+    for ranks in hosts.values():
+        cancel_ns = next((_at(r) for r in ranks if r.state is RankState.CANCELLED), None)
+        cancelled |= cancel_ns is not None and cancel_ns <= _at(ranks[0]) + _SAME_MOMENT_NS
+        own = []
+        for rank in ranks:
+            if rank.state is not RankState.CRASHED or rank.rank in victims:
+                continue
+            if _FROM_A_CANCEL.search(_exception(rank)):
+                cancelled = True
+            elif not _in_the_aftermath(rank, _at(ranks[0]), cancel_ns, hung):
+                own.append(rank)
+        first += [r.rank for r in own if r is own[0] or _killed_together(own[0], r)]
+    all_killed = len(first) == len(scene.ranks) > 1 and all(_signal(r) == "SIGKILL" for r in ended)
+    return Endings(() if all_killed else tuple(sorted(first)), victims, cancelled, all_killed)
+
+
+def _in_the_aftermath(rank: RankSnapshot, first_ns: int, cancel_ns: int | None, hung: bool) -> bool:
+    if _signal(rank) == "SIGKILL":
+        # What a launcher does to a rank that outlasts SIGTERM, as a stopped one must.
+        return hung or _at(rank) > first_ns + _AFTERMATH_NS
+    return cancel_ns is not None and _at(rank) > cancel_ns + _AFTERMATH_NS
+
+
+def _killed_together(one: RankSnapshot, other: RankSnapshot) -> bool:
+    return _signal(one) == _signal(other) == "SIGKILL" and _at(other) - _at(one) <= _SAME_MOMENT_NS

@@ -1,0 +1,237 @@
+"""A verdict in words, for the job's log, the terminal and the alert. Short at any number of ranks."""
+
+from fr_otel.diagnosis import culprits, wording
+from fr_otel.diagnosis.scene import DEAD, Scene, waited_s
+from fr_otel.diagnosis.stacks import users_frames
+from fr_otel.model.record import Frame, Kind, Status
+from fr_otel.model.snapshot import ExcuseKind, Job, RankState
+from fr_otel.model.verdict import Confidence, Stall, Verdict, VerdictKind
+from fr_otel.text import duration, printable
+
+_MOST_SHOWN = 4
+_MOST_NOTES = 8
+_TITLES = {
+    VerdictKind.HEALTHY: "HEALTHY",
+    VerdictKind.PAUSED: "PAUSED",
+    VerdictKind.CRASHED: "CRASH",
+    VerdictKind.STRAGGLER: "SLOW",
+}
+
+
+def explain(job: Job, verdict: Verdict, *, trace_id: str | None = None) -> list[str]:
+    """The lines to print. `trace_id` is that of the first stall, where it was exported."""
+    scene = Scene(job)
+    lines = [_headline(scene, verdict), *_cause(scene, verdict)]
+    if verdict.suspects and verdict.kind is not VerdictKind.MISMATCH:
+        lines.append(_row("look at", wording.ranks(verdict.suspects)))
+    if verdict.stalls and (site := site_of(scene, verdict.stalls[0])) and verdict.mismatch is None:
+        lines.append(_row("stuck at", wording.frame(site)))
+    if verdict.waits_for:
+        lines.append(_row("waiting", wording.chains(verdict.waits_for, verdict.culprits)))
+    elif verdict.waiting:
+        lines.append(_row("waiting", wording.ranks(verdict.waiting)))
+    lines += _stacks(scene, verdict)
+    lines.append(_row("evidence", _evidence(scene, verdict, trace_id)))
+    return lines + [_row("note", note) for note in notes(scene, verdict)]
+
+
+def _row(label: str, text: str) -> str:
+    return f"{label:<11}{text}"
+
+
+def _headline(scene: Scene, verdict: Verdict) -> str:
+    job = scene.job
+    title = _TITLES.get(verdict.kind, "STALL" if verdict.stalls or verdict.mismatch else "UNKNOWN")
+    names = [printable(job.run, 100)] if job.run else []
+    names += [f"attempt {printable(job.attempt.partition('-')[0], 20)}"] if job.attempt else []
+    return f"{title}  {', '.join(names)}{': ' if names else ''}{_situation(scene, verdict)}"
+
+
+def _situation(scene: Scene, verdict: Verdict) -> str:
+    if verdict.kind is VerdictKind.HEALTHY:
+        return verdict.reason or "the job is making progress"
+    if verdict.kind is VerdictKind.CRASHED:
+        return f"{wording.ranks(verdict.culprits)} failed first" if verdict.culprits else "the job has failed"
+    if verdict.kind is VerdictKind.STRAGGLER:
+        return f"the job runs, but waits for {wording.ranks(verdict.culprits)}"
+    if not verdict.stalls:
+        quiet = [rank.quiet_s for rank in scene.ranks.values() if rank.quiet_s and rank.state not in DEAD]
+        if verdict.kind is VerdictKind.PAUSED and quiet:
+            return f"no rank has been in a collective for {duration(min(quiet))}"
+        return "the data cannot tell how the job is" if verdict.mismatch is None else "ranks disagree"
+    if scene.from_files:
+        count = len(verdict.waiting)
+        return f"{count} of {scene.world_size} ranks {'waits' if count == 1 else 'wait'} in unfinished ops"
+    waited, left = timing(scene, verdict)
+    ranks = [scene.ranks[rank] for stall in verdict.stalls for rank in stall.waiting]
+    over = all(rank.state in DEAD for rank in ranks) or scene.remembered
+    if over and (waited or 0.0) < scene.skew_s:
+        return "the job has failed"
+    text = "no progress" if waited is None else f"no progress for {duration(waited)}"
+    if over:
+        return f"{text}, until the job ended"
+    if left is None:
+        return text
+    return (
+        f"{text}; the timeout comes in {duration(max(left, 1))}"
+        if left > 0
+        else f"{text}; the timeout has passed"
+    )
+
+
+def timing(scene: Scene, verdict: Verdict) -> tuple[float | None, float | None]:
+    """The longest wait, and the time until the first op times out."""
+    waits, left = [], []
+    for rank in map(scene.ranks.__getitem__, {rank for stall in verdict.stalls for rank in stall.waiting}):
+        for record in rank.records:
+            waited = None if record.status is Status.DONE else waited_s(rank, record)
+            if waited is not None and not scene.idle(record.group):
+                waits.append(waited)
+                left += (
+                    [record.timeout_s - waited] if record.timeout_s and record.status is Status.OPEN else []
+                )
+    waits = waits or [stall.record.age_s for stall in verdict.stalls if stall.record.age_s is not None]
+    return max(waits, default=None), min(left, default=None)
+
+
+def _cause(scene: Scene, verdict: Verdict) -> list[str]:
+    kind = verdict.kind
+    if verdict.excuse:
+        excuse = verdict.excuse
+        reason = printable(excuse.reason, 100)
+        doing = {
+            ExcuseKind.COMPILING: "is compiling",
+            ExcuseKind.FUNCTION: f"is in {reason}, where a wait is expected",
+            ExcuseKind.EXPECTED: f"announced a wait: {reason}",
+        }[excuse.kind]
+        left = duration(max(excuse.remaining_s, 1))
+        return [f"{wording.who(scene, excuse.rank)} {doing}; no alarm for another {left}"]
+    if verdict.mismatch:
+        return _mismatch(scene, verdict)
+    if kind is VerdictKind.DEADLOCK:
+        return _deadlock(scene, verdict)
+    if kind is VerdictKind.ALL_WAITING:
+        stall = verdict.stalls[0]
+        end = "not all have finished" if verdict.suspects else "none has finished"
+        everyone = "every member" if stall.record.kind is Kind.COLLECTIVE else "both ends"
+        return [
+            f"{everyone} entered {wording.op(scene, stall.record)} and {end}: suspect the network or a device"
+        ]
+    if kind is VerdictKind.STRAGGLER:
+        return [verdict.reason] if verdict.reason else []
+    lines = culprits.describe(scene, verdict)
+    if kind is VerdictKind.CRASHED and not lines:
+        ended = [
+            (r.ending.at_ns, r.rank)
+            for r in scene.ranks.values()
+            if r.state is RankState.CRASHED and r.ending
+        ]
+        if ended and verdict.stalls:
+            rank = min(ended)[1]
+            lines.append(f"{wording.who(scene, rank)} {culprits.how_it_ended(scene.ranks[rank].ending)}")
+    if not verdict.culprits and verdict.stalls:
+        stall = verdict.stalls[0]
+        lines.append(_row("stuck in", f"{wording.op(scene, stall.record)}: {wording.ranks(stall.waiting)}"))
+    if verdict.reason and verdict.alarming:
+        lines.append(
+            _row("why", verdict.reason) if verdict.culprits else f"no rank is named: {verdict.reason}"
+        )
+    return lines
+
+
+def _mismatch(scene: Scene, verdict: Verdict) -> list[str]:
+    assert verdict.mismatch
+    sides = verdict.mismatch.sides
+    record = sides[0].record
+    place = f"#{record.seq}" if record.kind is Kind.COLLECTIVE else "a message"
+    about = f"the {verdict.mismatch.differs_in} of {place} on {wording.group(scene, record.group)}"
+    if len(verdict.culprits) == 1:
+        lines = [f"{wording.who(scene, verdict.culprits[0])} disagrees with the others on {about}"]
+    elif verdict.culprits:
+        lines = [f"{wording.ranks(verdict.culprits)} disagree with the others on {about}"]
+    else:
+        lines = [f"ranks disagree on {about}, and neither side has a majority"]
+    for side in (*sides[:-1][: _MOST_SHOWN - 1], sides[-1]):
+        call = " ".join(filter(None, (printable(side.record.name, 60), wording.tensors(side.record))))
+        site = f", from {wording.frame(side.record.site)}" if side.record.site else ""
+        lines.append(_row("", f"{wording.ranks(side.ranks)}: {call}{site}"))
+    return lines + (
+        [_row("", f"and {len(sides) - _MOST_SHOWN} more sides")] if len(sides) > _MOST_SHOWN else []
+    )
+
+
+def _deadlock(scene: Scene, verdict: Verdict) -> list[str]:
+    cycle = set(verdict.culprits)
+    parts = [(inside, s) for s in verdict.stalls if (inside := [rank for rank in s.waiting if rank in cycle])]
+    parts.sort(key=lambda part: len(part[0]))
+    lines = [f"{wording.ranks(cycle)} wait for each other: ops issued in different orders, or one skipped"]
+    for inside, stall in parts[:_MOST_SHOWN]:
+        needs = f", without {wording.ranks(stall.absent)}" if stall.absent else ""
+        site = site_of(scene, stall)
+        place = f"; from {wording.frame(site)}" if site else ""
+        lines.append(_row("", f"{wording.ranks(inside)}: {wording.op(scene, stall.record)}{needs}{place}"))
+    return lines
+
+
+def site_of(scene: Scene, stall: Stall) -> Frame | None:
+    """The user's line that issued the op, or else the one at which a rank waits for it."""
+    if stall.record.site:
+        return stall.record.site
+    rank = scene.ranks[stall.waiting[0]]
+    return next(iter(users_frames(rank.stack or (rank.ending.traceback if rank.ending else ()))), None)
+
+
+def _stacks(scene: Scene, verdict: Verdict) -> list[str]:
+    if verdict.kind in (VerdictKind.HEALTHY, VerdictKind.CRASHED, VerdictKind.STRAGGLER):
+        return []
+    described = set(
+        verdict.culprits if verdict.kind in (VerdictKind.ABSENT, VerdictKind.UNRESPONSIVE) else ()
+    )
+    same: dict[tuple[Frame, ...], list[int]] = {}
+    for rank in scene.ranks.values():
+        if rank.stack and rank.rank not in described:
+            same.setdefault(rank.stack, []).append(rank.rank)
+    places: dict[str, list[int]] = {}
+    for stack, ranks in same.items():
+        places.setdefault(wording.stack(stack, callers=0), []).extend(ranks)
+    # The odd ones out say the most.
+    order = sorted(places.items(), key=lambda item: len(item[1]))
+    shown = order if len(order) <= _MOST_SHOWN else [*order[: _MOST_SHOWN - 1], order[-1]]
+    lines = [f"{wording.ranks(ranks)}: {place}" for place, ranks in shown]
+    lines += [f"and {len(order) - len(shown)} other places"] if len(order) > len(shown) else []
+    return [_row("" if index else "stacks", line) for index, line in enumerate(lines)]
+
+
+def _evidence(scene: Scene, verdict: Verdict, trace_id: str | None) -> str:
+    job = scene.job
+    seen = 0 if scene.remembered else scene.world_size - len(verdict.missing)
+    parts = [f"{seen} of {scene.world_size} ranks {'have a dump' if scene.from_files else 'reporting'}"]
+    if scene.remembered:
+        parts.append("this is their last report")
+    elif job.partial and verdict.missing:
+        parts.append("only this node is seen")
+    elif verdict.missing:
+        parts.append(f"nothing from {wording.ranks(verdict.missing)}")
+    if verdict.confidence is Confidence.INFERRED and verdict.culprits:
+        parts.append("the blame is inferred")
+    if trace_id:
+        parts.append(f"trace {printable(trace_id, 32)}")
+    if job.location:
+        verb = "read from" if scene.from_files or "://" in job.location else "saved in"
+        parts.append(f"{verb} {printable(job.location, 300)}")
+    return "; ".join(parts)
+
+
+def notes(scene: Scene, verdict: Verdict, most: int | None = _MOST_NOTES) -> list[str]:
+    found = list(scene.job.notes)
+    shared: dict[str, list[int]] = {}
+    for rank in scene.ranks.values():
+        for note in rank.notes:
+            shared.setdefault(note, []).append(rank.rank)
+    for note, ranks in shared.items():
+        found.append(note if len(ranks) == len(scene.ranks) else f"{wording.ranks(ranks)}: {note}")
+    if most is not None and len(found) > most:
+        found[most - 1 :] = [f"and {len(found) - most + 1} more; --json lists them all"]
+    if scene.from_files and verdict.stalls:
+        found.append("dumps do not say when they were taken: this assumes that the job was stuck then")
+    return [printable(note, 600) for note in found]

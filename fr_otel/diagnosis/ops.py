@@ -1,0 +1,141 @@
+"""One unfinished op, seen from all its members: who has not entered it, who has finished, who is unseen."""
+
+from dataclasses import dataclass, field
+
+from fr_otel.diagnosis.scene import STARTING, Scene, last_state
+from fr_otel.model.record import Kind, Record, Status
+from fr_otel.model.snapshot import RankState
+
+INIT = "init_process_group"
+NEW_GROUP = "new_group"
+
+# No member can finish one of these before every member has taken part.
+NEEDS_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
+
+_Lane = tuple[str, Kind, int | None, int]
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    members: tuple[int, ...]
+    absent: list[int] = field(default_factory=list)
+    inside: list[int] = field(default_factory=list)
+    finished: list[int] = field(default_factory=list)
+    unseen: list[int] = field(default_factory=list)
+    # A member has finished a later op of the group as well, so those inside did their part in this one.
+    overtaken: bool = False
+    # The data does not say who else takes part.
+    open_ended: bool = False
+    # The ranks that are believed to wait in it, each with its own record.
+    waiting: dict[int, Record] = field(default_factory=dict)
+
+
+class Ops:
+    """Makes each op once, however many ranks wait in it."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._ops: dict[tuple[object, ...], Op] = {}
+        self._lanes: dict[int, dict[_Lane, list[Record]]] = {}
+
+    def of(self, rank: int, record: Record) -> Op:
+        key: tuple[object, ...]
+        if record.kind is Kind.COLLECTIVE:
+            # Without a number, an op cannot be matched with any other rank's.
+            matched = record.seq or record.op in (INIT, NEW_GROUP)
+            key = (record.group, record.seq) if matched else (record.group, None, rank)
+            if key not in self._ops:
+                self._ops[key] = self._collective(record) if matched else self._alone(rank)
+            return self._ops[key]
+        peer = self.peer(rank, record)
+        ends = (rank, peer) if record.kind is Kind.SEND else (peer, rank)
+        key = (record.group, *ends, record.tag, record.seq)
+        if key not in self._ops or rank not in self._ops[key].inside:
+            self._ops[key] = self._alone(rank) if peer is None else self._pair(rank, peer, record)
+        return self._ops[key]
+
+    def unrecorded(self, rank: int) -> Op:
+        return self._alone(rank)
+
+    @staticmethod
+    def _alone(rank: int) -> Op:
+        return Op((), inside=[rank], open_ended=True)
+
+    def _collective(self, record: Record) -> Op:
+        scene = self._scene
+        if record.op == INIT:
+            op = Op(tuple(range(scene.world_size)))
+        else:
+            known = scene.knows_members(record.group)
+            op = Op(scene.members(record.group), open_ended=not known)
+        for member in op.members:
+            self._place(op, member, record).append(member)
+        return op
+
+    def _place(self, op: Op, member: int, record: Record) -> list[int]:
+        scene = self._scene
+        if member not in scene.ranks:
+            return op.unseen
+        state = last_state(scene.ranks[member])
+        if record.op == INIT:
+            places = {RankState.NOT_STARTED: op.absent, RankState.INITIALIZING: op.inside}
+            return op.unseen if state is RankState.LOST else places.get(state, op.finished)
+        entered, unfinished = scene.progress(member, record.group)
+        has_group = member in scene.views.get(record.group, ())
+        if entered is None and has_group and record.op == NEW_GROUP:
+            entered = 0
+        if entered is not None and entered >= record.seq and (unfinished is None or unfinished > record.seq):
+            op.overtaken |= (entered if unfinished is None else unfinished - 1) > record.seq
+            return op.finished
+        if state is RankState.LOST:
+            return op.unseen
+        if entered is None:
+            # A rank with no trace of the group can be behind at its first op. Later, data is lacking.
+            return op.absent if state in STARTING or (record.seq <= 1 and not has_group) else op.unseen
+        return op.absent if entered < record.seq else op.inside
+
+    def peer(self, rank: int, record: Record) -> int | None:
+        if record.peer is None and self._scene.knows_members(record.group):
+            members = self._scene.members(record.group)
+            if len(members) == 2 and rank in members:
+                return members[0] if members[1] == rank else members[1]
+        return record.peer
+
+    def _pair(self, rank: int, peer: int, record: Record) -> Op:
+        op = Op(tuple(sorted({rank, peer})), inside=[rank])
+        if not self._scene.seen(peer) or not self._scene.ranks[peer].sees_p2p:
+            op.unseen.append(peer)
+            return op
+        theirs = self._lane(rank, peer, record)
+        match = self.counterpart(rank, record)
+        if match is not None and match.status is not Status.DONE:
+            op.inside.append(peer)
+        elif record.seq and any(other.seq >= record.seq for other in theirs):
+            op.finished.append(peer)
+        else:
+            op.absent.append(peer)
+        return op
+
+    def counterpart(self, rank: int, record: Record) -> Record | None:
+        """The peer's record of the same message."""
+        peer = self.peer(rank, record)
+        if peer is None or peer not in self._scene.ranks:
+            return None
+        for other in self._lane(rank, peer, record):
+            if other.seq == record.seq if other.seq and record.seq else other.status is not Status.DONE:
+                return other
+        if record.kind is Kind.SEND:
+            from_anyone = self._lanes[peer].get((record.group, Kind.RECV, None, record.tag), ())
+            return next((other for other in from_anyone if other.status is not Status.DONE), None)
+        return None
+
+    def _lane(self, rank: int, peer: int, record: Record) -> list[Record]:
+        if peer not in self._lanes:
+            lanes = self._lanes[peer] = {}
+            for other in self._scene.ranks[peer].records:
+                if other.kind is not Kind.COLLECTIVE:
+                    lanes.setdefault((other.group, other.kind, self.peer(peer, other), other.tag), []).append(
+                        other
+                    )
+        opposite = Kind.RECV if record.kind is Kind.SEND else Kind.SEND
+        return self._lanes[peer].get((record.group, opposite, rank, record.tag), [])

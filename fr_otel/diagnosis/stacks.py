@@ -1,0 +1,45 @@
+"""What a Python stack says: whose code it is, and whether the thread sits in a call to other ranks."""
+
+import re
+from collections.abc import Sequence
+
+from fr_otel.model.record import Frame
+
+_LIBRARY = re.compile(r"(^|/)(torch|fr_otel|site-packages|dist-packages|lib/python3[.\dt]*)/|^<")
+_TORCH = re.compile(r"(^|/)(torch|fr_otel)/")
+_OURS = re.compile(r"(^|/)fr_otel/")
+_DISTRIBUTED = re.compile(r"(^|/)(torch/distributed|fr_otel/hook)/")
+_CALL = re.compile(
+    r"_?(i?send|i?recv|batch_isend_irecv|(monitored_)?barrier|broadcast|reduce|gather|scatter"
+    r"|all_(reduce|gather|to_all)|new_process_group_helper|store_based_barrier)"
+)
+
+
+def in_distributed(stack: Sequence[Frame]) -> bool:
+    """Whether the thread is inside torch.distributed. A bare `work.wait()` has no frame and is missed."""
+    return bool(stack) and any(_DISTRIBUTED.search(frame.file) for frame in stack[: _depth(stack)])
+
+
+def _depth(stack: Sequence[Frame]) -> int:
+    # FSDP and pipelining call back into the model, so only the frames above the user's last one count.
+    return next((i for i, frame in enumerate(stack[:3]) if not _TORCH.search(frame.file)), 3)
+
+
+def blocking_call(stack: Sequence[Frame]) -> str | None:
+    """The torch.distributed function that the thread waits in, if it is one that needs other ranks."""
+    for frame in stack:
+        if not _OURS.search(frame.file):
+            waits = frame.file.endswith("distributed_c10d.py") and _CALL.match(frame.function)
+            return frame.function if waits else None
+    return None
+
+
+def users_frames(stack: Sequence[Frame]) -> list[Frame]:
+    """The frames outside installed packages; failing that, those outside torch."""
+    return [frame for frame in stack if not _LIBRARY.search(frame.file)] or [
+        frame for frame in stack if not _TORCH.search(frame.file) and not frame.file.startswith("<")
+    ]
+
+
+def without_ours(stack: Sequence[Frame]) -> list[Frame]:
+    return [frame for frame in stack if not _OURS.search(frame.file)]

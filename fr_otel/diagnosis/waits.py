@@ -1,0 +1,185 @@
+"""Decides which ops each rank really waits in, and which ranks hold each of those up.
+
+An open record is not always a wait. The rank may have moved on since it was read, its view may have frozen,
+or it may have posted the op and gone to do something else.
+"""
+
+from dataclasses import dataclass
+
+from fr_otel.diagnosis.endings import Endings, failed_ops, raised_by_an_op, timed_out
+from fr_otel.diagnosis.ops import INIT, NEEDS_EVERYONE, Op, Ops
+from fr_otel.diagnosis.scene import DEAD, STARTING, Scene, last_state, waited_s
+from fr_otel.diagnosis.stacks import blocking_call, in_distributed
+from fr_otel.model.record import Kind, Record, Status
+from fr_otel.model.snapshot import RankSnapshot, RankState
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    op: Op
+    record: Record
+    # Long enough to be a stall by itself.
+    stalled: bool
+    # So recent that it may be skew.
+    young: bool
+    # It ended in an error, or the rank died in it.
+    broken: bool
+
+
+class Waits:
+    def __init__(self, scene: Scene, endings: Endings) -> None:
+        self.scene = scene
+        self.ops = Ops(scene)
+        # Ranks that list as unfinished what their peers have finished.
+        self.frozen: set[int] = set()
+        self._endings = endings
+        self._threshold_s = scene.threshold_s()
+        self._all_starting = all(last_state(rank) in STARTING for rank in scene.ranks.values())
+        self._released: dict[Op, bool] = {}
+        self._holders: dict[Op, list[int]] = {}
+        # For each rank that waits: its waits in the order issued, only the first of each queue.
+        self.of: dict[int, list[Wait]] = {}
+        for rank in scene.ranks.values():
+            if found := self._recorded(rank) or self._unrecorded(rank):
+                self.of[rank.rank] = found
+                for wait in found:
+                    wait.op.waiting[rank.rank] = wait.record
+
+    def _wait(self, rank: RankSnapshot, op: Op, record: Record) -> Wait:
+        waited = waited_s(rank, record)
+        stalled = (
+            rank.state is RankState.DUMPED
+            or (waited is not None and waited >= self._threshold_s)
+            or timed_out(rank, record)
+        )
+        young = not stalled and waited is not None and waited < self.scene.skew_s
+        idle = self.scene.idle(record.group)
+        return Wait(op, record, stalled and not idle, young, rank.rank in self._endings.victims)
+
+    def _unfinished(self, rank: RankSnapshot) -> list[Record]:
+        failed = set(map(id, failed_ops(rank)))
+        # A rank may leave with an async op still open, and a stopped one waits for nobody.
+        waits = rank.state is not RankState.ENDED and last_state(rank) is not RankState.STOPPED
+        records = [r for r in rank.records if id(r) in failed or (waits and r.status is Status.OPEN)]
+        busy = [record for record in records if not self.scene.idle(record.group)]
+        # A listener's recv in an idle group holds up another thread, not this one.
+        return busy or (records if in_distributed(rank.stack) else [])
+
+    def _recorded(self, rank: RankSnapshot) -> list[Wait]:
+        found = []
+        queues = set()
+        overtaken = False
+        for record in self._unfinished(rank):
+            queue = (record.group, record.kind, record.peer, record.tag)
+            if queue in queues:
+                continue
+            wait = self._wait(rank, self.ops.of(rank.rank, record), record)
+            if not self._believed(rank, wait):
+                continue
+            if self._left_behind(wait):
+                if self.scene.backend(record) != "gloo":
+                    self.frozen.add(rank.rank)
+                    return []
+                # gloo retires an op a moment after the call has returned, and the rank may be in its next.
+                overtaken = True
+                continue
+            queues.add(queue)
+            found.append(wait)
+        if overtaken and not found:
+            self.frozen.add(rank.rank)
+        return found
+
+    def _believed(self, rank: RankSnapshot, wait: Wait) -> bool:
+        op, record = wait.op, wait.record
+        if op.absent or wait.broken or record.status is Status.FAILED:
+            return True
+        if rank.state in DEAD:
+            if not wait.stalled and (waited_s(rank, record) or 0.0) < 2 * self.scene.skew_s:
+                return False
+            if last_state(rank) is RankState.SILENT and not rank.records_current:
+                return False
+        elif rank.state is RankState.LOST or not rank.records_current:
+            return False
+        if op.finished and (record.kind is not Kind.COLLECTIVE or wait.young or self._just_released(op)):
+            return False
+        # Over gloo a send, recv or reduce_scatter is seen to end only when the rank asks.
+        lazy = self.scene.backend(record) == "gloo" and (
+            record.kind is not Kind.COLLECTIVE or bool(op.finished)
+        )
+        if lazy and (rank.state is RankState.SILENT or (rank.stack and not in_distributed(rank.stack))):
+            return (
+                bool(op.unseen) or op.open_ended or any(self._halted(m) for m in op.inside if m != rank.rank)
+            )
+        return True
+
+    def _halted(self, rank: int) -> bool:
+        return self.scene.ranks[rank].state in (*DEAD, RankState.STOPPED)
+
+    def _just_released(self, op: Op) -> bool:
+        if op not in self._released:
+            self._released[op] = any(map(self.scene.moving, op.finished))
+        return self._released[op]
+
+    @staticmethod
+    def _left_behind(wait: Wait) -> bool:
+        op = wait.op
+        if op.absent or wait.broken or wait.record.status is Status.FAILED:
+            return False
+        return wait.record.op in NEEDS_EVERYONE and (op.overtaken or len(op.finished) >= len(op.inside))
+
+    def _unrecorded(self, rank: RankSnapshot) -> list[Wait]:
+        """A wait with no record: start-up, or a call that the recorder does not see, or not yet."""
+        if rank.state is RankState.ENDED or rank.rank in self.frozen:
+            return []
+        failed = raised_by_an_op(rank)
+        if last_state(rank) is RankState.INITIALIZING:
+            record = Record("", INIT, 0, status=Status.OPEN, age_s=rank.quiet_s)
+            op = self.ops.of(rank.rank, record)
+            return [self._wait(rank, op, record)] if op.absent or op.unseen or self._all_starting else []
+        if failed and rank.records and rank.records[-1].duration_ns is None:
+            # Up to torch 2.14 gloo retires a failed op like any other.
+            record = rank.records[-1]._replace(status=Status.FAILED)
+            op = self.ops.of(rank.rank, record)
+            if op.absent or rank.sees_p2p or not rank.hides_p2p:
+                return [self._wait(rank, op, record)]
+        call = blocking_call(rank.ending.traceback if failed and rank.ending else rank.stack)
+        blocked = call and last_state(rank) is RankState.RUNNING and rank.rank not in self._endings.first
+        if failed or (blocked and all(record.status is not Status.OPEN for record in rank.records)):
+            since = [s for s in (rank.quiet_s, rank.stack_unchanged_s) if s is not None]
+            record = Record("", call or "", 0, status=Status.OPEN, age_s=min(since, default=None))
+            return [self._wait(rank, self.ops.unrecorded(rank.rank), record)]
+        return []
+
+    def holders(self, op: Op) -> list[int]:
+        """The members seen to hold the op up: they never entered it, or can no longer do their part."""
+        if op not in self._holders:
+            self._holders[op] = op.absent + [m for m in op.inside if m not in op.waiting and self._out(m)]
+        return self._holders[op]
+
+    def _out(self, member: int) -> bool:
+        rank = self.scene.ranks[member]
+        if last_state(rank) is RankState.STOPPED or member in self.frozen:
+            return True
+        return member not in self.of and (rank.state in DEAD or not rank.records_current)
+
+    def queued(self, op: Op) -> list[int]:
+        """Members that issued the op but have an earlier one unfinished: a device runs them in order."""
+        return [member for member in op.inside if member in self.of and not self.is_first(member, op)]
+
+    def is_first(self, rank: int, op: Op) -> bool:
+        return any(wait.op is op for wait in self.first(rank))
+
+    def first(self, rank: int) -> list[Wait]:
+        """The waits that nothing on the rank stands before."""
+        waits = self.of[rank]
+        head = waits[0].record
+        if self.scene.backend(head) == "gloo":
+            # gloo's ops do not queue behind each other.
+            return waits
+        if head.kind is not Kind.COLLECTIVE and head.coalesced:
+            return [
+                w
+                for w in waits
+                if w.record.coalesced and w.record.group == head.group and w.record.peer is not None
+            ] or waits[:1]
+        return waits[:1]

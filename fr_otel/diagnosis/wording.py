@@ -1,0 +1,103 @@
+"""The short phrases that verdicts are made of: ranks, ops, groups, frames and chains."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from fr_otel.diagnosis.ops import INIT, NEW_GROUP
+from fr_otel.diagnosis.scene import Scene
+from fr_otel.diagnosis.stacks import users_frames, without_ours
+from fr_otel.model.record import Frame, Kind, Record
+from fr_otel.text import printable, rank_ranges
+
+_LONGEST_LIST = 60
+_LONGEST_CHAIN = 6
+_MOST_CHAINS = 6
+
+
+def numbers(ranks: Iterable[int]) -> str:
+    ranks = sorted(ranks)
+    text = rank_ranges(ranks)
+    if len(text) > _LONGEST_LIST:
+        return f"{text[:_LONGEST_LIST].rpartition(',')[0]},… ({len(ranks)} in all)"
+    return text
+
+
+def ranks(found: Iterable[int]) -> str:
+    found = list(found)
+    return f"rank {found[0]}" if len(found) == 1 else f"ranks {numbers(found)}"
+
+
+def who(scene: Scene, rank: int) -> str:
+    snapshot = scene.ranks.get(rank)
+    where = [printable(snapshot.host, 80)] if snapshot and snapshot.host else []
+    where += [f"pid {snapshot.pid}"] if snapshot and snapshot.pid else []
+    return f"rank {rank}" + (f" ({', '.join(where)})" if where else "")
+
+
+def group(scene: Scene, key: str) -> str:
+    desc = scene.view(key).desc
+    name = printable(desc if desc and desc != "undefined" else f"group {key}", 60)
+    if not scene.knows_members(key):
+        return name
+    members = scene.members(key)
+    return f"{name} [{', '.join(map(str, members)) if len(members) <= 4 else numbers(members)}]"
+
+
+def op(scene: Scene, record: Record) -> str:
+    name = printable(record.name, 60) or "an op"
+    if record.op == INIT or not record.group:
+        return name
+    if record.op == NEW_GROUP:
+        return f"{name} for {group(scene, record.group)}"
+    if record.seq and not scene.job.estimated:
+        name += f" #{record.seq}"
+    if record.kind is not Kind.COLLECTIVE and record.peer is not None:
+        name += f" {'to' if record.kind is Kind.SEND else 'from'} rank {record.peer}"
+    return f"{name} on {group(scene, record.group)}"
+
+
+def tensors(record: Record) -> str:
+    payload = record.payload
+
+    def some(shapes: Sequence[tuple[int, ...]]) -> str:
+        shown = " ".join(str(list(shape)) for shape in shapes[:3])
+        return shown + (f" and {len(shapes) - 3} more" if len(shapes) > 3 else "")
+
+    inputs, outputs = some(payload.input_shapes), some(payload.output_shapes)
+    shapes = f"{inputs} -> {outputs}" if inputs and outputs and inputs != outputs else inputs or outputs
+    dtypes = (payload.input_dtypes or payload.output_dtypes)[:1]
+    return printable(" ".join(filter(None, (*dtypes, shapes))), 160)
+
+
+def frame(found: Frame) -> str:
+    return f"{printable(found.function, 80)} ({printable(os.path.basename(found.file), 80)}:{found.line})"
+
+
+def stack(frames: Sequence[Frame], callers: int = 2) -> str:
+    """The user's own innermost frames, then the library call that they are in."""
+    frames = without_ours(frames)
+    own = users_frames(frames) or frames
+    if not own:
+        return ""
+    text = " < ".join(map(frame, own[: callers + 1]))
+    return text if own[0] == frames[0] else f"{text}, inside {frame(frames[0])}"
+
+
+def chains(waits_for: Sequence[tuple[int, int]], culprits: Iterable[int]) -> str:
+    """`1,2 -> 3, 0 -> 2 -> 3`: ranks that wait for the same rank are said together, the nearest first."""
+    following = dict(waits_for)
+    ends = set(culprits)
+    behind: dict[int, list[int]] = {}
+    for rank, target in waits_for:
+        behind.setdefault(target, []).append(rank)
+
+    def path(rank: int) -> list[str]:
+        found = [rank]
+        while found[-1] in following and found[-1] not in ends and len(found) <= _LONGEST_CHAIN:
+            found.append(following[found[-1]])
+        return [*map(str, found[:_LONGEST_CHAIN]), *(["…"] if len(found) > _LONGEST_CHAIN else [])]
+
+    order = sorted(behind, key=lambda target: (len(path(target)), target))
+    shown = [" -> ".join([numbers(behind[target]), *path(target)]) for target in order[:_MOST_CHAINS]]
+    rest = sum(len(behind[target]) for target in order[_MOST_CHAINS:])
+    return ", ".join(shown) + (f", and {rest} more behind these" if rest else "")
