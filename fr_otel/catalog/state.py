@@ -7,15 +7,12 @@ depends on two nodes' clocks agreeing.
 
 from fr_otel.catalog.metric import Metric
 
-# `op` of a rank that waits for the others to start, and of one that waits for them to make a group.
-INIT_OP = "init_process_group"
-NEW_GROUP_OP = "new_group"
 # `peer` of a send or recv whose other end is not known.
 ANY_PEER = "any"
 
 _AGENT = ("agent",)
 _RANK = ("rank",)
-_OP = ("rank", "group", "op", "peer")
+_OP = ("rank", "group", "op", "peer", "route")
 
 WORLD_SIZE = Metric("fr_world_size", "gauge", _AGENT, "How many ranks the job has on all nodes.")
 STALL_THRESHOLD = Metric(
@@ -43,7 +40,16 @@ VERDICT = Metric(
     "1 for the agent's verdict, which covers other nodes only if they share the evidence folder.",
 )
 CULPRIT = Metric(
-    "fr_verdict_culprit", "gauge", ("agent", "rank", "verdict"), "1 for each rank that this verdict names."
+    "fr_verdict_culprit",
+    "gauge",
+    ("agent", "rank", "verdict", "confidence"),
+    "1 for each rank that this verdict names, up to 64.",
+)
+CANCELLED = Metric(
+    "fr_attempt_cancelled",
+    "gauge",
+    _AGENT,
+    "1 if the node's ranks were told to stop before any of them had failed, else 0.",
 )
 
 STATE = Metric(
@@ -80,11 +86,24 @@ EXCUSE = Metric(
     "For how much longer the rank may keep others waiting. kind is expected_wait, function or compiling. "
     "Agents on other nodes repeat an expected wait.",
 )
+STACK = Metric(
+    "fr_rank_in_distributed",
+    "gauge",
+    ("rank", "inside"),
+    "1 for a rank that stands still; inside is true if its stack is in torch.distributed, else false.",
+)
 END_TIME = Metric(
     "fr_rank_end_time_seconds",
     "gauge",
-    ("rank", "exit_code", "signal", "exception", "state_before"),
-    "When and how the rank ended, by the node's clock. exception is the type, without its message.",
+    ("rank", "exit_code", "signal", "exception", "from_op", "state_before"),
+    "When and how the rank ended, by the node's clock. exception is the type, without its message; "
+    "from_op is true if an op raised it.",
+)
+FAILED_FIRST = Metric(
+    "fr_rank_failed_first",
+    "gauge",
+    _RANK,
+    "For a rank that crashed: 1 if it was the first on its host to fail on its own account, else 0.",
 )
 COUNTER_AGE = Metric(
     "fr_wait_counter_active_seconds",
@@ -114,14 +133,23 @@ PENDING = Metric(
     "0 with none, and for a rank that has ended or may have moved on.",
 )
 
+P2P_SEQUENCE = Metric(
+    "fr_p2p_sequence",
+    "gauge",
+    ("rank", "group", "route"),
+    "The number of the last send or recv with tag 0 that the rank finished, for its 16 latest routes. "
+    "route is `sender>receiver`.",
+)
+
 OP_AGE = Metric(
     "fr_pending_op_seconds",
     "gauge",
-    _OP,
-    "Age of the oldest op that a rank has waited in for a second or more, for each group that is not idle "
-    "and each peer. peer is empty for a collective. init_process_group counts as an op with no group.",
+    (*_OP, "idle"),
+    "Age of the first op in each group and route that a live rank has waited in for a second or more. "
+    "peer and route are empty for a collective; group is empty for init_process_group and for a call "
+    "seen only in the stack. A wait with idle true is no stall.",
 )
-OP_SEQUENCE = Metric("fr_pending_op_sequence", "gauge", _OP, "That op's number in its group.")
+OP_SEQUENCE = Metric("fr_pending_op_sequence", "gauge", _OP, "That op's number, where known.")
 OP_TIMEOUT = Metric(
     "fr_pending_op_timeout_seconds", "gauge", _OP, "The age at which torch gives that op up, where known."
 )
@@ -131,19 +159,26 @@ OP_TRACE = Metric(
     (*_OP, "trace_id"),
     "1, with that op's trace, once it has passed the stall threshold.",
 )
-AWAITED = Metric(
-    "fr_new_group_member",
+FINAL_AGE = Metric(
+    "fr_final_op_seconds",
     "gauge",
-    ("agent", "group", "rank"),
-    "1 for each member of a group whose `new_group` has stalled. "
-    "Of more than 64 members, rank is `all` if they are the whole job; otherwise they are left out.",
+    (*_OP, "outcome", "trace_id"),
+    "How long a rank that crashed or was cancelled had waited in the ops that it left unfinished. "
+    "outcome is timed_out, failed or abandoned.",
 )
+FINAL_SEQUENCE = Metric("fr_final_op_sequence", "gauge", _OP, "That op's number, where known.")
 RECENT = Metric(
     "fr_recent_op_sequence",
     "gauge",
-    ("rank", "group", "back", "op", "status", "fingerprint"),
-    "The numbers of a stalled or failed rank's last 4 collectives in a group; back counts from 0 for the "
-    "last. fingerprint is a hash of the sizes and types that members must agree on, where there are any.",
+    ("rank", "group", "slot", "op", "dtype", "fingerprint"),
+    "The numbers of the 4 collectives up to where a stalled or failed rank stands, in up to 4 groups. "
+    "slot is 0 to 3 in turn. fingerprint is a hash of all that the members must agree on.",
+)
+RECENT_SIZE = Metric(
+    "fr_recent_op_elements",
+    "gauge",
+    ("rank", "group", "slot"),
+    "The size of those collectives, where the members must agree on it.",
 )
 
 METRICS = tuple(value for value in list(globals().values()) if isinstance(value, Metric))
