@@ -1,0 +1,1 @@
+"""What each dashboard shows. `python -m dashboards.build` turns it into JSON."""

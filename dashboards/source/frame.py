@@ -1,0 +1,38 @@
+"""What surrounds the panels: identity, the data source variable and the links between dashboards."""
+
+from grafana_foundation_sdk.builders import dashboard
+from grafana_foundation_sdk.models import dashboard as model
+
+RUNS_UID = "fr-otel-runs"
+RUN_UID = "fr-otel-run"
+TRACE_UID = "fr-otel-trace"
+
+_TITLES = {RUNS_UID: "Training: all runs", RUN_UID: "Training: one run", TRACE_UID: "Training: one trace"}
+_KEPT = "${datasource:queryparam}&${__url_time_range}"
+
+
+def frame(uid: str, description: str) -> dashboard.Dashboard:
+    board = dashboard.Dashboard(_TITLES[uid]).uid(uid).description(description).tags(["fr-otel"])
+    board.time("now-30m", "now").timezone("browser").tooltip(model.DashboardCursorSync.CROSSHAIR)
+    for other in (RUNS_UID, RUN_UID):
+        if other != uid:
+            link = dashboard.DashboardLink(_TITLES[other]).type(model.DashboardLinkType.LINK)
+            board.link(link.url(f"/d/{other}").icon("dashboard").keep_time(True).include_vars(True))
+    return board
+
+
+def data_source(name: str, label: str, plugin: str) -> dashboard.DatasourceVariable:
+    return dashboard.DatasourceVariable(name).label(label).type(plugin)
+
+
+def run_url(run: str, attempt: str, agent: str = "") -> str:
+    """The arguments name Grafana's variables that hold these."""
+    chosen = {"run": run, "attempt": attempt, "agent": agent}
+    settings = "".join(
+        f"var-{name}=${{{source}:percentencode}}&" for name, source in chosen.items() if source
+    )
+    return f"/d/{RUN_UID}?{settings}{_KEPT}"
+
+
+def trace_url(trace_id: str) -> str:
+    return f"/d/{TRACE_UID}?var-trace_id=${{{trace_id}:percentencode}}&${{__url_time_range}}"

@@ -1,0 +1,77 @@
+"""Panels on steps, and on the rank that slows them.
+
+Where durations are only upper bounds, the counters of time in collectives stay at 0. That would read as no
+waiting, so zeros are left out.
+"""
+
+from grafana_foundation_sdk.builders import timeseries
+
+from dashboards.source import states
+from dashboards.source.panels import About, graph
+from dashboards.source.promql import THIS_RUN, block, by, over_the_range, top
+
+MOST_NAMED = 5
+
+_NO_STEPS = "No step ended. Steps come from the optimizer, or from fr_otel.step()."
+
+
+def _per_rank(part: str, whole: str) -> str:
+    return by("max", "rank", f"({THIS_RUN.rate(part)} > 0)\n/ ({THIS_RUN.rate(whole)} > 0)")
+
+
+def _stragglers() -> timeseries.Panel:
+    ratio = THIS_RUN("rank:fr_straggler_ratio")
+    chosen = top(MOST_NAMED, by("max", "rank, host", over_the_range("sum_over_time", ratio)))
+    about = About(
+        "Who makes others wait",
+        "The share of their time that the other ranks lose to a straggler, as the alert finds it. The delay is "
+        "followed over groups to its source, so a rank that is late because it waited elsewhere is not named.",
+        "The rules name no straggler",
+    )
+    return graph(
+        about, 12, "percentunit", {"{{who}}": states.named(f"{by('max', 'rank, host', ratio)}\nand {chosen}")}
+    )
+
+
+def _time_in_collectives() -> timeseries.Panel:
+    share = by("max", "rank", f"{THIS_RUN.rate('fr_rank_collective_seconds_total')} > 0")
+    about = About(
+        "Time in collectives",
+        "The share of time with an op unfinished. Long waits point at the victims: a late rank waits least, so "
+        "look for a gap below the median. Pipeline stages differ by design.",
+        "No measured durations. On NCCL, set TORCH_NCCL_ENABLE_TIMING=1.",
+    )
+    lines = {"median rank": f"quantile(0.5, {share})", "rank that waits least": f"min({share})"}
+    return graph(about, 12, "percentunit", lines)
+
+
+def panels() -> list[timeseries.Panel]:
+    step_time = _per_rank("fr_step_seconds_total", "fr_steps_total")
+    waiting = _per_rank("fr_step_collective_seconds_total", "fr_step_seconds_total")
+    return [
+        _stragglers(),
+        _time_in_collectives(),
+        graph(
+            About("Step", "The training step that the furthest rank has reached.", _NO_STEPS),
+            8,
+            "locale",
+            {"step": f"max{block(THIS_RUN.while_live(THIS_RUN('fr_step')))}"},
+        ),
+        graph(
+            About("Step time", "The mean time of the steps that ended, on the median rank.", _NO_STEPS),
+            8,
+            "s",
+            {"median rank": f"quantile(0.5, {step_time})"},
+        ),
+        graph(
+            About(
+                "Share of a step in collectives",
+                "The part of a step with a measured op unfinished, on the median rank. "
+                "Communication that overlaps computation counts too.",
+                _NO_STEPS,
+            ),
+            8,
+            "percentunit",
+            {"median rank": f"quantile(0.5, {waiting})"},
+        ),
+    ]

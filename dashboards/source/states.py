@@ -1,0 +1,144 @@
+"""The states of runs and ranks: their words, their colours, and their order from best to worst.
+
+A query gives a state as its place in that order, so `max` finds the worst and tables sort by it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dashboards.source.promql import (
+    ATTEMPT,
+    Scope,
+    as_label,
+    block,
+    by,
+    first_of,
+    joined,
+    relabel,
+    with_labels,
+)
+
+GREY = "#6e7079"
+
+
+@dataclass(frozen=True, slots=True)
+class Scale:
+    # Each state's text and colour, best first.
+    colours: Mapping[str, str]
+
+    def code(self, state: str) -> int:
+        return list(self.colours).index(state) + 1
+
+    def worst(self, per: str, terms: Mapping[str, str], keep: str = "") -> str:
+        """The code of the worst state whose term has a series, for each value of the labels `per`."""
+        labels = f"{per}, {keep}" if keep else per
+        ordered = sorted(terms, key=self.code, reverse=True)
+        return first_of(
+            *(f"{self.code(state)} * {by('group', labels, terms[state])}" for state in ordered), on=per
+        )
+
+
+NO_RULES = "no state: rules not loaded?"
+RUN = Scale(
+    {
+        "restarted": GREY,
+        "ended": GREY,
+        "cancelled": GREY,
+        "running": "green",
+        "starting": "blue",
+        "paused": "blue",
+        "slow": "orange",
+        NO_RULES: "purple",
+        "no fresh data": "purple",
+        "ranks missing": "red",
+        "stuck": "red",
+        "blocked by a rank": "red",
+        "mismatch": "red",
+        "crashed": "dark-red",
+    }
+)
+# The values of `state` on attempt:fr_state that are shown in other words.
+RULE_STATES = {"no fresh data": "stale", "ranks missing": "missing", "blocked by a rank": "blocked"}
+
+RANK = Scale(
+    {
+        "ended": GREY,
+        "running": "green",
+        "starting": "light-blue",
+        "no progress": "blue",
+        "excused": "blue",
+        "waiting": "yellow",
+        "slow": "orange",
+        "not started": "light-purple",
+        "no data": "purple",
+        "unresponsive": "dark-orange",
+        "crashed": "super-light-red",
+        "at fault": "dark-red",
+    }
+)
+
+
+def run_state(scope: Scope) -> str:
+    terms = {
+        text: scope("attempt:fr_state", f'state="{RULE_STATES.get(text, text)}"')
+        for text in RUN.colours
+        if text not in ("slow", NO_RULES)
+    }
+    terms["slow"] = f"{terms['running']} and on ({ATTEMPT}) {scope('rank:fr_straggler_ratio')}"
+    terms[NO_RULES] = f"{scope.live_agents} unless on ({ATTEMPT}) {scope('attempt:fr_state')}"
+    return RUN.worst(ATTEMPT, terms)
+
+
+def live_ranks(scope: Scope, *matchers: str) -> str:
+    return f"{scope('fr_rank_state', *matchers)} > 0 and on ({ATTEMPT}, agent) {scope.live_agents}"
+
+
+def culprits(scope: Scope) -> str:
+    """1 for each rank that the alerts name, with `host` and `finding`. Without the rules, the agents' own."""
+    rank = f"{ATTEMPT}, rank"
+    named = relabel(f"{scope('fr_verdict_culprit')} > 0", "finding", "$1", "verdict")
+    by_agents = with_labels(
+        by("group", f"{rank}, finding", named), "host", f"{scope('fr_rank_state')} > 0", named, on=rank
+    )
+    found = first_of(scope("rank:fr_culprit"), scope.without_rules(by_agents), on=rank)
+    return by("group", f"{rank}, host, finding", found)
+
+
+def culprits_or_stragglers(scope: Scope) -> str:
+    stragglers = relabel(
+        by("group", f"{ATTEMPT}, rank, host", scope("rank:fr_straggler_ratio")), "finding", "straggler"
+    )
+    return first_of(culprits(scope), stragglers, on=ATTEMPT)
+
+
+def named(expr: str) -> str:
+    """Adds the label `who`: `rank 3 on node-7`, or `rank 3` where the host is not known."""
+    return relabel(joined(expr, "who", " on ", "rank", "host"), "who", "rank $1", "who", "(.*?)(?: on )?")
+
+
+def _recorded(scope: Scope, rule: str, otherwise: str) -> str:
+    return first_of(by("max", ATTEMPT, scope(rule)), scope.without_rules(otherwise), on=ATTEMPT)
+
+
+def since_progress(scope: Scope) -> str:
+    return _recorded(
+        scope, "attempt:fr_quiet_seconds", by("min", ATTEMPT, f"{scope('fr_rank_quiet_seconds')} > 0")
+    )
+
+
+def time_to_timeout(scope: Scope) -> str:
+    threshold = by("max", ATTEMPT, scope("fr_stall_threshold_seconds"))
+    stalled = f"{scope('fr_pending_op_seconds')} > on ({ATTEMPT}) group_left () {threshold}"
+    left = by("min", ATTEMPT, f"({scope('fr_pending_op_timeout_seconds')} > 0)\n- ({stalled})")
+    return "clamp_min" + block(f"{_recorded(scope, 'attempt:fr_time_to_timeout_seconds', left)}, 0")
+
+
+def ranks_reporting(scope: Scope) -> str:
+    """The share of ranks that report, with `7 of 8` in the label `reporting`."""
+    counted = by("count", ATTEMPT, by("group", f"{ATTEMPT}, rank", live_ranks(scope)))
+    seen = _recorded(scope, "attempt:fr_ranks_reporting", counted)
+    size = _recorded(scope, "attempt:fr_world_size", by("max", ATTEMPT, f"{scope('fr_world_size')} > 0"))
+    share = f"{block(seen)}\n/ {block(size)}"
+    for label, number in (("seen", seen), ("size", size)):
+        share = f"{share}\n* on ({ATTEMPT}) group_left ({label}) {as_label(label, number, ATTEMPT)}"
+    return by("max", f"{ATTEMPT}, reporting", joined(share, "reporting", " of ", "seen", "size"))

@@ -1,0 +1,9 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - job.yaml
+images:
+  # Built from deploy/example/Dockerfile. Set newName to where you pushed it.
+  - name: fr-otel-example
+    newName: fr-otel-example
+    newTag: 0.1.0
