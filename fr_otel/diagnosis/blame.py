@@ -6,7 +6,7 @@ from dataclasses import replace
 from fr_otel.diagnosis.chains import Chains, Node
 from fr_otel.diagnosis.ops import Op
 from fr_otel.diagnosis.scene import DEAD, STARTING, Scene, last_state
-from fr_otel.diagnosis.stacks import in_distributed
+from fr_otel.diagnosis.stacks import seen_blocked
 from fr_otel.model.record import Kind
 from fr_otel.model.snapshot import Excuse, RankState
 from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
@@ -83,20 +83,34 @@ def _just_filled(chains: Chains, op: Op) -> bool:
 def _ranks_that_wait_for_nobody(chains: Chains, ends: list[int]) -> Verdict:
     scene = chains.scene
     frozen = chains.waits.frozen
-    others = len(ends) > 1 or bool(scene.missing) or bool(chains.excuses)
+    # Whether there is another rank that one of these could be waiting for without its showing.
+    others = len(ends) > 1 or bool(scene.missing) or len(scene.ranks) - len(chains.waits.of) > 1
 
     def may_wait_unseen(rank: int) -> bool:
         snapshot = scene.ranks[rank]
         running = last_state(snapshot) in (RankState.RUNNING, RankState.DUMPED) and snapshot.state not in DEAD
-        return others and running and not snapshot.sees_p2p and rank not in frozen
+        return (others or snapshot.hides_p2p) and running and not snapshot.sees_p2p and rank not in frozen
 
-    hidden = {r for r in ends if may_wait_unseen(r) and scene.ranks[r].hides_p2p and not scene.ranks[r].stack}
+    hidden = {
+        r
+        for r in ends
+        if others and may_wait_unseen(r) and scene.ranks[r].hides_p2p and not scene.ranks[r].stack
+    }
     culprits = [rank for rank in ends if rank not in hidden]
     if not culprits:
         reason = (
             "the job uses send and recv, which these records lack, so a rank that seems idle may be waiting"
         )
         return verdict_on(chains, VerdictKind.UNKNOWN, sure=False, causes=ends, suspects=ends, reason=reason)
+
+    absent = {rank for op in chains.ops for rank in op.absent}
+    placed = {
+        rank
+        for op in chains.ops
+        for record in list(op.waiting.values())[:1]
+        for rank in op.absent
+        if not scene.view_of(rank, record.group).inferred
+    }
 
     def doubtful(rank: int) -> bool:
         snapshot = scene.ranks[rank]
@@ -105,9 +119,9 @@ def _ranks_that_wait_for_nobody(chains: Chains, ends: list[int]) -> Verdict:
             return snapshot.pid is None
         # It may have gone on into an op, and wait there for another of the culprits.
         unread = others and state is RankState.SILENT and not snapshot.records_current
-        return unread or rank in frozen or may_wait_unseen(rank)
-
-    absent = {rank for op in chains.ops for rank in op.absent}
+        unread |= state is RankState.DUMPED and not snapshot.records_current
+        guessed = any(view.inferred for view in snapshot.groups) and rank not in placed
+        return unread or guessed or rank in frozen or may_wait_unseen(rank)
 
     def unresponsive(rank: int) -> bool:
         snapshot = scene.ranks[rank]
@@ -135,21 +149,26 @@ def _deadlock(chains: Chains, cycles: list[list[Node]]) -> Verdict:
     ops = [node for cycle in cycles for node in cycle if isinstance(node, Op)]
     records = [record for op in ops for record in op.waiting.values()]
     by_p2p = any(record.kind is not Kind.COLLECTIVE for record in records)
-    blocked = {rank for rank in ranks if in_distributed(scene.ranks[rank].stack)}
+    blocked = {rank for rank in ranks if seen_blocked(scene.ranks[rank])}
     if by_p2p and all(scene.backend(record) == "gloo" for record in records):
         # A rank that posted a recv and then hung in its own code closes a cycle too. Its stack gives it away.
         elsewhere = [
             rank
             for rank in ranks
             if rank not in blocked
-            and (scene.ranks[rank].stack or last_state(scene.ranks[rank]) is RankState.SILENT)
+            and (
+                seen_blocked(scene.ranks[rank]) is False or last_state(scene.ranks[rank]) is RankState.SILENT
+            )
         ]
         silent = [rank for rank in elsewhere if last_state(scene.ranks[rank]) is RankState.SILENT]
         if silent:
             return verdict_on(chains, VerdictKind.UNRESPONSIVE, silent, sure=False)
         if elsewhere and blocked:
             return verdict_on(chains, VerdictKind.ABSENT, elsewhere, sure=False)
-    sure = all(op.absent for op in ops) and (not by_p2p or len(blocked) == len(ranks))
+    # Where few stand against many, the many are in the cycle but have probably done nothing wrong.
+    in_cycle = set(ranks)
+    even = len({len(in_cycle.intersection(op.waiting)) for op in ops}) == 1
+    sure = even and all(op.absent for op in ops) and (not by_p2p or len(blocked) == len(ranks))
     return verdict_on(chains, VerdictKind.DEADLOCK, ranks, sure=sure)
 
 

@@ -78,6 +78,9 @@ class Chains:
         """The stalls, nearest to the causes first, and each waiting rank's next rank on the way there."""
         causes = list(causes)
         backwards = reverse(self._all_edges)
+        for sources in backwards.values():
+            # Of the ops that a rank holds up, the one with the most ranks in it tells the story best.
+            sources.sort(key=lambda node: -len(node.waiting) if isinstance(node, Op) else 0)
         following = reach(backwards, causes)
         # In a cycle a cause has a next rank too.
         for cause in causes:

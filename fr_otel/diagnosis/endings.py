@@ -63,7 +63,7 @@ def failed_ops(rank: RankSnapshot) -> list[Record]:
 
 
 def raised_by_an_op(rank: RankSnapshot) -> bool:
-    return bool(_FROM_A_PEER.search(_exception(rank)[:2000]))
+    return bool(rank.ending and rank.ending.from_op) or bool(_FROM_A_PEER.search(_exception(rank)[:2000]))
 
 
 def timed_out(rank: RankSnapshot, record: Record) -> bool:

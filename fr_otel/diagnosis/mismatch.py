@@ -30,7 +30,7 @@ def _elements(shapes: Iterable[tuple[int, ...]]) -> list[int]:
     return [math.prod(shape) for shape in shapes]
 
 
-def _size(record: Record) -> Hashable:
+def comparable_size(record: Record) -> Hashable:
     """What must be equal on all members, in elements; None where nothing must, or it was not recorded."""
     payload = record.payload
     inputs, outputs = _elements(payload.input_shapes), _elements(payload.output_shapes)
@@ -48,7 +48,7 @@ def _size(record: Record) -> Hashable:
     return None
 
 
-def _dtype(record: Record) -> Hashable:
+def comparable_dtype(record: Record) -> Hashable:
     if record.coalesced or record.op in ("barrier", ""):
         return None
     payload = record.payload
@@ -58,8 +58,8 @@ def _dtype(record: Record) -> Hashable:
 
 _ASPECTS: dict[str, Callable[[Record], Hashable]] = {
     "op": lambda record: record.op or None,
-    "dtype": _dtype,
-    "size": _size,
+    "dtype": comparable_dtype,
+    "size": comparable_size,
 }
 
 
@@ -78,6 +78,11 @@ def _split(row: _Row, aspects: Iterable[str] = _ASPECTS) -> tuple[str, list[list
         if len(sides) > 1:
             return aspect, sorted(map(sorted, sides.values()), key=lambda ranks: (len(ranks), ranks))
     return None
+
+
+def disagree(row: _Row) -> bool:
+    """Whether the members' records of one collective differ in a way that is not legal."""
+    return _split(row) is not None
 
 
 class Mismatches:

@@ -1,5 +1,7 @@
 """The verdict when no rank waits too long: healthy, paused, or too little data to say either."""
 
+from dataclasses import replace
+
 from fr_otel.diagnosis.endings import Endings
 from fr_otel.diagnosis.scene import DEAD, STARTING, Scene, waited_s
 from fr_otel.diagnosis.waits import Waits
@@ -42,6 +44,9 @@ def without_a_stall(waits: Waits, endings: Endings) -> Verdict:
             return verdict(
                 VerdictKind.UNKNOWN, "nothing is open in these files, but too many ranks left none"
             )
+        if scene.missing and not all(rank.sees_p2p for rank in ranks):
+            reason = "some ranks left no dump, and in the others gloo records a timed-out op as finished"
+            return replace(verdict(VerdictKind.UNKNOWN, reason), suspects=scene.missing)
         if any(rank.hides_p2p for rank in ranks):
             reason = (
                 "no collective is open; a hang in the job's sends and recvs would not show in these files"

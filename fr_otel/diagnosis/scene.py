@@ -75,6 +75,9 @@ class Scene:
     def view(self, group: str) -> GroupView:
         return next(iter(self.views.get(group, {}).values()), GroupView(group))
 
+    def view_of(self, rank: int, group: str) -> GroupView:
+        return self.views.get(group, {}).get(rank) or GroupView(group)
+
     def idle(self, group: str) -> bool:
         if group not in self._idle:
             self._idle[group] = any(view.idle for view in self.views.get(group, {}).values())

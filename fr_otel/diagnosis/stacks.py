@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from fr_otel.model.record import Frame
+from fr_otel.model.snapshot import RankSnapshot
 
 _LIBRARY = re.compile(r"(^|/)(torch|fr_otel|site-packages|dist-packages|lib/python3[.\dt]*)/|^<")
 _TORCH = re.compile(r"(^|/)(torch|fr_otel)/")
@@ -18,6 +19,11 @@ _CALL = re.compile(
 def in_distributed(stack: Sequence[Frame]) -> bool:
     """Whether the thread is inside torch.distributed. A bare `work.wait()` has no frame and is missed."""
     return bool(stack) and any(_DISTRIBUTED.search(frame.file) for frame in stack[: _depth(stack)])
+
+
+def seen_blocked(rank: RankSnapshot) -> bool | None:
+    """Whether the rank is inside torch.distributed; None where nothing says."""
+    return in_distributed(rank.stack) if rank.stack else rank.in_distributed
 
 
 def _depth(stack: Sequence[Frame]) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fr_otel.diagnosis.endings import Endings, failed_ops, raised_by_an_op, timed_out
 from fr_otel.diagnosis.ops import INIT, NEEDS_EVERYONE, Op, Ops
 from fr_otel.diagnosis.scene import DEAD, STARTING, Scene, last_state, waited_s
-from fr_otel.diagnosis.stacks import blocking_call, in_distributed
+from fr_otel.diagnosis.stacks import blocking_call, seen_blocked
 from fr_otel.model.record import Kind, Record, Status
 from fr_otel.model.snapshot import RankSnapshot, RankState
 
@@ -63,7 +63,7 @@ class Waits:
         records = [r for r in rank.records if id(r) in failed or (waits and r.status is Status.OPEN)]
         busy = [record for record in records if not self.scene.idle(record.group)]
         # A listener's recv in an idle group holds up another thread, not this one.
-        return busy or (records if in_distributed(rank.stack) else [])
+        return busy or (records if seen_blocked(rank) else [])
 
     def _recorded(self, rank: RankSnapshot) -> list[Wait]:
         found = []
@@ -106,7 +106,7 @@ class Waits:
         lazy = self.scene.backend(record) == "gloo" and (
             record.kind is not Kind.COLLECTIVE or bool(op.finished)
         )
-        if lazy and (rank.state is RankState.SILENT or (rank.stack and not in_distributed(rank.stack))):
+        if lazy and (rank.state is RankState.SILENT or seen_blocked(rank) is False):
             return (
                 bool(op.unseen) or op.open_ended or any(self._halted(m) for m in op.inside if m != rank.rank)
             )

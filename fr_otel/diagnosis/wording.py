@@ -100,4 +100,5 @@ def chains(waits_for: Sequence[tuple[int, int]], culprits: Iterable[int]) -> str
     order = sorted(behind, key=lambda target: (len(path(target)), target))
     shown = [" -> ".join([numbers(behind[target]), *path(target)]) for target in order[:_MOST_CHAINS]]
     rest = sum(len(behind[target]) for target in order[_MOST_CHAINS:])
-    return ", ".join(shown) + (f", and {rest} more behind these" if rest else "")
+    between = "; " if any("," in chain for chain in shown) else ", "
+    return between.join([*shown, f"{rest} more behind these"] if rest else shown)

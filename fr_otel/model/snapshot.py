@@ -49,6 +49,8 @@ class Ending:
     traceback: tuple[Frame, ...] = ()  # innermost first
     # What the rank was just before: a launcher also ends ranks that were stopped or silent.
     state_before: RankState = RankState.RUNNING
+    # The exception came from an op, says a source that carries only its type.
+    from_op: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +79,8 @@ class GroupView:
     entered: int | None = None
     # The user said that it idles by design: its open ops are no stall.
     idle: bool = False
+    # `entered` is not on record, but follows from where the other members are.
+    inferred: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +116,8 @@ class RankSnapshot:
     notes: tuple[str, ...] = ()
     # Its counters show that it does use the sends and recvs that it cannot record.
     hides_p2p: bool = False
+    # Whether the training thread is inside torch.distributed, from a source that carries no stack.
+    in_distributed: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
