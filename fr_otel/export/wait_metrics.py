@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from fr_otel.catalog import state as gauges
 from fr_otel.catalog.metric import Sample
 from fr_otel.diagnosis.endings import timed_out
-from fr_otel.diagnosis.mismatch import _dtype, _size
-from fr_otel.diagnosis.scene import DEAD, waited_s
+from fr_otel.diagnosis.mismatch import comparable_dtype, comparable_size
+from fr_otel.diagnosis.scene import DEAD, Scene, waited_s
 from fr_otel.diagnosis.waits import Wait, Waits
 from fr_otel.model.record import Kind, Payload, Record, Status
 from fr_otel.model.snapshot import RankSnapshot, RankState
@@ -51,7 +51,7 @@ def wait_samples(
     still = snapshot.state in DEAD or max([snapshot.quiet_s or 0, *ages]) >= stall_s
     if still and snapshot.state is not RankState.ENDED:
         for group in groups[:RECENT_GROUPS]:
-            yield from _recent(snapshot, group)
+            yield from _recent(waits.scene, snapshot, group)
 
 
 def _route(rank: int, kind: Kind, peer: int | None) -> str:
@@ -108,8 +108,9 @@ def _routes(waits: Waits, snapshot: RankSnapshot) -> Iterator[Sample]:
         yield Sample(gauges.P2P_SEQUENCE, (str(snapshot.rank), label(group), route), seq)
 
 
-def _recent(snapshot: RankSnapshot, group: str) -> Iterator[Sample]:
+def _recent(scene: Scene, snapshot: RankSnapshot, group: str) -> Iterator[Sample]:
     """The ops that lead up to where a rank stands, since a mismatch can complete and hang a later op."""
+    view = scene.view(group)
     records = []
     for record in snapshot.records:
         if record.group == group and record.kind is Kind.COLLECTIVE and record.seq > 0:
@@ -120,8 +121,10 @@ def _recent(snapshot: RankSnapshot, group: str) -> Iterator[Sample]:
     for record in records[-RECENT_OPS:]:
         if record.payload == Payload() and record.op != "barrier":
             continue
-        size, dtype = _size(record), _dtype(record)
-        fingerprint = f"{zlib.crc32(repr((record.op, dtype, size)).encode()):08x}"
+        size, dtype = comparable_size(record), comparable_dtype(record)
+        # Equal on all members that agree, and on sibling groups that do the same at that point.
+        claim = (view.desc, len(view.ranks or ()), record.seq, record.op, dtype, size)
+        fingerprint = f"{zlib.crc32(repr(claim).encode()):08x}"
         where = (str(snapshot.rank), label(group), str(record.seq % RECENT_OPS))
         yield Sample(gauges.RECENT, (*where, label(record.op), label(dtype), fingerprint), record.seq)
         elements = size[0] if isinstance(size, tuple) else size

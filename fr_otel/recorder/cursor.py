@@ -12,6 +12,8 @@ RawEntry = Mapping[str, Any]
 class Advance(NamedTuple):
     # Those that are new, and those that were not settled yet, in order.
     entries: list[Entry]
+    # Entries with a lower id were in an earlier dump too.
+    first_new_id: int
     # Overwritten before any dump showed them.
     lost: int
     # The recorder was reset: ids start again, and what was open is gone.
@@ -30,7 +32,7 @@ class Cursor:
         if not ring:
             reset = bool(self._next_id)
             self._next_id, self._again = 0, []
-            return Advance([], 0, reset)
+            return Advance([], 0, 0, reset)
         first_id = ring[0]["record_id"]
         if ring[-1]["record_id"] - first_id != len(ring) - 1:
             raise ValueError("the ids of a full dump have gaps")
@@ -44,7 +46,8 @@ class Cursor:
         self._last_start_ns = ring[-1]["time_created_ns"]
         batched = any(entry.closes_batch for entry in parsed)
         self._again = [entry.record_id for entry in parsed if batched or not entry.retired or entry.timed]
-        return Advance(fold_batches(parsed) if batched else parsed, max(0, first_id - next_id), reset)
+        entries = fold_batches(parsed) if batched else parsed
+        return Advance(entries, next_id, max(0, first_id - next_id), reset)
 
     def _still_wanted(self, unsettled: Mapping[int, object]) -> list[int]:
         oldest = min(unsettled, default=None)

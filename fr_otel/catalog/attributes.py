@@ -1,0 +1,96 @@
+"""The attributes of spans, log records and the resource."""
+
+from typing import Literal, NamedTuple
+
+
+class Attribute(NamedTuple):
+    name: str
+    on: Literal["span", "log", "resource"]
+    type: str
+    help: str
+
+
+ATTRIBUTES: list[Attribute] = []
+
+
+def _declare(name: str, on: Literal["span", "log", "resource"], type: str, help: str) -> str:
+    ATTRIBUTES.append(Attribute(name, on, type, help))
+    return name
+
+
+RANK = _declare("dl.rank", "span", "int", "The global rank. A root has none.")
+LOCAL_RANK = _declare("dl.local_rank", "span", "int", "The rank within its node, where the launcher says.")
+STEP = _declare("dl.step", "span", "int", "The training step. Left out where it is not known.")
+OP = _declare("collective.op", "span", "string", "`all_reduce`, `all_gather`, `barrier`, `send`, `recv` and so on.")
+GROUP = _declare(
+    "collective.group",
+    "span",
+    "string",
+    "torch's name of the process group; with `#2` where the name is used again, and `@<lowest rank>` where "
+    "sibling groups share it.",
+)
+GROUP_DESC = _declare("collective.group_desc", "span", "string", "Its description: `default_pg`, `mesh_tp`.")
+GROUP_SIZE = _declare("collective.group_size", "span", "int", "How many ranks take part.")
+SEQ = _declare(
+    "collective.seq",
+    "span",
+    "int",
+    "The collective's number in its group. For a send or recv, its number between the two ranks; 0 if unknown.",
+)
+BACKEND = _declare("collective.backend", "span", "string", "`gloo`, `nccl`, `nccl2`, `xccl` and so on.")
+PEER = _declare("collective.peer", "span", "int", "The global rank at the other end of a send or recv.")
+INPUT_SHAPES = _declare("collective.input_shapes", "span", "string", "Such as `[[4, 8]]`; cut at 300 characters.")
+OUTPUT_SHAPES = _declare("collective.output_shapes", "span", "string", "The same for the outputs.")
+INPUT_DTYPES = _declare("collective.input_dtypes", "span", "string", "The distinct dtypes, such as `Float`.")
+OUTPUT_DTYPES = _declare("collective.output_dtypes", "span", "string", "The same for the outputs.")
+BYTES = _declare("collective.bytes", "span", "int", "The larger of the op's input and output.")
+DURATION_SOURCE = _declare(
+    "collective.duration_source",
+    "span",
+    "string",
+    "`gpu`: the device's events. `host`: from the call until the host saw the end. `upper_bound`: the end was "
+    "noticed later. `unknown`: the span has no length. `pending`: it had not ended.",
+)
+STATE = _declare(
+    "collective.state",
+    "span",
+    "string",
+    "`done`, `failed`, `stuck` (unfinished at the stall threshold) or `absent` (the rank never entered).",
+)
+ALGORITHM_BANDWIDTH = _declare(
+    "collective.algorithm_bandwidth", "span", "double", "Bytes a second, for GPU-timed ops, as in nccl-tests."
+)
+BUS_BANDWIDTH = _declare(
+    "collective.bus_bandwidth", "span", "double", "That, times the op's bus factor, as in nccl-tests."
+)
+OMITTED = _declare(
+    "fr.omitted_spans", "span", "int", "On a rank's step span: collectives left out to keep the trace small."
+)
+FUNCTION = _declare("code.function.name", "span", "string", "The function of yours that issued the op.")
+FILE = _declare("code.file.path", "span", "string", "Its file.")
+LINE = _declare("code.line.number", "span", "int", "Its line.")
+STACK = _declare("code.stacktrace", "span", "string", "On stuck and absent spans: where the rank is now.")
+ERROR = _declare("error.type", "span", "string", "`stuck`, `absent`, or the type of a failed op's exception.")
+PID = _declare("process.pid", "span", "int", "The rank's process.")
+RANK_HOST = _declare("dl.host", "span", "string", "The rank's host. An absent span may be sent by another.")
+
+VERDICT = _declare("fr.verdict", "log", "string", "The verdict; `healthy` or `paused` when an incident clears.")
+CONFIDENCE = _declare("fr.confidence", "log", "string", "`certain` or `inferred`.")
+CULPRITS = _declare("fr.culprits", "log", "string", "The ranks at fault, such as `3` or `0-7,12`.")
+WAITING = _declare("fr.waiting", "log", "string", "The ranks that wait for them.")
+
+SERVICE = _declare("service.name", "resource", "string", "`OTEL_SERVICE_NAME`, or else the run's name.")
+INSTANCE = _declare("service.instance.id", "resource", "string", "The agent, as in the `agent` label.")
+HOST = _declare("host.name", "resource", "string", "The agent's host.")
+RUN = _declare("fr.run", "resource", "string", "The run, as in the `run` label.")
+ATTEMPT = _declare("fr.attempt", "resource", "string", "The attempt, as in the `attempt` label.")
+WORLD_SIZE = _declare("dl.world_size", "resource", "int", "The number of ranks.")
+NODE_RANK = _declare("dl.node_rank", "resource", "int", "The node's number, where the launcher says.")
+TORCH = _declare("fr.torch.version", "resource", "string", "The job's torch release.")
+_declare("slurm.*", "resource", "string", "Under Slurm: the job's id and name, step, array, partition and cluster.")
+_declare(
+    "k8s.*",
+    "resource",
+    "string",
+    "On Kubernetes: the pod's name, and the namespace and node from `POD_NAMESPACE` and `NODE_NAME`.",
+)

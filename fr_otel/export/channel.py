@@ -1,0 +1,144 @@
+"""A bounded queue and the thread that empties it into an exporter. Every loss is counted."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+from fr_otel.catalog import activity
+from fr_otel.catalog.metric import Sample
+from fr_otel.export.destination import Outcome
+
+T = TypeVar("T")
+
+# With the limits on each attribute, this many spans stay under the 4 MiB that gRPC receivers take.
+BATCH = 256
+_MOST_URGENT = 4096
+_URGENT_TRIES = 20
+_GATHER_S = 0.5
+_LONGEST_PAUSE_S = 5.0
+_UNSUPPORTED_PAUSE_S = 300.0
+
+
+class Channel(Generic[T]):
+    """Urgent items, which tell of stalls and failures, go first and are the last to be given up."""
+
+    def __init__(
+        self,
+        signal: str,
+        send: Callable[[Sequence[T]], tuple[Outcome, str]],
+        complain: Callable[[Outcome, str], None],
+        capacity: int,
+        expected: bool = True,
+    ) -> None:
+        """`expected`: the user chose a receiver. Until one answers, what is not sent is otherwise no loss."""
+        self.signal = signal
+        self.sent = self.failures = self.dropped = 0
+        self.failing = False
+        self._send = send
+        self._complain = complain
+        self._capacity = capacity
+        self._expected = expected
+        self._ordinary: deque[T] = deque()
+        self._urgent: deque[tuple[T, int]] = deque()
+        self._sending = 0
+        self._closed = False
+        self._hurried = False
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name=f"fr-otel-{signal}", daemon=True)
+        self._thread.start()
+
+    @property
+    def waiting(self) -> int:
+        with self._changed:
+            return len(self._ordinary) + len(self._urgent) + self._sending
+
+    def put(self, item: T, urgent: bool = False) -> None:
+        with self._changed:
+            if urgent and len(self._urgent) < _MOST_URGENT:
+                self._urgent.append((item, 0))
+            else:
+                self._ordinary.append(item)
+                self._trim()
+            if urgent or len(self._ordinary) in (1, BATCH):
+                self._changed.notify()
+
+    def _trim(self) -> None:
+        while len(self._ordinary) > self._capacity:
+            self._ordinary.popleft()
+            # A channel of one holds a state, and a newer state is no loss.
+            self.dropped += self._expected and self._capacity > 1
+
+    def hurry(self) -> None:
+        """The job is ending: gather no more, and try once more now."""
+        with self._changed:
+            if not self._hurried and not self._sending:
+                self.failing = False
+            self._hurried = True
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def samples(self, agent: str) -> Iterator[Sample]:
+        yield Sample(activity.EXPORTED, (agent, self.signal), self.sent)
+        yield Sample(activity.EXPORT_FAILURES, (agent, self.signal), self.failures)
+        yield Sample(activity.EXPORT_DROPPED, (agent, self.signal), self.dropped)
+
+    def _run(self) -> None:
+        pause_s = 0.0
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or self._ordinary or self._urgent)
+                if self._capacity > 1:
+                    self._changed.wait_for(self._has_enough, _GATHER_S)
+                if self._closed:
+                    return
+                urgent = [self._urgent.popleft() for _ in range(min(BATCH, len(self._urgent)))]
+                room = 0 if urgent else min(BATCH, len(self._ordinary))
+                ordinary = [self._ordinary.popleft() for _ in range(room)]
+                self._sending = len(urgent) + len(ordinary)
+            try:
+                outcome, cause = self._send(ordinary or [item for item, _ in urgent])
+            except Exception as error:
+                outcome, cause = Outcome.FAILED, type(error).__name__
+            if outcome is not Outcome.SENT:
+                self._complain(outcome, cause)
+            with self._changed:
+                self._account(outcome, urgent, ordinary)
+                if outcome is Outcome.SENT:
+                    pause_s = 0.0
+                    continue
+                pause_s = min(_LONGEST_PAUSE_S, pause_s * 2 or 0.5)
+                self._pause(_UNSUPPORTED_PAUSE_S if outcome is Outcome.UNSUPPORTED else pause_s)
+
+    def _has_enough(self) -> bool:
+        return self._closed or self._hurried or bool(self._urgent) or len(self._ordinary) >= BATCH
+
+    def _pause(self, seconds: float) -> None:
+        hurried = self._hurried
+        self._changed.wait_for(lambda: self._closed or self._hurried != hurried, seconds)
+
+    def _account(self, outcome: Outcome, urgent: list[tuple[T, int]], ordinary: list[T]) -> None:
+        count, self._sending = self._sending, 0
+        self.failing = outcome is not Outcome.SENT
+        if outcome is Outcome.SENT:
+            self.sent += count
+            self._expected = True
+            return
+        if outcome is Outcome.UNSUPPORTED and self.signal != "traces":
+            self._expected = False
+            return
+        self.failures += self._expected
+        if outcome is Outcome.NOBODY:
+            self._urgent.extendleft(reversed(urgent))
+            self._ordinary.extendleft(reversed(ordinary))
+            self._trim()
+            return
+        # A failed batch may have arrived all the same. A copy is worth the risk only for urgent items.
+        again = [(item, tries + 1) for item, tries in urgent if tries + 1 < _URGENT_TRIES]
+        self._urgent.extendleft(reversed(again))
+        if self._expected and self._capacity > 1:
+            self.dropped += count - len(again)

@@ -1,0 +1,68 @@
+"""Trace and span IDs, and sampling. Every rank derives the same ones by hashing, so none need be sent."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import NamedTuple
+
+from fr_otel.model.record import Kind, Record
+
+# By default a group's start is traced whole, and then a sample.
+_FIRST_OPS = 1000
+_FIRST_STEPS = 100
+_LATER_RATIO = 0.01
+# OpenTelemetry's consistent sampling reads the last 7 bytes of a trace ID as a random number.
+_RANDOM_RANGE = 1 << 56
+
+
+class OpKey(NamedTuple):
+    """The same on every rank that takes part in an op, and on no other op of the attempt."""
+
+    group: str
+    seq: int
+    # For a send and its recv: (source, destination, tag). For an op that cannot be joined: (rank, start).
+    channel: tuple[int, ...] = ()
+
+
+def op_key(rank: int, record: Record, group_ranks: Sequence[int] | None) -> tuple[OpKey, Sequence[int]]:
+    """The key of an op, and the ranks that take part."""
+    if record.kind is Kind.COLLECTIVE:
+        if group_ranks:
+            return OpKey(record.group, record.seq), group_ranks
+    elif record.seq and record.peer is not None:
+        ends = (rank, record.peer) if record.kind is Kind.SEND else (record.peer, rank)
+        return OpKey(record.group, record.seq, (*ends, record.tag)), ends
+    return OpKey(record.group, record.seq, (rank, record.start_ns)), (rank,)
+
+
+class Ids:
+    def __init__(self, run: str, attempt: str, ratio: float | None) -> None:
+        self._seed = blake2b(ascii((run, attempt)).encode(), digest_size=16)
+        self._ratio = ratio
+
+    def _hash(self, text: str) -> int:
+        digest = self._seed.copy()
+        digest.update(text.encode(errors="backslashreplace"))
+        return int.from_bytes(digest.digest(), "big") or 1
+
+    def trace(self, key: OpKey) -> int:
+        return self._hash(f"op {key.seq} {key.channel} {key.group}")
+
+    def step_trace(self, step: int, block: int) -> int:
+        return self._hash(f"step {step} {block}")
+
+    def samples_op(self, key: OpKey) -> bool:
+        if self._ratio is None and 0 < key.seq <= _FIRST_OPS:
+            return True
+        return self._is_drawn(self.trace(key))
+
+    def samples_step(self, step: int) -> bool:
+        return (self._ratio is None and step <= _FIRST_STEPS) or self._is_drawn(self.step_trace(step, 0))
+
+    def _is_drawn(self, trace_id: int) -> bool:
+        ratio = _LATER_RATIO if self._ratio is None else self._ratio
+        return trace_id % _RANDOM_RANGE >= (1 - ratio) * _RANDOM_RANGE
+
+
+def span_id(trace_id: int, *role: object) -> int:
+    digest = blake2b(f"{trace_id} {role!a}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "big") or 1

@@ -1,0 +1,137 @@
+"""The three OTLP signals of one node, each on a thread of its own so that a slow receiver holds up nothing."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace.export import SpanExporter
+
+from fr_otel import __version__
+from fr_otel.catalog import attributes as names
+from fr_otel.catalog.metric import Sample
+from fr_otel.config import Settings
+from fr_otel.export import otlp_logs, otlp_metrics, spans
+from fr_otel.export.channel import Channel
+from fr_otel.export.destination import Destination, Outcome, Sender, destination
+
+_MOST_SPANS = 50_000
+
+
+def make_resource(run: str, attempt: str, attributes: Mapping[str, Any]) -> Resource:
+    """The user's OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES outrank what we know."""
+    own = {
+        names.SERVICE: run,
+        names.RUN: run,
+        names.ATTEMPT: attempt,
+        "telemetry.sdk.language": "python",
+        "telemetry.distro.name": "fr-otel",
+        "telemetry.distro.version": __version__,
+        **{name: value for name, value in attributes.items() if value is not None},
+    }
+    return Resource(own).merge(OTELResourceDetector().detect())
+
+
+class Otlp:
+    def __init__(
+        self,
+        settings: Settings,
+        resource: Resource,
+        say: Callable[[str], None],
+        span_exporter: SpanExporter | None = None,
+        only_chosen: bool = False,
+    ) -> None:
+        """`only_chosen`: do not try localhost for a signal that has no endpoint."""
+        self.resource = resource
+        self._settings = settings
+        self._say = say
+        self._only_chosen = only_chosen
+        self._said: set[tuple[object, ...]] = set()
+        self._saying = threading.Lock()
+        self._vanished: dict[str, otlp_metrics.Vanished] = {}
+        self.traces: Channel[spans.Span] | None
+        if span_exporter is None:
+            self.traces = self._open("traces", self._send_spans, _MOST_SPANS)
+            to = destination(settings, "traces") if self.traces else None
+            self.traces_go = f"to {to.shown}" if to else "off"
+        else:
+            self.traces = self._open_own(span_exporter)
+            self.traces_go = f"to your {type(span_exporter).__name__}"
+        self.metrics: Channel[otlp_metrics.Reading] | None = self._open("metrics", self._send_metrics, 1)
+        self.logs: Channel[otlp_logs.Log] | None = self._open("logs", self._send_logs, 100)
+        self._channels: list[Channel[Any]] = [c for c in (self.traces, self.metrics, self.logs) if c]
+
+    def _open(
+        self, signal: str, send: Callable[[Sender, Sequence[Any]], tuple[Outcome, str]], capacity: int
+    ) -> Channel[Any] | None:
+        to = destination(self._settings, signal)
+        if to is None or (self._only_chosen and not to.chosen):
+            return None
+        sender = Sender(to, self._settings.export_timeout_s)
+        return Channel(
+            signal,
+            lambda batch: send(sender, batch),
+            lambda outcome, cause: self._complain(to, outcome, cause),
+            capacity,
+            to.chosen,
+        )
+
+    def _open_own(self, exporter: SpanExporter) -> Channel[spans.Span]:
+        def send(batch: Sequence[spans.Span]) -> tuple[Outcome, str]:
+            result = exporter.export([spans.render(span, self.resource) for span in batch])
+            return (Outcome.SENT, "") if result.name == "SUCCESS" else (Outcome.FAILED, "it said FAILURE")
+
+        def complain(_: Outcome, cause: str) -> None:
+            self._say_once(("own",), f"your span exporter failed ({cause}); lost spans are counted")
+
+        return Channel("traces", send, complain, _MOST_SPANS)
+
+    def _send_spans(self, sender: Sender, batch: Sequence[spans.Span]) -> tuple[Outcome, str]:
+        return sender.send(lambda: [spans.render(span, self.resource) for span in batch])
+
+    def _send_logs(self, sender: Sender, batch: Sequence[otlp_logs.Log]) -> tuple[Outcome, str]:
+        return sender.send(lambda: otlp_logs.render(batch, self.resource))
+
+    def _send_metrics(self, sender: Sender, batch: Sequence[otlp_metrics.Reading]) -> tuple[Outcome, str]:
+        result = Outcome.SENT, ""
+        for reading in batch:
+            filled = self._vanished.setdefault(reading.attempt, otlp_metrics.Vanished()).fill(reading)
+            for request in otlp_metrics.requests(filled, self.resource):
+                result = sender.send(lambda: request)  # noqa: B023
+                if result[0] is not Outcome.SENT:
+                    return result
+        return result
+
+    def _complain(self, to: Destination, outcome: Outcome, cause: str) -> None:
+        if outcome is Outcome.UNSUPPORTED and to.signal != "traces":
+            text = f"{to.shown} takes no {to.signal}, as is usual for a trace store; the rest goes on"
+            self._say_once((to.address, "unsupported"), text)
+        elif not to.chosen:
+            text = f"no OTLP receiver at {to.shown}; set OTEL_EXPORTER_OTLP_ENDPOINT to get traces"
+            self._say_once((to.address, "failed"), text)
+        else:
+            text = f"cannot send to {to.shown} ({cause}); it keeps trying, and counts what is lost"
+            self._say_once((to.address, "failed"), text)
+
+    def _say_once(self, key: tuple[object, ...], text: str) -> None:
+        with self._saying:
+            if key not in self._said:
+                self._said.add(key)
+                self._say(text)
+
+    @property
+    def drained(self) -> bool:
+        """All is sent that can be."""
+        return all(channel.failing or not channel.waiting for channel in self._channels)
+
+    def hurry(self) -> None:
+        for channel in self._channels:
+            channel.hurry()
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()
+
+    def samples(self, agent: str) -> Iterator[Sample]:
+        for channel in self._channels:
+            yield from channel.samples(agent)

@@ -1,0 +1,73 @@
+"""Which ops are slow enough to keep in spite of sampling.
+
+The late rank's own span is short, so its node cannot tell from the duration. But the time from the end of a
+group's last op to the end of this one is the same on every member, and each node can judge that alike.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fr_otel.export.ids import OpKey
+from fr_otel.model.record import DurationSource, Record
+
+_WARM_UP = 10
+# Unusual is this much above the recent peak for the same op and size.
+_FACTOR = 1.25
+_MARGIN_NS = 50_000_000
+# An upper bound may be a whole tick of the watchdog, or a poll, too long.
+_LOOSE_MARGIN_NS = 2_500_000_000
+_DECAY = 0.999
+_MOST_KINDS = 4096
+
+
+@dataclass(slots=True)
+class _Peaks:
+    seen: int = 0
+    cycle_ns: float = 0.0
+    duration_ns: float = 0.0
+
+
+def _next_peak(peak: float, value: int, limit: float) -> float:
+    """One outlier must not hide the next, and a lasting change must soon be the norm."""
+    return max(peak * _DECAY, value) if value <= limit else peak * _FACTOR + _MARGIN_NS / 5
+
+
+class SlowOps:
+    def __init__(self, stall_s: float) -> None:
+        self.stall_s = stall_s
+        self._last_ends: dict[tuple[str, tuple[int, ...]], int] = {}
+        self._peaks: dict[tuple[object, ...], _Peaks] = {}
+
+    def is_unusual(self, key: OpKey, records: Sequence[tuple[int, Record]], whole: bool) -> bool:
+        """`whole`: these are all the op's members, so no other node needs to reach the same answer."""
+        if len(self._peaks) > _MOST_KINDS or len(self._last_ends) > _MOST_KINDS:
+            self._peaks.clear()
+            self._last_ends.clear()
+        longest = end = 0
+        for _, record in records:
+            duration = record.duration_ns or 0
+            longest = max(longest, duration)
+            end = max(end, record.start_ns + duration)
+        stream = key.group, key.channel
+        cycle = end - self._last_ends.get(stream, end)
+        self._last_ends[stream] = end
+        # all_to_all sizes differ between ranks and steps.
+        kind = (stream, record.op, None if record.op == "all_to_all" else record.payload.size_bytes)
+        peaks = self._peaks.get(kind)
+        if peaks is None:
+            peaks = self._peaks[kind] = _Peaks()
+        peaks.seen += 1
+        stall_ns = self.stall_s * 1e9
+        if peaks.seen <= _WARM_UP:
+            # The first few include the job's start, and say nothing of what is usual.
+            if peaks.seen > _WARM_UP // 2:
+                peaks.cycle_ns, peaks.duration_ns = max(peaks.cycle_ns, cycle), max(peaks.duration_ns, longest)
+            return longest >= stall_ns or (not whole and cycle >= stall_ns)
+        margin = _LOOSE_MARGIN_NS if record.source is DurationSource.UPPER_BOUND else _MARGIN_NS
+        if whole:
+            limit = peaks.duration_ns * _FACTOR + margin
+            peaks.duration_ns = _next_peak(peaks.duration_ns, longest, limit)
+            return longest > min(limit, stall_ns)
+        limit = peaks.cycle_ns * _FACTOR + margin
+        peaks.cycle_ns = _next_peak(peaks.cycle_ns, cycle, limit)
+        return cycle > min(limit, stall_ns)

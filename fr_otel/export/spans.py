@@ -1,0 +1,156 @@
+"""What a span looks like. It waits in the queue as a small Span, and gets its attributes on the way out."""
+
+import json
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
+
+from fr_otel import __version__
+from fr_otel.catalog import attributes as names
+from fr_otel.export import bandwidth
+from fr_otel.model.record import Frame, Kind, Record
+from fr_otel.text import printable
+
+SCOPE = InstrumentationScope("fr_otel", __version__)
+_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
+# Tempo cuts a value at 2,048 bytes.
+_LONGEST_STACK = 1500
+
+
+class State(str, Enum):
+    DONE = "done"
+    FAILED = "failed"
+    STUCK = "stuck"
+    ABSENT = "absent"
+
+
+class Member(NamedTuple):
+    """The rank that a span is about."""
+
+    rank: int
+    host: str | None = None
+    pid: int | None = None
+    local_rank: int | None = None
+
+
+class GroupInfo(NamedTuple):
+    desc: str
+    ranks: Sequence[int] | None
+
+
+class Span(NamedTuple):
+    trace_id: int
+    span_id: int
+    parent_id: int | None
+    start_ns: int
+    end_ns: int
+    # None for a root.
+    member: Member | None
+    # None for a step, or a rank's part in one.
+    record: Record | None
+    group_desc: str = ""
+    group_size: int = 0
+    state: State = State.DONE
+    # Ends the name; and for an error, the status message.
+    suffix: str = ""
+    message: str = ""
+    stack: tuple[Frame, ...] = ()
+    extra: Mapping[str, int] | None = None
+
+
+def _name(span: Span) -> str:
+    """Jaeger shows one service for the job, so the name is what tells ranks apart. It holds no sequence number."""
+    record, member = span.record, span.member
+    if record is None:
+        return f"rank {member.rank} step" if member else "step"
+    if member is None:
+        op = record.name if record.kind is Kind.COLLECTIVE else "send/recv"
+        where = span.group_desc if span.group_desc not in ("", "undefined") else f"group {record.group}"
+        return f"{'STUCK ' if span.state is State.STUCK else ''}{op} on {where}"
+    if span.state is State.ABSENT:
+        return f"rank {member.rank} ABSENT{span.suffix}"
+    if span.state is State.STUCK:
+        return f"rank {member.rank} waiting in {record.name}"
+    return f"rank {member.rank} {record.name}"
+
+
+def _shapes(shapes: tuple[tuple[int, ...], ...]) -> str | None:
+    return printable(json.dumps(shapes[:64]), 300) if shapes else None
+
+
+def _dtypes(dtypes: tuple[str, ...]) -> str | None:
+    return printable(",".join(dict.fromkeys(dtypes)), 100) or None
+
+
+def _op_attributes(span: Span, record: Record) -> dict[str, Any]:
+    is_root = span.member is None
+    found: dict[str, Any] = {
+        names.OP: "send" if is_root and record.kind is Kind.RECV else record.name,
+        names.GROUP: record.group,
+        names.GROUP_DESC: span.group_desc or None,
+        names.GROUP_SIZE: span.group_size or None,
+        names.SEQ: record.seq,
+        names.BACKEND: record.backend or None,
+        names.STATE: span.state.value,
+    }
+    if span.state is State.ABSENT:
+        return found
+    found[names.STEP] = record.step
+    if is_root:
+        return found
+    payload = record.payload
+    found |= {
+        names.PEER: record.peer,
+        names.INPUT_SHAPES: _shapes(payload.input_shapes),
+        names.OUTPUT_SHAPES: _shapes(payload.output_shapes),
+        names.INPUT_DTYPES: _dtypes(payload.input_dtypes),
+        names.OUTPUT_DTYPES: _dtypes(payload.output_dtypes),
+        names.BYTES: payload.size_bytes,
+        names.DURATION_SOURCE: "pending" if span.state is State.STUCK else record.source.value,
+    }
+    if (speed := bandwidth.algorithm_bandwidth(record)) and span.group_size:
+        found[names.ALGORITHM_BANDWIDTH] = speed
+        found[names.BUS_BANDWIDTH] = speed * bandwidth.bus_factor(record.name, span.group_size)
+    if record.site:
+        found |= dict(zip((names.FUNCTION, names.FILE, names.LINE), record.site, strict=True))
+    return found
+
+
+def _error_type(span: Span) -> str:
+    exception, colon, _ = span.message.partition(": ")
+    return exception if span.state is State.FAILED and colon and exception.isidentifier() else span.state.value
+
+
+def render(span: Span, resource: Resource) -> ReadableSpan:
+    found = _op_attributes(span, span.record) if span.record else {}
+    if member := span.member:
+        found |= {
+            names.RANK: member.rank,
+            names.LOCAL_RANK: member.local_rank,
+            names.RANK_HOST: member.host,
+            names.PID: member.pid,
+        }
+    if span.stack:
+        lines = (f"{frame.function} ({frame.file}:{frame.line})" for frame in span.stack)
+        found[names.STACK] = "\n".join(lines)[:_LONGEST_STACK]
+    status = Status()
+    if span.state is not State.DONE:
+        found[names.ERROR] = _error_type(span)
+        status = Status(StatusCode.ERROR, printable(span.message, 400))
+    found |= span.extra or {}
+    return ReadableSpan(
+        name=_name(span),
+        context=SpanContext(span.trace_id, span.span_id, False, _SAMPLED),
+        parent=SpanContext(span.trace_id, span.parent_id, False, _SAMPLED) if span.parent_id else None,
+        resource=resource,
+        attributes={name: value for name, value in found.items() if value is not None},
+        status=status,
+        start_time=span.start_ns,
+        end_time=span.end_ns,
+        instrumentation_scope=SCOPE,
+    )

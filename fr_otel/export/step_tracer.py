@@ -1,0 +1,96 @@
+"""With FR_OTEL_STEP_TRACES, one trace for each sampled step: the step, its ranks, and their collectives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fr_otel.catalog import attributes as names
+from fr_otel.export.ids import Ids, span_id
+from fr_otel.export.spans import GroupInfo, Member, Span, State
+from fr_otel.export.tracer import Emit
+from fr_otel.model.record import Kind, Record, Status
+
+# Jaeger slows down above this. A larger job gets a trace for each block of ranks.
+MOST_SPANS = 1999
+RANKS_A_TRACE = 64
+# A step's last records come with the next dump.
+_LATE_RECORDS_S = 5.0
+
+
+@dataclass(slots=True)
+class _Part:
+    """One rank's part in one step."""
+
+    start_ns: int
+    end_ns: int
+    ops: int = 0
+    ended_at: float | None = None
+
+
+class StepTracer:
+    def __init__(self, ids: Ids, members: Mapping[int, Member], world_size: int, emit: Emit) -> None:
+        self._ids = ids
+        self._members = members
+        self._emit = emit
+        ranks = min(world_size, RANKS_A_TRACE)
+        self._ops_a_rank = (MOST_SPANS - 1) // ranks - 1
+        self._parts: dict[tuple[int, int], dict[int, _Part]] = {}
+        self._current: dict[int, _Part | None] = {}
+
+    def begin(self, rank: int, step: int, start_ns: int, now: float) -> None:
+        if last := self._current.get(rank):
+            last.end_ns, last.ended_at = max(last.end_ns, start_ns), now
+        self._current[rank] = None
+        if self._ids.samples_step(step):
+            parts = self._parts.setdefault((step, rank // RANKS_A_TRACE), {})
+            self._current[rank] = parts[rank] = _Part(start_ns, start_ns)
+
+    def add(self, rank: int, record: Record, group: GroupInfo) -> None:
+        if record.step is None:
+            return
+        block = rank // RANKS_A_TRACE
+        part = self._parts.get((record.step, block), {}).get(rank)
+        if part is None:
+            return
+        end_ns = record.start_ns + (record.duration_ns or 0)
+        part.end_ns = max(part.end_ns, end_ns)
+        part.ops += 1
+        if part.ops <= self._ops_a_rank:
+            trace_id = self._ids.step_trace(record.step, block)
+            span = Span(
+                trace_id,
+                span_id(trace_id, rank, part.ops),
+                span_id(trace_id, rank),
+                record.start_ns,
+                end_ns,
+                self._members[rank],
+                record,
+                group.desc,
+                len(group.ranks or ()) if record.kind is Kind.COLLECTIVE else 2,
+                State.FAILED if record.status is Status.FAILED else State.DONE,
+                message=record.error or "",
+            )
+            self._emit(span, False)
+
+    def expire(self, now: float | None) -> None:
+        """Send the steps that every rank of the node has left; with None, all."""
+        for (step, block), parts in list(self._parts.items()):
+            if now is None or all(p.ended_at and now - p.ended_at > _LATE_RECORDS_S for p in parts.values()):
+                del self._parts[step, block]
+                # After the last step the next one begins, and is empty.
+                if any(part.ops or part.ended_at for part in parts.values()):
+                    self._send(step, block, parts)
+
+    def _send(self, step: int, block: int, parts: Mapping[int, _Part]) -> None:
+        trace_id = self._ids.step_trace(step, block)
+        root_id = span_id(trace_id, "root")
+        if block * RANKS_A_TRACE in self._members:
+            start_ns, end_ns = min(p.start_ns for p in parts.values()), max(p.end_ns for p in parts.values())
+            root = Span(trace_id, root_id, None, start_ns, end_ns, None, None, extra={names.STEP: step})
+            self._emit(root, False)
+        for rank, part in sorted(parts.items()):
+            extra = {names.STEP: step}
+            if part.ops > self._ops_a_rank:
+                extra[names.OMITTED] = part.ops - self._ops_a_rank
+            own_id, member = span_id(trace_id, rank), self._members[rank]
+            span = Span(trace_id, own_id, root_id, part.start_ns, part.end_ns, member, None, extra=extra)
+            self._emit(span, False)

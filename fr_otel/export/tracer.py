@@ -1,0 +1,228 @@
+"""Joins the records of a node's ranks into one trace for each op, and decides which are kept.
+
+The root is sent by the agent of the op's lowest rank, and covers the children that this agent sees.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from fr_otel.export.ids import Ids, OpKey, op_key, span_id
+from fr_otel.export.slow_ops import SlowOps
+from fr_otel.export.spans import GroupInfo, Member, Span, State
+from fr_otel.model.record import Frame, Record, Status
+from fr_otel.text import duration
+
+Emit = Callable[[Span, bool], None]
+
+# How long a rank's record waits for those of the node's other members. Dumps come about every 2 s.
+_JOIN_S = 10.0
+_MOST_JOINING = 20_000
+_MOST_REMEMBERED = 20_000
+
+
+@dataclass(slots=True)
+class _Op:
+    ranks: Sequence[int]
+    desc: str
+    expected: int
+    since: float
+    records: list[tuple[int, Record]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Begun:
+    """An op of which something has been decided or sent before all of it was known."""
+
+    kept: bool
+    has_root: bool = False
+    sent: set[tuple[State, int]] = field(default_factory=set)
+
+
+class Tracer:
+    def __init__(
+        self,
+        ids: Ids,
+        members: Mapping[int, Member],
+        emit: Emit,
+        stall_s: float,
+        in_step_trace: Callable[[Record], bool] = lambda _: False,
+    ) -> None:
+        """`members` are the node's ranks, and may grow. `emit` takes a span and whether it is urgent."""
+        self._ids = ids
+        self._members = members
+        self._emit = emit
+        self._in_step_trace = in_step_trace
+        self._slow = SlowOps(stall_s)
+        self._joining: dict[OpKey, _Op] = {}
+        self._begun: dict[OpKey, _Begun] = {}
+        self._local_counts: dict[str, tuple[int, int]] = {}
+
+    def trace_id(self, rank: int, record: Record, group_ranks: Sequence[int] | None) -> int:
+        return self._ids.trace(op_key(rank, record, group_ranks)[0])
+
+    def add(self, rank: int, record: Record, group: GroupInfo, now: float) -> None:
+        key, ranks = op_key(rank, record, group.ranks)
+        op = self._joining.get(key)
+        if op is None:
+            # Once part of an op has gone out, what comes later follows at once.
+            expected = 1 if key in self._begun else self._count_local(key, ranks)
+            op = self._joining[key] = _Op(ranks, group.desc, expected, now)
+        op.records.append((rank, record))
+        if len(op.records) >= op.expected:
+            del self._joining[key]
+            self._send(key, op)
+
+    def _count_local(self, key: OpKey, ranks: Sequence[int]) -> int:
+        if key.channel:
+            return sum(rank in self._members for rank in ranks)
+        known = self._local_counts.get(key.group)
+        if known is None or known[0] != len(self._members):
+            if len(self._local_counts) > _MOST_REMEMBERED:
+                self._local_counts.clear()
+            known = self._local_counts[key.group] = len(self._members), len(self._members.keys() & ranks)
+        return known[1]
+
+    def expire(self, now: float | None) -> None:
+        """Send what has waited too long for the node's other members; with None, everything."""
+        excess = len(self._joining) - _MOST_JOINING
+        due = []
+        for index, (key, op) in enumerate(self._joining.items()):
+            if now is not None and index >= excess and now - op.since < _JOIN_S:
+                break
+            due.append(key)
+        for key in due:
+            op = self._joining.pop(key)
+            self._send(key, op, remember=True)
+
+    def _remember(self, key: OpKey, kept: bool) -> _Begun:
+        if len(self._begun) >= _MOST_REMEMBERED:
+            for old in list(islice(self._begun, _MOST_REMEMBERED // 10)):
+                del self._begun[old]
+        begun = self._begun.setdefault(key, _Begun(kept))
+        begun.kept |= kept
+        return begun
+
+    def _send(self, key: OpKey, op: _Op, remember: bool = False) -> None:
+        begun = self._begun.get(key)
+        first = op.records[0][1]
+        failed = any(record.status is Status.FAILED for _, record in op.records)
+        notable = self._slow.is_unusual(key, op.records, len(op.records) == len(op.ranks)) or failed
+        sampled = not self._in_step_trace(first) and self._ids.samples_op(key)
+        kept = notable or (begun.kept if begun else sampled)
+        if remember or begun:
+            begun = self._remember(key, kept)
+        if not kept:
+            return
+        trace_id = self._ids.trace(key)
+        root_id = span_id(trace_id, "root")
+        children = [
+            Span(
+                trace_id,
+                span_id(trace_id, rank),
+                root_id,
+                record.start_ns,
+                record.start_ns + (record.duration_ns or 0),
+                self._members[rank],
+                record,
+                op.desc,
+                len(op.ranks),
+                State.FAILED if record.status is Status.FAILED else State.DONE,
+                message=record.error or "",
+            )
+            for rank, record in sorted(op.records, key=lambda pair: pair[0])
+        ]
+        if self._owns(op.ranks) and not (begun and begun.has_root):
+            worst = max(children, key=lambda child: child.state is State.FAILED)
+            self._emit(_root_over(children, worst), failed)
+            if begun:
+                begun.has_root = True
+        for child in children:
+            self._emit(child, failed or bool(begun and begun.sent))
+
+    def _owns(self, ranks: Sequence[int]) -> bool:
+        return min(ranks) in self._members
+
+    def stuck(
+        self, waiting: Sequence[tuple[int, Record, tuple[Frame, ...]]], group: GroupInfo, quietly: bool = False
+    ) -> None:
+        """These ranks are in one op beyond the threshold. `quietly`: an earlier agent has sent the spans."""
+        key, ranks = op_key(waiting[0][0], waiting[0][1], group.ranks)
+        begun = self._remember(key, kept=True)
+        trace_id = self._ids.trace(key)
+        spans = [
+            _unfinished(trace_id, self._members[rank], record, group.desc, len(ranks))._replace(stack=stack)
+            for rank, record, stack in waiting
+            if (State.STUCK, rank) not in begun.sent
+        ]
+        begun.sent.update((State.STUCK, rank) for rank, _, _ in waiting)
+        if spans and self._owns(ranks) and not begun.has_root:
+            begun.has_root = True
+            spans.insert(0, _root_over(spans, spans[0]))
+        for span in () if quietly else spans:
+            self._emit(span, True)
+        if op := self._joining.pop(key, None):
+            self._send(key, op)
+
+    def explain_stall(
+        self,
+        rank: int,
+        record: Record,
+        group: GroupInfo,
+        absent: Sequence[tuple[Member, str, tuple[Frame, ...]]],
+        owner_is_gone: bool,
+    ) -> None:
+        """Complete the trace of an op that `rank`, on any node, is stuck in.
+
+        It gets its root if that is this agent's to send, or nobody's; and a span for each absent rank, with a
+        word on its state and its stack.
+        """
+        key, ranks = op_key(rank, record, group.ranks)
+        begun = self._remember(key, kept=True)
+        pattern = _unfinished(self._ids.trace(key), Member(rank), record, group.desc, len(ranks))
+        if not begun.has_root and (self._owns(ranks) or owner_is_gone):
+            begun.has_root = True
+            self._emit(_root_over([pattern], pattern), True)
+        # Within the stuck spans and the root, which end at the threshold.
+        end_ns = pattern.start_ns + min(pattern.end_ns - pattern.start_ns, int(self._slow.stall_s * 1e9))
+        for member, doing, stack in absent:
+            if (State.ABSENT, member.rank) not in begun.sent:
+                begun.sent.add((State.ABSENT, member.rank))
+                span = pattern._replace(
+                    span_id=span_id(pattern.trace_id, member.rank, "absent"),
+                    end_ns=end_ns,
+                    member=member,
+                    state=State.ABSENT,
+                    suffix=f": {doing}" if doing else "",
+                    message=f"rank {member.rank} has not entered {record.name} #{record.seq}",
+                    stack=stack,
+                )
+                self._emit(span, True)
+
+
+def _unfinished(trace_id: int, member: Member, record: Record, desc: str, size: int) -> Span:
+    age_s = record.age_s or 0
+    return Span(
+        trace_id,
+        span_id(trace_id, member.rank, "stuck"),
+        span_id(trace_id, "root"),
+        record.start_ns,
+        record.start_ns + int(age_s * 1e9),
+        member,
+        record,
+        desc,
+        size,
+        State.STUCK,
+        message=f"unfinished after {duration(age_s)}",
+    )
+
+
+def _root_over(children: Sequence[Span], like: Span) -> Span:
+    return like._replace(
+        span_id=span_id(like.trace_id, "root"),
+        parent_id=None,
+        start_ns=min(child.start_ns for child in children),
+        end_ns=max(child.end_ns for child in children),
+        member=None,
+        stack=(),
+    )

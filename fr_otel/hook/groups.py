@@ -1,0 +1,105 @@
+"""The process groups of this rank, from Python's own tables: the recorder's `pg_config` is unreliable."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from fr_otel.text import rank_ranges
+from fr_otel.wire import Message
+
+
+def tables() -> Any:
+    return sys.modules["torch.distributed.distributed_c10d"]._world
+
+
+def backends_of(config: str) -> tuple[str, ...]:
+    """`cpu:gloo,cuda:nccl` names two."""
+    return tuple(sorted({part.rpartition(":")[2].strip().lower() for part in config.split(",")} - {""}))
+
+
+def _shares_its_name(name: str, group: Any) -> bool:
+    """Before torch 2.10 the groups of one split, which needs a bound device, all get the same number."""
+    if not name.isdigit() or name == "0" or getattr(group, "bound_device_id", None) is None:
+        return False
+    return bool(sys.modules["torch"].__version__ < "2.10")
+
+
+class Groups:
+    """A log of what happened to groups. The training thread and the hook's thread both add to it."""
+
+    def __init__(self) -> None:
+        self.live: dict[str, Message] = {}
+        self.backends: set[str] = set()
+        self._uses: dict[str, int] = {}
+        self._creating: dict[str, Message] = {}
+        self._news: list[Message] = []
+        self._table_size = 0
+
+    def creating(self, name: str, desc: str, ranks: Sequence[int], timeout_s: float | None) -> None:
+        """Making a group waits for all its members, so a job can hang here too."""
+        self._creating[name] = group = self._describe(name, desc, ranks, timeout_s, time.time_ns())
+        self._news.append({**group, "event": "creating", "at": time.monotonic()})
+
+    def created(self, name: str, group: Any) -> None:
+        """`group` is None where making it failed."""
+        described = self._creating.get(name)
+        if described is None:
+            return
+        if group is None:
+            self._news.append({**described, "event": "failed"})
+        else:
+            self._add(described, group)
+        del self._creating[name]
+
+    def _describe(
+        self, name: str, desc: str, ranks: Sequence[int], timeout_s: float | None, since_ns: int
+    ) -> Message:
+        self._uses[name] = uses = self._uses.get(name, 0) + 1
+        in_order = list(ranks) == sorted(ranks)
+        return {
+            "name": name,
+            "key": name if uses == 1 else f"{name}#{uses}",
+            "desc": desc,
+            "ranks": rank_ranges(ranks) if in_order else list(ranks),
+            "timeout_s": timeout_s,
+            "since_ns": since_ns,
+        }
+
+    def _add(self, described: Message, group: Any) -> None:
+        backends = backends_of(str(tables().pg_backend_config.get(group, "")))
+        self.backends = self.backends | set(backends)
+        self.live[described["name"]] = ready = {**described, "event": "ready", "backends": backends}
+        self._news.append(ready)
+
+    def scan(self) -> None:
+        """Find groups that came or went by other ways: `split_group`, or before the hook started."""
+        world = tables()
+        if len(world.pg_group_ranks) == self._table_size == len(self.live) or self._creating:
+            return
+        self._table_size = len(world.pg_group_ranks)
+        known = dict(self.live)
+        names = dict(world.pg_names)
+        for name in known.keys() - set(names.values()):
+            self._news.append({**self.live.pop(name), "event": "destroyed"})
+        for group, name in names.items():
+            positions = world.pg_group_ranks.get(group)
+            if positions and name not in self._creating and name not in self.live:
+                ranks = sorted(positions, key=positions.get)
+                described = self._describe(name, group.group_desc, ranks, None, 0)
+                if _shares_its_name(name, group):
+                    described["key"] += f"@{min(ranks)}"
+                self._add(described, group)
+
+    def news(self) -> list[Message]:
+        taken = self._news[:200]
+        del self._news[: len(taken)]
+        return taken
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._news)
+
+    def retell(self) -> None:
+        """For an agent that has just started."""
+        self._news[:0] = [group for group in list(self.live.values()) if group not in self._news]

@@ -1,0 +1,85 @@
+"""Who this rank is, which node it belongs to, and what its torch cannot tell."""
+
+import contextlib
+import hashlib
+import os
+import socket
+import sys
+from typing import Any
+from urllib.parse import urlsplit
+
+from fr_otel.hook import recorders
+from fr_otel.launchers import Place
+from fr_otel.text import rank_ranges
+from fr_otel.wire import Message
+
+
+def meeting_point(init_method: str | None, store: Any = None) -> str:
+    """Where the ranks find each other: the same on all of them, and on no other job at this time."""
+    if store is not None:
+        store = getattr(store, "_underlying_non_prefix_store", store)
+        if hasattr(store, "port"):
+            return f"tcp://{store.host}:{store.port}"
+        return f"file://{store.path}" if hasattr(store, "path") else f"parent://{os.getppid()}"
+    if init_method is None or init_method.startswith("env:"):
+        return f"tcp://{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    return init_method.partition("?")[0]
+
+
+def _host_of(point: str) -> str:
+    with contextlib.suppress(ValueError):
+        return urlsplit(point).hostname or ""
+    return ""
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def introduce(place: Place, point: str, run: str | None, generation: int) -> Message:
+    """The hello, but for what the session adds."""
+    host = socket.gethostname()
+    one_host = _host_of(point) in ("localhost", "::1") or _host_of(point).startswith("127.")
+    # Slurm and Open MPI give each rank the node's number or none; containers can share /tmp and a name.
+    network = os.stat("/proc/self/ns/net").st_ino if os.path.exists("/proc/self/ns/net") else 0
+    where = point.replace("localhost", "127.0.0.1") if place.world_size != 1 else os.getpid()
+    job = _digest(where, run, place.world_size, generation, place.restarts)
+    local_ranks = place.local_ranks
+    if local_ranks is None and one_host and place.node_rank is None:
+        local_ranks = range(place.world_size or 0)
+    return {
+        "rank": place.rank,
+        "world_size": place.world_size,
+        "local_rank": place.local_rank,
+        "local_ranks": rank_ranges(local_ranks or ()),
+        "node_rank": place.node_rank,
+        "node_key": _digest(job, host, network, place.node_rank)[:16],
+        "one_host": one_host,
+        "host": host,
+        "pid": os.getpid(),
+        "launcher_pid": os.getppid(),
+        "attributes": dict(place.attributes),
+        "torch": str(sys.modules["torch"].__version__),
+        "run": run or f"run-{job[:8]}",
+        "attempt": f"{place.restarts + generation + 1}-{job[8:16]}",
+        "records_p2p": recorders.has_recorder_per_backend(),
+        "ring_size": recorders.ring_size(),
+    }
+
+
+def shortcomings(has_counters: bool, late: bool) -> list[str]:
+    """`late`: the recorder was first touched before fr-otel could turn it on."""
+    version = sys.modules["torch"].__version__
+    notes = []
+    if recorders.ring_size() == 0:
+        notes.append("the Flight Recorder is off, so no collective is seen: set TORCH_FR_BUFFER_SIZE=2000")
+    elif late and version < "2.11":
+        notes.append(
+            f"torch {version} left the Flight Recorder off before fr_otel.start(), so no collective is seen: "
+            "start before init_process_group, or set TORCH_FR_BUFFER_SIZE=2000"
+        )
+    if not hasattr(recorders.c10d(), "_dump_fr_trace"):
+        notes.append(f"torch {version} does not record gloo's collectives; 2.8 and later do")
+    if not has_counters:
+        notes.append(f"torch {version} does not report wait counters; 2.10 and later do")
+    return notes

@@ -1,0 +1,270 @@
+"""Starts a session when the process becomes a rank, and ends it when it stops being one. Owns fork and exit."""
+
+import atexit
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fr_otel import config, runtime
+from fr_otel.hook import control_plane, guard, introduction, patches, recorders, sites, steps
+from fr_otel.hook.groups import tables
+from fr_otel.hook.guard import guarded
+from fr_otel.hook.link import Connector
+from fr_otel.hook.probe import kernels
+from fr_otel.hook.probe.ops import Probe
+from fr_otel.hook.session import Session
+from fr_otel.hook.spawn import Spawner
+from fr_otel.hook.store import Proposal
+from fr_otel.launchers import find_place
+from fr_otel.wire import Message
+
+# All that leaving may add to the job's run time.
+_EXIT_BUDGET_S = 2.5
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    # Settings from code, as variables; they outrank the environment.
+    overrides: Mapping[str, str] = field(default_factory=dict)
+    # Starts a pipeline in this process and connects to it. None: the node's agent.
+    in_process: Callable[[config.Settings], Connector] | None = None
+
+
+def _describe(error: BaseException | None) -> Message:
+    # torch.multiprocessing turns a rank's exception into sys.exit(1).
+    while isinstance(error, SystemExit) and error.code and error.__context__:
+        error = error.__context__
+    if error is None or isinstance(error, SystemExit):
+        return {}
+    try:
+        text = str(error)[:1000]
+    except Exception:
+        text = ""
+    return {
+        "exception": f"{type(error).__name__}: {text}" if text else type(error).__name__,
+        "traceback": sites.frames_of(error.__traceback__),
+        "interrupted": isinstance(error, KeyboardInterrupt),
+    }
+
+
+def _known(number: object) -> int | None:
+    return number if isinstance(number, int) and number >= 0 else None
+
+
+class _Rank:
+    """This process. It stays inert until it calls `init_process_group`, which only a rank does."""
+
+    def __init__(self) -> None:
+        self.options: Options | None = None
+        self.session: Session | None = None
+        self._settings = config.Settings()
+        self._installed = False
+        self._recorder_was_unset = False
+        self._leaving: list[Session] = []
+        self._generation = 0
+        self._run: str | None = None
+        self._ended: Session | None = None
+        self._worker_socket: str | None = None
+        self._spent_s = 0.0
+        self._pid = 0
+
+    def arm(self, options: Options) -> None:
+        self.options = options
+        if "torch.distributed.distributed_c10d" not in sys.modules:
+            return  # A build without torch.distributed.
+        self._recorder_was_unset = recorders.turn_on()
+        if not self._installed:
+            self._installed = True
+            patches.install(self)
+            os.register_at_fork(after_in_child=self._after_fork)
+        if (group := tables().default_pg) is not None:
+            self.default_group_changed(group)
+
+    @guarded("starting")
+    def rendezvous_begins(self, arguments: dict[str, Any]) -> None:
+        if tables().default_pg is None:
+            point = introduction.meeting_point(arguments.get("url"))
+            self._begin(point, _known(arguments.get("rank")), _known(arguments.get("world_size")))
+
+    @guarded("following groups")
+    def group_begins(self, arguments: dict[str, Any]) -> None:
+        ranks = arguments["global_ranks_in_group"]
+        if tables().default_pg is None:
+            if str(arguments["backend"]) == "fake":
+                return
+            rank, size = _known(arguments["group_rank"]), _known(arguments["group_size"])
+            self._begin(introduction.meeting_point(None, arguments["store"]), rank, size)
+            ranks = range(size or 0)
+        if self.session and self.session.hello["rank"] in ranks:
+            timeout = arguments.get("timeout")
+            self.session.groups.creating(
+                arguments["group_name"],
+                arguments.get("group_desc") or "undefined",
+                ranks,
+                timeout.total_seconds() if timeout else None,
+            )
+
+    @guarded("following groups")
+    def group_ends(self, arguments: dict[str, Any], group: Any) -> None:
+        if self.session:
+            self.session.groups.created(arguments["group_name"], group)
+
+    @guarded("starting")
+    def default_group_changed(self, group: Any) -> None:
+        if group is None:
+            self._end("destroy", sys.exc_info()[1])
+            self._generation += 1
+            self._ended = None
+            return
+        backend, store = tables().pg_map.get(group, (None, None))
+        if str(backend) == "fake":
+            return
+        self._begin(introduction.meeting_point(None, store), group.rank(), group.size())
+        if self.session and self.session.reporter.initialized_at is None:
+            self.session.groups.scan()
+            self._instrument(self.session)
+            self.session.initialized(store, self._ended.identity if self._ended else None)
+
+    def _begin(self, point: str, rank: int | None, world_size: int | None) -> None:
+        if self.options is None or self.session is not None:
+            return
+        settings, problems = config.load({**os.environ, **self.options.overrides})
+        place = find_place(os.environ, rank, world_size)
+        if settings.sdk_disabled or place.rank is None or place.world_size is None:
+            return
+        if not settings.on:
+            # FR_OTEL is neither on nor off. Every other bad setting is reported by the agent.
+            if place.rank == 0:
+                runtime.say(f"off: {problems[0]}")
+            self.options = None
+            return
+        self._settings, guard.strict = settings, settings.strict
+        late = tables().default_pg is not None
+        # torchrun's variables describe the whole job, whichever way the script passed them on.
+        if late and "MASTER_PORT" in os.environ and point.endswith(f":{os.environ['MASTER_PORT']}"):
+            point = introduction.meeting_point(None)
+        run = settings.run or place.job_id or self._run
+        hello = introduction.introduce(place, point, run, self._generation)
+        if self.options.in_process:
+            connector = self.options.in_process(settings)
+        else:
+            connector = Spawner(hello["node_key"], settings.agent_python, self.options.overrides)
+            hello["worker_socket"] = self._start_worker_server() if settings.worker_server else None
+        proposal = Proposal(run, place.rank, place.world_size, self._generation, place.restarts)
+        self.session = session = Session(connector, hello, proposal)
+        # The ring still holds earlier attempts' entries.
+        hello["since_ns"] = 0 if late and not self._generation else time.time_ns()
+        if self._ended:
+            session.reporter.sent_until_ns = self._ended.reporter.sent_until_ns
+        hello["notes"] = introduction.shortcomings(
+            session.reporter.has_counters, late and self._recorder_was_unset
+        )
+        self._watch_for_exit()
+        session.start()
+
+    @guarded("torch's worker server")
+    def _start_worker_server(self) -> str | None:
+        if self._worker_socket is None:
+            path = os.path.join(runtime.socket_folder(), f"{os.getpid()}-{os.urandom(4).hex()}.rank")
+            self._worker_socket = path if control_plane.start_worker_server(path) else None
+        return self._worker_socket
+
+    @guarded("timing ops")
+    def _instrument(self, session: Session) -> None:
+        steps.follow_optimizers()
+        wanted = self._settings.probe
+        if wanted is None:
+            wanted = session.groups.backends == {"gloo"}
+        if wanted and hasattr(recorders.c10d(), "_dump_fr_trace") and not recorders.has_recorder_per_backend():
+            session.reporter.probe = Probe(session.groups, session.sites if self._settings.call_sites else None)
+            kernels.install(session.reporter.probe)
+        if self._settings.call_sites and (not session.reporter.probe or session.groups.backends != {"gloo"}):
+            sites.watch_methods(session.sites)
+
+    def _watch_for_exit(self) -> None:
+        if self._pid == os.getpid():
+            return
+        self._pid = os.getpid()
+        # A child of multiprocessing runs its finalizers while its exception is still in flight; one that
+        # was forked then leaves by os._exit, past atexit.
+        process = sys.modules.get("multiprocessing.process")
+        if process and process.parent_process() is not None:
+            from multiprocessing.util import Finalize
+
+            Finalize(None, self._at_exit, exitpriority=-100)
+        atexit.register(self._at_exit)
+
+    def _detach(self) -> None:
+        self.session = kernels.active = sites.watching = None
+        steps.stop_following()
+
+    def _end(self, reason: str, error: BaseException | None) -> None:
+        session = self.session
+        if session is None:
+            return
+        began = time.monotonic()
+        self._detach()
+        session.leave({"reason": reason, "at_ns": time.time_ns(), **_describe(error)})
+        self._leaving = [*(s for s in self._leaving if not s.finished), session]
+        session.wait_until_flushed(_EXIT_BUDGET_S)
+        self._ended = session
+        self._run = session.identity.run if session.identity else self._run
+        self._spent_s = time.monotonic() - began
+
+    def _join(self) -> None:
+        deadline = time.monotonic() + max(0.1, _EXIT_BUDGET_S - self._spent_s)
+        while self._leaving:
+            self._leaving.pop().join(deadline)
+
+    def stop(self) -> None:
+        self.options = None
+        self._end("stop", None)
+        # Whoever calls stop() wants the data, and a pipeline in this process has it only by then.
+        self._spent_s = 0.0
+        self._join()
+
+    @guarded("the last report")
+    def _at_exit(self) -> None:
+        if self._pid != os.getpid():
+            return
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        # It was destroyed with an exception in flight; the agent waits to hear whether that was the end.
+        for session in self._leaving:
+            session.leave({"reason": "exit", "at_ns": time.time_ns(), **_describe(error)})
+        with contextlib.suppress(KeyboardInterrupt):
+            self._end("exit", error)
+            self._join()
+        if self._worker_socket:
+            with contextlib.suppress(OSError):
+                os.unlink(self._worker_socket)
+
+    def _after_fork(self) -> None:
+        """The child has none of our threads. Its copy of the socket would hide the parent's death."""
+        for session in filter(None, (self.session, *self._leaving)):
+            session.link.close()
+        self._detach()
+        self._leaving = []
+        self._worker_socket = self._ended = None
+        if tables().default_pg is not None:
+            self.options = None
+
+
+_rank = _Rank()
+
+
+def arm_from_environment() -> None:
+    _rank.arm(Options())
+
+
+def start(options: Options) -> None:
+    if options != _rank.options:
+        _rank.stop()
+        _rank.arm(options)
+
+
+def stop() -> None:
+    _rank.stop()

@@ -1,0 +1,92 @@
+"""The hook's end of the connection. Nothing here blocks, whatever the agent does."""
+
+import contextlib
+import os
+import select
+import socket
+from collections import deque
+from collections.abc import Callable
+
+from fr_otel import wire
+
+Connector = Callable[[], socket.socket | None]
+
+
+class Link:
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
+        self._socket: socket.socket | None = None
+        self._decoder = wire.Decoder()
+        self._outbox: deque[memoryview] = deque()
+        self._wake_socket, self._wake_peer = socket.socketpair()
+        self._wake_peer.setblocking(False)
+
+    @property
+    def connected(self) -> bool:
+        return self._socket is not None
+
+    @property
+    def backed_up(self) -> bool:
+        """The agent has not taken what it was sent. The caller sends no more, which bounds the outbox."""
+        return bool(self._outbox)
+
+    def connect(self) -> bool:
+        self._socket = self._connector()
+        self._decoder = wire.Decoder()
+        return self.connected
+
+    def send(self, message: wire.Message, blob: bytes = b"") -> None:
+        if self._socket is not None:
+            self._outbox.append(memoryview(wire.encode(message, blob)))
+            self._flush()
+
+    def _flush(self) -> None:
+        while self._outbox and self._socket is not None:
+            try:
+                sent = self._socket.send(self._outbox[0], socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return
+            except OSError:
+                self.disconnect()
+                return
+            self._outbox[0] = self._outbox[0][sent:]
+            if not self._outbox[0]:
+                self._outbox.popleft()
+
+    def wake(self) -> None:
+        """From any thread: end the current `wait`."""
+        with contextlib.suppress(OSError):
+            self._wake_peer.send(b"!", socket.MSG_NOSIGNAL)
+
+    def wait(self, timeout_s: float) -> list[wire.Message]:
+        """Sleep until something can be done, and return what the agent said."""
+        poll = select.poll()
+        poll.register(self._wake_socket, select.POLLIN)
+        if self._socket is not None:
+            poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._outbox else 0))
+        messages: list[wire.Message] = []
+        for fd, events in poll.poll(max(0.0, timeout_s) * 1000):
+            if fd == self._wake_socket.fileno():
+                os.read(fd, 4096)
+            elif events == select.POLLOUT:
+                self._flush()
+            elif self._socket is not None:
+                try:
+                    data = self._socket.recv(65536, socket.MSG_DONTWAIT)
+                except OSError:
+                    data = b""
+                messages += [message for message, _ in self._decoder.feed(data)]
+                if not data:
+                    self.disconnect()
+        return messages
+
+    def disconnect(self) -> None:
+        connection, self._socket = self._socket, None
+        self._outbox.clear()
+        if connection is not None:
+            connection.close()
+
+    def close(self) -> None:
+        self.disconnect()
+        self._wake_socket.close()
+        self._wake_peer.close()

@@ -1,0 +1,61 @@
+"""Seeing process groups come and go.
+
+`init_process_group` itself is not replaced: a script may have imported it by name already. It looks these
+three helpers up in its module each time it runs, so they are.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from fr_otel.hook.guard import hide_own_frame
+
+
+class Listener(Protocol):
+    """None of these may raise."""
+
+    def rendezvous_begins(self, arguments: dict[str, Any]) -> None: ...
+    def group_begins(self, arguments: dict[str, Any]) -> None: ...
+    def group_ends(self, arguments: dict[str, Any], group: Any) -> None: ...
+    def default_group_changed(self, group: Any) -> None: ...
+
+
+def _around(
+    original: Callable[..., Any],
+    before: Callable[[dict[str, Any]], None],
+    after: Callable[[dict[str, Any], Any], None],
+) -> Callable[..., Any]:
+    names = list(inspect.signature(original).parameters)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+        before(arguments)
+        result = None
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            hide_own_frame(error)
+            raise
+        finally:
+            after(arguments, result)
+        return result
+
+    return wrapper
+
+
+def install(listener: Listener) -> None:
+    module: Any = sys.modules["torch.distributed.distributed_c10d"]
+    module.rendezvous = _around(module.rendezvous, listener.rendezvous_begins, lambda *_: None)
+    module._new_process_group_helper = _around(
+        module._new_process_group_helper,
+        listener.group_begins,
+        lambda arguments, result: listener.group_ends(arguments, result[0] if result else None),
+    )
+    module._update_default_pg = _around(
+        module._update_default_pg,
+        lambda _: None,
+        lambda arguments, _: listener.default_group_changed(arguments.get("pg")),
+    )

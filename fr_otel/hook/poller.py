@@ -1,0 +1,96 @@
+"""When to dump a recorder. Its status is cheap to read; a full ring costs about 16 ms of CPU."""
+
+import json
+import pickle
+import time
+from typing import NamedTuple
+
+from fr_otel.hook.recorders import Recorder
+
+# The oldest that data gets while the job moves, and the shortest gap between dumps once it stands still.
+_BUSY_INTERVAL_S = 2.0
+_QUIET_INTERVAL_S = 1.0
+# Without a way to free the GIL, all ranks dump on these wall-clock ticks, so that their pauses coincide.
+_SHARED_TICK_S = 1.0
+
+
+class Dump(NamedTuple):
+    data: bytes
+    taken_at: float
+    taken_ns: int
+
+
+class Poller:
+    def __init__(self, recorder: Recorder, ring_size: int) -> None:
+        self.recorder = recorder
+        self._ring_size = ring_size
+        self._status = b""
+        # For each group, the last two counters seen: NCCL shows its collective and p2p counters in turn.
+        self._counters: dict[str, list[int]] = {}
+        self._dumped_at = 0.0
+        self._checked_at = 0.0
+        # torch changes the status a moment before or after the entry, so one more dump follows the last change.
+        self._dumps_owed = 1
+        self._forced = True
+        self.changed_at = 0.0
+        self.unread = 0
+        self.ops_per_s = 0.0
+
+    @property
+    def current(self) -> bool:
+        """Nothing has happened since the last dump."""
+        return self.changed_at <= self._dumped_at and not self._forced
+
+    def force(self) -> None:
+        self._forced = True
+
+    def check(self, now: float) -> None:
+        status = self.recorder.dump(False)
+        elapsed, self._checked_at = now - self._checked_at, now
+        if status == self._status:
+            self.ops_per_s = 0.0
+            return
+        self._status = status
+        self.changed_at = now
+        self._dumps_owed = 2
+        issued = self._count_issued(status)
+        self.unread += issued
+        self.ops_per_s = issued / max(elapsed, 1e-3)
+
+    def _count_issued(self, status: bytes) -> int:
+        # This pickle comes from the process's own torch.
+        parsed = json.loads(status) if status.startswith(b"{") else pickle.loads(status)
+        issued = 0
+        for pg_id, counters in parsed.get("pg_status", {}).items():
+            value = int(counters.get("last_enqueued_collective", -1))
+            seen = self._counters.setdefault(pg_id, [0, 0])
+            nearest = max((old for old in seen if old <= value), default=min(seen))
+            issued += max(0, value - nearest)
+            seen[seen.index(nearest)] = value
+        return issued
+
+    def dump_if_due(self, now: float) -> Dump | None:
+        if not (self._forced or self.unread * 2 >= self._ring_size > 0 or self._is_time(now)):
+            return None
+        self._forced = False
+        self._dumps_owed = max(0, self._dumps_owed - 1)
+        self._dumped_at = now
+        self.unread = 0
+        taken_at, taken_ns = time.monotonic(), time.time_ns()
+        return Dump(self.recorder.dump(True), taken_at, taken_ns)
+
+    def _is_time(self, now: float) -> bool:
+        if not self._dumps_owed:
+            return False
+        age = now - self._dumped_at
+        if not self.recorder.frees_gil:
+            return age > time.time() % _SHARED_TICK_S + _SHARED_TICK_S / 4
+        return age >= (_QUIET_INTERVAL_S if now - self.changed_at > 0.15 else _BUSY_INTERVAL_S)
+
+    def next_check_s(self, longest_s: float) -> float:
+        """How long the next check can wait: a quarter of a ring at the present rate."""
+        if not self.recorder.frees_gil and self._dumps_owed:
+            longest_s = min(longest_s, _SHARED_TICK_S - time.time() % _SHARED_TICK_S + 1e-3)
+        if not self.ops_per_s or not self._ring_size:
+            return longest_s
+        return min(longest_s, max(0.02, self._ring_size / 4 / self.ops_per_s))

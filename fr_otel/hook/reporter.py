@@ -1,0 +1,152 @@
+"""What the hook sends while the job runs: reports of what changed, and dumps when they are due."""
+
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from fr_otel.hook import control_plane, expected, recorders, sites, steps
+from fr_otel.hook.groups import Groups
+from fr_otel.hook.guard import swallow
+from fr_otel.hook.link import Link
+from fr_otel.hook.poller import Poller
+from fr_otel.hook.probe.ops import Probe
+from fr_otel.wire import Message
+
+HEARTBEAT_S = 0.5
+_BUSY_TICK_S = 0.1
+_IDLE_AFTER_S = 3.0
+_COUNTERS_EVERY_S = 1.0
+# Encoding holds the GIL, so a backlog goes out in pieces.
+_ROWS_A_MESSAGE = 400
+
+
+def _take(rows: deque[Any]) -> list[Any]:
+    return [rows.popleft() for _ in range(min(len(rows), _ROWS_A_MESSAGE))]
+
+
+class Reporter:
+    def __init__(self, link: Link, groups: Groups, call_sites: sites.Sites) -> None:
+        self.probe: Probe | None = None
+        self.initialized_at: float | None = None
+        # Entries from before this instant were sent to an earlier agent.
+        self.sent_until_ns = 0
+        self._link = link
+        self._groups = groups
+        self._sites = call_sites
+        self._first_thread = threading.get_ident()
+        self._began_at = time.monotonic()
+        self._read_counters = control_plane.counter_reader()
+        self._pollers: dict[str, Poller] = {}
+        self._backends: set[str] = set()
+        self._sent: Message = {}
+        self._sites_sent = 0
+        self._reported_at = self._counters_at = self._stack_at = self._progress_at = 0.0
+
+    @property
+    def has_counters(self) -> bool:
+        return self._read_counters is not None
+
+    def restart(self) -> None:
+        """A new agent knows nothing."""
+        self._sent = {}
+        self._sites_sent = 0
+        self._groups.retell()
+        if steps.latest and not steps.marks:
+            steps.marks.append(steps.latest)
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._counters_at = self._stack_at = self._reported_at = 0.0
+        for poller in self._pollers.values():
+            poller.force()
+
+    def next_tick_s(self) -> float:
+        busy = time.monotonic() - self._progress_at < _IDLE_AFTER_S
+        longest_s = _BUSY_TICK_S if busy else HEARTBEAT_S
+        return min((poller.next_check_s(longest_s) for poller in self._pollers.values()), default=longest_s)
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        self._groups.scan()
+        self._find_recorders()
+        dumps = []
+        for name, poller in list(self._pollers.items()):
+            try:
+                poller.check(now)
+                if dump := poller.dump_if_due(now):
+                    dumps.append((poller.recorder, dump))
+            except Exception as error:
+                del self._pollers[name]
+                swallow(f"reading the {name} recorder", error)
+        # What explains a dump's entries is gathered after it and sent before it.
+        self._send_news(now)
+        for recorder, dump in dumps:
+            about = {"recorder": recorder.name, "taken_at": dump.taken_at, "taken_ns": dump.taken_ns}
+            self._link.send({"type": "dump", **about, "rescue": recorder.rescue_handler}, dump.data)
+            self.sent_until_ns = dump.taken_ns
+        self._send_state(now, bool(dumps))
+
+    def _find_recorders(self) -> None:
+        backends = self._groups.backends
+        for recorder in recorders.find(sorted(backends - self._backends)):
+            self._pollers.setdefault(recorder.name, Poller(recorder, recorders.ring_size()))
+        self._backends = backends
+
+    def _send_news(self, now: float) -> None:
+        probe = self.probe
+        queues = {"steps": steps.marks, "calls": self._sites.calls}
+        if probe:
+            probe.sweep()
+            queues |= {"stamps": probe.stamps, "ops": probe.own_ops}  # type: ignore[arg-type]
+        while True:
+            news: Message = {name: _take(rows) for name, rows in queues.items() if rows}
+            if self._groups.has_news:
+                news["groups"] = self._groups.news()
+                self._progress_at = now
+            if not news:
+                return
+            news["sites"] = self._sites.table[self._sites_sent :]
+            self._sites_sent += len(news["sites"])
+            self._link.send({"type": "news", **news})
+            if not self._groups.has_news and all(len(rows) < _ROWS_A_MESSAGE for rows in news.values()):
+                return
+
+    def _send_state(self, now: float, dumped: bool) -> None:
+        pollers = self._pollers.values()
+        probe = self.probe
+        self._progress_at = max(
+            self._progress_at,
+            self.initialized_at or self._began_at,
+            probe.active_at / 1e9 if probe else 0.0,
+            *(poller.changed_at for poller in pollers),
+        )
+        state: Message = {
+            "initialized": self.initialized_at is not None,
+            "current": all(poller.current for poller in pollers),
+            "recorded": bool(pollers),
+            "probe": probe is not None,
+            "open_ops": probe.open_own_ops() if probe else [],
+            "expected": expected.current(),
+        }
+        changes = {name: value for name, value in state.items() if self._sent.get(name) != value}
+        if not (changes or dumped or now - self._reported_at >= HEARTBEAT_S * 0.9):
+            return
+        if now - self._stack_at >= HEARTBEAT_S * 0.9:
+            self._stack_at = now
+            state["stack"] = sites.stack_of(
+                self._sites.thread, self._first_thread, threading.main_thread().ident
+            )
+        if self._read_counters and now - self._counters_at >= _COUNTERS_EVERY_S * 0.9:
+            self._counters_at = now
+            state["counters"] = self._read_counters()
+        changes = {name: value for name, value in state.items() if self._sent.get(name) != value}
+        self._sent |= changes
+        self._reported_at = now
+        if len(self._sites.table) > self._sites_sent:
+            changes["sites"] = self._sites.table[self._sites_sent :]
+            self._sites_sent += len(changes["sites"])
+        unread = sum(poller.unread for poller in pollers)
+        self._link.send(
+            {"type": "report", "at": now, "progress_at": self._progress_at, "unread": unread, **changes}
+        )

@@ -1,0 +1,158 @@
+"""One rank's part in one attempt: the hook's thread, from `init_process_group` until the rank leaves."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fr_otel.hook import sites
+from fr_otel.hook.groups import Groups
+from fr_otel.hook.guard import swallow
+from fr_otel.hook.link import Connector, Link
+from fr_otel.hook.reporter import Reporter
+from fr_otel.hook.spawn import AgentUnavailable, Spawner
+from fr_otel.hook.store import Identity, Proposal, StoreClient, propose
+from fr_otel.wire import Message
+
+# How long the thread stays for the agent's ack, where the process itself stays.
+_FAREWELL_S = 15.0
+_AGREEMENT_AT_EXIT_S = 1.0
+
+
+class Session:
+    def __init__(self, connector: Connector, hello: Message, proposal: Proposal) -> None:
+        self.link = Link(connector)
+        self.groups = Groups()
+        self.sites = sites.Sites()
+        self.reporter = Reporter(self.link, self.groups, self.sites)
+        self.store: StoreClient | None = None
+        self.proposal = proposal
+        self.hello = hello
+        self._connector = connector
+        self._own_identity: Identity | None = None
+        self._identity_sent: Identity | None = None
+        self._byes: list[Message] = []
+        self._acked = False
+        self._commands: dict[str, Callable[[Message], None]] = {
+            "refresh": lambda _: self._refresh(),
+            "announce": lambda message: self.store.announce(message["excuse"]) if self.store else None,
+            "listen": lambda _: self.store.listen() if self.store else None,
+            "ack": lambda _: setattr(self, "_acked", True),
+        }
+        self._due_at = 0.0
+        self._introduced = threading.Event()
+        self._flushed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="fr-otel-hook", daemon=True)
+
+    @property
+    def identity(self) -> Identity | None:
+        return self.store.identity if self.store and self.store.identity else self._own_identity
+
+    def start(self) -> None:
+        """Returns once the agent's socket knows the rank, which may hold the GIL from then on."""
+        self._thread.start()
+        self._introduced.wait(1.0)
+
+    def initialized(self, store: Any, identity: Identity | None) -> None:
+        """`identity` is that of an earlier session of the same attempt."""
+        if identity or self.proposal.world_size == 1:
+            self._own_identity = identity or propose(self.proposal)
+        elif hasattr(store, "clone"):
+            self.store = StoreClient(store, self.proposal, self.link.wake)
+        self.reporter.initialized_at = time.monotonic()
+        self._due_at = 0.0
+        self.link.wake()
+
+    def leave(self, bye: Message) -> None:
+        self._byes.append(bye)
+        self.link.wake()
+
+    def wait_until_flushed(self, timeout_s: float) -> None:
+        self._flushed.wait(timeout_s)
+
+    def join(self, deadline: float) -> None:
+        self._thread.join(max(0.0, deadline - time.monotonic()))
+        if self.store:
+            self.store.join(max(0.0, deadline - time.monotonic()))
+
+    @property
+    def finished(self) -> bool:
+        return not self._thread.is_alive()
+
+    def _refresh(self) -> None:
+        self.reporter.refresh()
+        self._due_at = 0.0
+
+    def _run(self) -> None:
+        try:
+            while not self._byes:
+                self._turn()
+            self._say_goodbye()
+        except AgentUnavailable:
+            pass
+        except Exception as error:
+            swallow("the hook", error)
+        finally:
+            if self.store:
+                self.store.close()
+            self.link.close()
+            self._introduced.set()
+            self._flushed.set()
+
+    def _turn(self) -> None:
+        if not self._connect():
+            self._obey(0.02 if not self._introduced.is_set() else 0.25)
+            return
+        self._send_findings()
+        if self.link.backed_up:
+            self._obey(0.25)
+            return
+        if time.monotonic() >= self._due_at:
+            self.reporter.tick()
+            self._due_at = time.monotonic() + self.reporter.next_tick_s()
+            if isinstance(self._connector, Spawner):
+                self._connector.reap()
+        self._obey(self._due_at - time.monotonic())
+
+    def _connect(self) -> bool:
+        if self.link.connected:
+            return True
+        if not self.link.connect():
+            return False
+        self.link.send({**self.hello, "type": "hello", "sent_until_ns": self.reporter.sent_until_ns})
+        self._identity_sent = None
+        self.reporter.restart()
+        self._introduced.set()
+        return True
+
+    def _send_findings(self) -> None:
+        identity = self.identity
+        if identity and identity != self._identity_sent:
+            self._identity_sent = identity
+            self.link.send({"type": "identity", **identity._asdict()})
+        if self.store and (excuse := self.store.heard):
+            self.store.heard = None
+            self.link.send({"type": "heard", "excuse": excuse})
+
+    def _obey(self, timeout_s: float) -> None:
+        for message in self.link.wait(timeout_s):
+            self._commands[message["type"]](message)
+
+    def _say_goodbye(self) -> None:
+        if self.store:
+            self.store.settled.wait(_AGREEMENT_AT_EXIT_S)
+            self.store.close()
+        if self.reporter.probe:
+            self.reporter.probe.stop()
+        if not self.link.connected:
+            return
+        self._send_findings()
+        self.reporter.refresh()
+        self.reporter.tick()
+        deadline = time.monotonic() + _FAREWELL_S
+        while self.link.connected and not self._acked and time.monotonic() < deadline:
+            while self._byes:
+                self.link.send({**self._byes.pop(0), "type": "bye"})
+            if not self.link.backed_up:
+                self._flushed.set()
+            self._obey(deadline - time.monotonic())

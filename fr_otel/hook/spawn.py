@@ -1,0 +1,99 @@
+"""Reaching the node's agent, and starting it where there is none."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+
+from fr_otel import runtime
+from fr_otel.text import printable
+
+_BOOT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "agent", "boot.py")
+
+
+class AgentUnavailable(Exception):
+    """The agent has been started as often as it may be."""
+
+
+class Spawner:
+    """The rank that gets the lock makes the socket and hands both to the agent.
+
+    So every rank can connect at once, while the agent is still loading, and a dead agent frees the lock.
+    """
+
+    def __init__(self, node_key: str, python: str | None, settings: Mapping[str, str]) -> None:
+        self._path = os.path.join(runtime.socket_folder(), node_key)
+        self._python = python
+        self._settings = settings
+        # Other ranks may have begun a little earlier; starts by an earlier job must not count.
+        self._since_s = time.time() - 1
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def __call__(self) -> socket.socket | None:
+        """A connection, or None while another rank is starting the agent."""
+        if connection := self._connect():
+            return connection
+        lock = os.open(f"{self._path}.lock", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return None
+            if os.fstat(lock).st_nlink == 0:
+                return None  # An agent removed it as it left.
+            self._start(lock)
+        finally:
+            os.close(lock)
+        return self._connect()
+
+    def _connect(self) -> socket.socket | None:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.setblocking(False)
+        if connection.connect_ex(f"{self._path}.sock") == 0:
+            return connection
+        connection.close()
+        return None
+
+    def _start(self, lock: int) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self._path}.sock")
+        starts = runtime.agent_starts_since(lock, self._since_s)
+        if starts >= runtime.MOST_AGENT_STARTS:
+            raise AgentUnavailable
+        runtime.note_agent_starts(lock)
+        if starts:
+            last = "; it will not be started again" if starts + 1 == runtime.MOST_AGENT_STARTS else ""
+            runtime.say(f"the agent died, and what it had not sent is lost. Starting another{last}")
+        environ = {**os.environ, **self._settings}
+        if self._python:
+            environ = {k: v for k, v in environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
+        python = self._python or sys.executable
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(f"{self._path}.sock")
+            listener.listen(1024)
+            self.reap()
+            try:
+                # A session of its own, so that it outlives the launcher's signals to this rank's group.
+                self._child = subprocess.Popen(
+                    [python, _BOOT, self._path, str(listener.fileno()), str(lock), str(os.getppid())],
+                    pass_fds=(listener.fileno(), lock),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    env=environ,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                runtime.note_agent_starts(lock, runtime.MOST_AGENT_STARTS)
+                os.unlink(f"{self._path}.sock")
+                named = " (FR_OTEL_AGENT_PYTHON)" if self._python else ""
+                runtime.say(f"off: cannot run {printable(python)}{named} for the agent: {error.strerror}")
+                raise AgentUnavailable from error
+
+    def reap(self) -> None:
+        """The child forks the real agent and ends at once, so the job has no child that it does not know."""
+        if self._child is not None and self._child.poll() is not None:
+            self._child = None

@@ -1,0 +1,71 @@
+"""The training step: counted from the optimizer, or given by `fr_otel.step()`."""
+
+import sys
+import time
+import weakref
+from collections import deque
+from typing import Any
+
+from fr_otel.hook.guard import never_compiled
+
+# (step that begins, wall clock, monotonic clock), until the hook's thread sends them.
+marks: deque[tuple[int, int, float]] = deque(maxlen=20_000)
+latest: tuple[int, int, float] | None = None
+
+_explicit: int | None = None
+_optimizer: "weakref.ref[Any] | None" = None
+_handle: Any = None
+
+
+def _begin(number: int) -> None:
+    global latest
+    if latest is None or latest[0] != number:
+        latest = (number, time.time_ns(), time.monotonic())
+        marks.append(latest)
+
+
+@never_compiled
+def step(number: int | None) -> None:
+    global _explicit
+    _explicit = (_explicit or 0) + 1 if number is None else number
+    _begin(_explicit)
+
+
+def _steps_taken(optimizer: Any) -> int:
+    """A resumed optimizer knows its step. Reading a tensor on a GPU would make the host wait for it."""
+    state = getattr(optimizer, "state", None)
+    first = next(iter(state.values()), None) if isinstance(state, dict) else None
+    count = first.get("step") if isinstance(first, dict) else None
+    if type(count) is sys.modules["torch"].Tensor and count.is_cpu and count.numel() == 1:
+        count = count.item()
+    return int(count) if isinstance(count, int | float) and 1 <= count < 1e15 else 1
+
+
+def follow_optimizers() -> None:
+    global _handle
+    if _handle is not None:
+        return
+    is_traced = sys.modules["torch"].compiler.is_dynamo_compiling
+
+    @never_compiled
+    def after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+        global _optimizer
+        # Inlined into a compiled step, this must trace to nothing. The step is then unknown.
+        if is_traced() or _explicit is not None:
+            return
+        # A job with several optimizers steps each of them, so only the first one counts.
+        followed = _optimizer() if _optimizer else None
+        if followed is None:
+            _optimizer = weakref.ref(optimizer)
+            _begin(_steps_taken(optimizer))
+        elif followed is optimizer and latest:
+            _begin(latest[0] + 1)
+
+    _handle = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)
+
+
+def stop_following() -> None:
+    global _handle
+    if _handle is not None:
+        _handle.remove()
+        _handle = None

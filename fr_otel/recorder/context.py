@@ -1,0 +1,56 @@
+"""What the hook noted around a rank's ops: the step and the line of code that each belongs to."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fr_otel.model.record import Frame
+from fr_otel.text import printable
+
+_KEPT = 8192
+
+
+def frames(rows: Iterable[Sequence[Any]]) -> tuple[Frame, ...]:
+    return tuple(Frame(printable(function, 100), printable(file, 300), int(line)) for function, file, line in rows)
+
+
+class Context:
+    def __init__(self) -> None:
+        self.sites: list[Frame] = []
+        self._step_starts: list[int] = []
+        self._steps: list[int] = []
+        self._call_starts: list[int] = []
+        self._calls: list[tuple[int, int]] = []
+
+    @property
+    def step(self) -> int | None:
+        return self._steps[-1] if self._steps else None
+
+    def add_step(self, number: int, start_ns: int) -> None:
+        _insert(self._step_starts, self._steps, start_ns, number)
+
+    def add_call(self, before_ns: int, after_ns: int, site: int) -> None:
+        _insert(self._call_starts, self._calls, before_ns, (after_ns, site))
+
+    def step_at(self, time_ns: int) -> int | None:
+        place = bisect_right(self._step_starts, time_ns)
+        return self._steps[place - 1] if place else None
+
+    def site(self, number: int | None) -> Frame | None:
+        return self.sites[number] if number is not None and 0 <= number < len(self.sites) else None
+
+    def site_at(self, time_ns: int) -> Frame | None:
+        """The site of the call that was in progress when an entry was made."""
+        place = bisect_right(self._call_starts, time_ns)
+        return self.site(self._calls[place - 1][1]) if place and time_ns <= self._calls[place - 1][0] else None
+
+
+def _insert(times: list[int], values: list[Any], time_ns: int, value: Any) -> None:
+    if times and time_ns < times[-1] - 1_000_000_000:
+        # The wall clock was set back, and what is kept would claim the ops to come.
+        del times[:], values[:]
+    place = bisect_right(times, time_ns)
+    times.insert(place, time_ns)
+    values.insert(place, value)
+    if len(times) > 2 * _KEPT:
+        del times[:_KEPT], values[:_KEPT]

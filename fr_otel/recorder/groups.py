@@ -1,0 +1,130 @@
+"""One rank's process groups, as its hook described them, and how far it has come in each."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any
+
+from fr_otel.model.record import Kind, Record
+from fr_otel.model.snapshot import GroupView
+from fr_otel.text import parse_rank_ranges, printable
+
+_RECENT = 8
+# Destroyed groups are kept for entries that are read after they went.
+_MOST_DESTROYED = 1024
+
+# A node's ranks then share one tuple for each group, however large the world.
+_members = lru_cache(maxsize=256)(parse_rank_ranges)
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    name: str
+    key: str
+    desc: str
+    ranks: tuple[int, ...] | None = None
+    backend: str = ""
+    timeout_s: float | None = None
+    since_ns: int = 0
+    idle: bool = False
+    # When `new_group` was entered, on the monotonic clock, until it returns.
+    creating_at: float | None = None
+    entered: int = 0
+    # The group that had this name before.
+    earlier: "Group | None" = None
+    collectives: deque[Record] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    transfers: deque[Record] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    # Sends and recvs seen for each (direction, peer); None once some may have been missed.
+    channels: dict[tuple[Kind, int], int] | None = field(default_factory=dict)
+
+    def global_rank(self, position: int | None) -> int | None:
+        if position is None or self.ranks is None or not 0 <= position < len(self.ranks):
+            return None
+        return self.ranks[position]
+
+    def next_on_channel(self, kind: Kind, peer: int | None) -> int:
+        """torch's p2p counter is not per peer, so a send and its recv are paired by their order."""
+        if peer is None:
+            self.channels = None
+        if self.channels is None or peer is None:
+            return 0
+        self.channels[kind, peer] = seq = self.channels.get((kind, peer), 0) + 1
+        return seq
+
+    def view(self, recorded: bool) -> GroupView:
+        return GroupView(
+            self.key, self.desc, self.backend, self.ranks, self.entered if recorded else None, self.idle
+        )
+
+
+class GroupTable:
+    def __init__(self, idle_patterns: Sequence[str]) -> None:
+        self._idle_patterns = idle_patterns
+        self._by_name: dict[str, Group] = {}
+        self._destroyed: deque[Group] = deque()
+        self.by_key: dict[str, Group] = {}
+        self.creating: dict[str, Group] = {}
+        # The most recently made or used come last.
+        self.recent: dict[str, Group] = {}
+        self.paired = True
+
+    def apply(self, event: Mapping[str, Any]) -> None:
+        name, key, kind = str(event["name"]), printable(event["key"], 200), event["event"]
+        group = self.by_key.get(key)
+        if group is None or group.ranks is None:
+            ranks = event["ranks"]
+            group = self._add(name, key, event["desc"])
+            group.ranks = _members(ranks) if isinstance(ranks, str) else tuple(map(int, ranks))
+            group.timeout_s = float(event["timeout_s"]) if event["timeout_s"] else None
+            group.since_ns = int(event["since_ns"])
+        group.backend = printable("+".join(event.get("backends", ())), 40)
+        if kind == "creating":
+            group.creating_at = float(event["at"])
+            self.creating[key] = group
+        else:
+            group.creating_at = None
+            self.creating.pop(key, None)
+        if kind in ("destroyed", "failed"):
+            self._retire(group)
+
+    def _add(self, name: str, key: str, desc: str) -> Group:
+        idle = any(fnmatchcase(text, pattern) for pattern in self._idle_patterns for text in (name, desc))
+        group = Group(name, key, printable(desc, 200), idle=idle, earlier=self._by_name.get(name))
+        if group.earlier and group.earlier.earlier:
+            group.earlier.earlier.earlier = None
+        if not self.paired:
+            group.channels = None
+        self._by_name[name] = self.by_key[key] = group
+        self.touch(group)
+        return group
+
+    def _retire(self, group: Group) -> None:
+        self._destroyed.append(group)
+        if len(self._destroyed) > _MOST_DESTROYED:
+            gone = self._destroyed.popleft()
+            self.by_key.pop(gone.key, None)
+            self.recent.pop(gone.key, None)
+            if self._by_name.get(gone.name) is gone:
+                del self._by_name[gone.name]
+
+    def resolve(self, name: str, desc: str, start_ns: int) -> Group:
+        """The group that had this name when an entry was made. One built outside torch's tables has no ranks."""
+        group = self._by_name.get(name)
+        if group is None:
+            return self._add(name, printable(name, 200) or "unnamed", desc)
+        while group.earlier and start_ns < group.since_ns:
+            group = group.earlier
+        return group
+
+    def touch(self, group: Group) -> None:
+        self.recent.pop(group.key, None)
+        self.recent[group.key] = group
+
+    def forget_pairing(self) -> None:
+        """Records were missed, so counting sends would now pair them with the wrong recvs."""
+        if self.paired:
+            self.paired = False
+            for group in self.by_key.values():
+                group.channels = None

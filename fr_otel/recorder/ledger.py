@@ -1,0 +1,286 @@
+"""Everything that one rank's hook has sent about its ops, joined into records: each ends exactly once."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from operator import attrgetter
+from typing import Any
+
+from fr_otel.model.record import DurationSource, Kind, Record, Status
+from fr_otel.model.snapshot import GroupView
+from fr_otel.recorder.context import Context
+from fr_otel.recorder.cursor import Cursor, RawEntry
+from fr_otel.recorder.entries import Entry
+from fr_otel.recorder.groups import Group, GroupTable
+from fr_otel.recorder.probed import Stamp, Stamps, own_record
+
+HISTORY = 2000
+# How long a retired entry waits for its duration, which the probe or NCCL's watchdog gives a moment later.
+_DURATION_WAIT_S = 3.0
+_MOST_OPEN = 4096
+_GROUPS_SHOWN = 256
+_GROUPS_WITH_RECORDS = 32
+_OPEN_SHOWN = 256
+
+_by_start = attrgetter("start_ns")
+
+
+@dataclass(slots=True)
+class _Unsettled:
+    entry: Entry
+    group: Group
+    seq: int
+    # Monotonic, so that ages survive a step of the wall clock.
+    start_at: float
+    seen_open_at: float | None = None
+    seen_retired_at: float | None = None
+
+
+@dataclass(slots=True)
+class _Ring:
+    cursor: Cursor = field(default_factory=Cursor)
+    unsettled: dict[int, _Unsettled] = field(default_factory=dict)
+    read_at: float | None = None
+
+
+class Ledger:
+    def __init__(self, idle_groups: Sequence[str] = (), since_ns: int = 0, sent_until_ns: int = 0) -> None:
+        """Entries from before `since_ns` are an earlier attempt's. Those that had ended by `sent_until_ns`
+        went to an earlier agent."""
+        self.groups = GroupTable(idle_groups)
+        self.context = Context()
+        self.history: deque[Record] = deque(maxlen=HISTORY)
+        self.probing = False
+        self.lost = 0
+        self._since_ns = since_ns
+        self._sent_until_ns = sent_until_ns
+        self._rings: dict[str, _Ring] = {}
+        self._stamps = Stamps()
+        self._ended: list[tuple[Record, Group]] = []
+        self._own_open: list[tuple[Record, float]] = []
+        self._confirmed_at = 0.0
+        if sent_until_ns:
+            self.groups.forget_pairing()
+
+    def add_stamps(self, rows: Sequence[Sequence[Any]]) -> None:
+        self._stamps.add(rows)
+        ring = self._rings.get("gloo")
+        for record_id, held in list(ring.unsettled.items()) if ring else ():
+            if ring and (stamp := self._stamps.take(held.entry.group, held.entry.op_id)):
+                del ring.unsettled[record_id]
+                self._end_stamped(held.entry, held.group, stamp)
+
+    def add_own_ops(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        for row in rows:
+            if group := self.groups.by_key.get(row["key"]):
+                record = self._own(row, group, is_open=False)
+                self._ended.append((record, group))
+                self._own_open = [held for held in self._own_open if held[0].start_ns != record.start_ns]
+
+    def set_own_open(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._own_open = [
+            (self._own(row, group, is_open=True), float(row["at"]))
+            for row in rows
+            if (group := self.groups.by_key.get(row["key"]))
+        ]
+
+    def _own(self, row: Mapping[str, Any], group: Group, is_open: bool) -> Record:
+        record = own_record(row, group, self.context, is_open)
+        if record.kind is Kind.COLLECTIVE:
+            group.entered = max(group.entered, record.seq)
+        self.groups.touch(group)
+        return record
+
+    def absorb(self, recorder: str, raw: Sequence[RawEntry], taken_at: float, taken_ns: int) -> bool:
+        """Take a full dump. Returns whether it showed anything new."""
+        ring = self._rings.setdefault(recorder, _Ring())
+        if ring.read_at is not None and taken_at < ring.read_at:
+            return False
+        advance = ring.cursor.advance(raw, ring.unsettled)
+        self.lost += advance.lost
+        if advance.reset:
+            self.lost += len(ring.unsettled)
+            ring.unsettled.clear()
+        first_dump = ring.read_at is None
+        if first_dump and raw and raw[0]["record_id"] and raw[0]["time_created_ns"] >= self._since_ns:
+            self.groups.forget_pairing()
+        if advance.lost or advance.reset:
+            self.groups.forget_pairing()
+        stamped = self.probing and recorder == "gloo"
+        # An entry cannot be older than the last dump, which lacked it, whatever the wall clock did.
+        earliest_at = -1e9 if ring.read_at is None else ring.read_at - 0.1
+        before = len(self._ended), len(ring.unsettled)
+        used = {}
+        for entry in advance.entries:
+            if entry.record_id < advance.first_new_id:
+                if held := ring.unsettled.get(entry.record_id):
+                    held.entry = entry
+                continue
+            if first_dump and entry.start_ns < self._since_ns:
+                continue
+            group = self.groups.resolve(entry.group, entry.desc, entry.start_ns)
+            used[group] = entry.start_ns
+            if entry.kind is Kind.COLLECTIVE:
+                seq = entry.seq
+                group.entered = max(group.entered, seq)
+            else:
+                seq = group.next_on_channel(entry.kind, group.global_rank(entry.peer_position))
+            if first_dump and entry.retired and entry.start_ns < self._sent_until_ns:
+                continue
+            if stamped and (stamp := self._stamps.take(entry.group, entry.op_id)):
+                self._end_stamped(entry, group, stamp)
+            elif entry.retired and (entry.gpu_ns is not None or first_dump or (entry.completed and not entry.timed)):
+                self._ended.append((self._record(entry, group, seq, Status.DONE, *entry.duration()), group))
+            else:
+                start_at = min(taken_at, max(earliest_at, taken_at - (taken_ns - entry.start_ns) / 1e9))
+                ring.unsettled[entry.record_id] = _Unsettled(entry, group, seq, start_at)
+        for group in sorted(used, key=used.__getitem__):
+            self.groups.touch(group)
+        ring.read_at = taken_at
+        self._settle(ring, taken_at, raw[0]["record_id"] if raw else 0, stamped)
+        if stamped:
+            self._stamps.age()
+        return before != (len(self._ended), len(ring.unsettled))
+
+    def _settle(self, ring: _Ring, now: float, oldest_id: int, stamped: bool) -> None:
+        excess = len(ring.unsettled) - _MOST_OPEN
+        for index, (record_id, held) in enumerate(list(ring.unsettled.items())):
+            entry = held.entry
+            if entry.retired:
+                held.seen_retired_at = held.seen_retired_at or now
+                if not (stamped or (entry.timed and entry.gpu_ns is None)):
+                    self._end_retired(ring, held)
+            elif index < excess or (record_id < oldest_id and self._was_overtaken(held)):
+                # The ring overwrote it while it was open, so its end will never be seen.
+                del ring.unsettled[record_id]
+                self.lost += 1
+            else:
+                held.seen_open_at = now
+
+    @staticmethod
+    def _was_overtaken(held: _Unsettled) -> bool:
+        group = held.group
+        return held.entry.kind is not Kind.COLLECTIVE or any(r.seq > held.seq for r in group.collectives)
+
+    def _end_retired(self, ring: _Ring, held: _Unsettled) -> None:
+        entry = held.entry
+        del ring.unsettled[entry.record_id]
+        duration_ns, source = entry.duration()
+        if duration_ns is None and held.seen_retired_at is not None:
+            duration_ns, source = int((held.seen_retired_at - held.start_at) * 1e9), DurationSource.UPPER_BOUND
+        record = self._record(entry, held.group, held.seq, Status.DONE, duration_ns, source)
+        # An op that timed out retires like any other.
+        open_s = max(held.seen_open_at or 0, self._confirmed_at if held.seen_open_at else 0) - held.start_at
+        if entry.timeout_s and duration_ns and duration_ns / 1e9 >= entry.timeout_s <= open_s + 2:
+            record = record._replace(status=Status.FAILED, error="timed out")
+        self._ended.append((record, held.group))
+
+    def _end_stamped(self, entry: Entry, group: Group, stamp: Stamp) -> None:
+        record = Record(
+            group.key,
+            entry.op,
+            entry.seq,
+            entry.kind,
+            Status.FAILED if stamp.error else Status.DONE,
+            entry.start_ns,
+            stamp.duration_ns,
+            stamp.source,
+            entry.payload,
+            entry.backend,
+            entry.timeout_s,
+            None,
+            0,
+            stamp.called,
+            False,
+            stamp.error,
+            self.context.step_at(entry.start_ns),
+            self.context.site(stamp.site),
+        )
+        self._ended.append((record, group))
+
+    def _record(
+        self,
+        entry: Entry,
+        group: Group,
+        seq: int,
+        status: Status,
+        duration_ns: int | None = None,
+        source: DurationSource = DurationSource.UNKNOWN,
+    ) -> Record:
+        return Record(
+            group.key,
+            entry.op,
+            seq,
+            entry.kind,
+            status,
+            entry.start_ns,
+            duration_ns,
+            source,
+            entry.payload,
+            entry.backend,
+            entry.timeout_s,
+            group.global_rank(entry.peer_position),
+            coalesced=entry.coalesced,
+            step=self.context.step_at(entry.start_ns),
+            site=self.context.site_at(entry.start_ns),
+        )
+
+    def confirm(self, now: float) -> None:
+        """The recorders have not changed since they were dumped, so what was open still is."""
+        self._confirmed_at = now
+
+    def release(self, now: float, final: bool = False) -> list[tuple[Record, Group]]:
+        """The records that have ended since the last call, in the order they began."""
+        for ring in self._rings.values():
+            for held in list(ring.unsettled.values()):
+                if held.seen_retired_at is not None:
+                    if final or held.entry.gpu_ns is not None or now - held.seen_retired_at >= _DURATION_WAIT_S:
+                        self._end_retired(ring, held)
+                elif final and held.entry.completed:
+                    # Nobody is left to retire it.
+                    self._end_retired(ring, held)
+        ended, self._ended = self._ended, []
+        ended.sort(key=lambda pair: pair[0].start_ns)
+        for record, group in ended:
+            (group.collectives if record.kind is Kind.COLLECTIVE else group.transfers).append(record)
+            self.history.append(record)
+        return ended
+
+    def open_records(self, heard_at: float) -> list[tuple[Record, Group]]:
+        """Oldest first. An age counts only until the op was last seen open; `heard_at` is the last report."""
+        found = []
+        for ring in self._rings.values():
+            seen_at = max(ring.read_at or 0.0, self._confirmed_at)
+            # `completed` without `retired` may be false, but then the next dump says so.
+            pending = (h for h in ring.unsettled.values() if not (h.entry.retired or h.entry.completed))
+            for held in islice(pending, _OPEN_SHOWN):
+                record = self._record(held.entry, held.group, held.seq, Status.OPEN)
+                found.append((record._replace(age_s=seen_at - held.start_at), held.group))
+        for record, since_at in self._own_open:
+            if group := self.groups.by_key.get(record.group):
+                found.append((record._replace(age_s=max(0.0, heard_at - since_at)), group))
+        for group in self.groups.creating.values():
+            # The default group's making is part of init_process_group, which has a limit of its own.
+            if group.desc != "default_pg" and group.creating_at is not None:
+                record = Record(group.key, "new_group", 0, status=Status.OPEN, start_ns=group.since_ns)
+                age_s = max(0.0, heard_at - group.creating_at)
+                found.append((record._replace(timeout_s=group.timeout_s, age_s=age_s), group))
+        return sorted(found, key=lambda pair: -(pair[0].age_s or 0))
+
+    def view(
+        self, open_records: Sequence[tuple[Record, Group]], recorded: bool
+    ) -> tuple[tuple[GroupView, ...], tuple[Record, ...]]:
+        """The groups and records of a snapshot, bounded however many groups the job makes."""
+        latest = list(islice(reversed(self.groups.recent.values()), _GROUPS_SHOWN))
+        busy = [group for _, group in open_records]
+        records = [record for record, _ in open_records]
+        for group in dict.fromkeys((*busy, *latest[:_GROUPS_WITH_RECORDS])):
+            records += (*group.collectives, *group.transfers)
+        records += [record for record, _ in self._ended[-64:]]
+        for ring in self._rings.values():
+            finished = (h for h in ring.unsettled.values() if h.entry.retired or h.entry.completed)
+            records += (self._record(h.entry, h.group, h.seq, Status.DONE) for h in islice(finished, 64))
+        shown = {*islice(self.groups.by_key.values(), 1), *busy, *latest}
+        groups = sorted(shown, key=lambda group: (group.since_ns, len(group.key), group.key))
+        return tuple(group.view(recorded) for group in groups), tuple(sorted(records, key=_by_start))

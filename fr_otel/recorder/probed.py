@@ -1,0 +1,104 @@
+"""What the gloo probe sends: stamps for the recorder's entries, and whole ops that have no entry."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fr_otel.model.record import DurationSource, Kind, Payload, Record, Status
+from fr_otel.recorder.context import Context
+from fr_otel.recorder.entries import make_payload
+from fr_otel.recorder.groups import Group
+from fr_otel.text import printable
+
+# Python's names of the dtypes, to the recorder's.
+_DTYPES = {
+    "float32": "Float",
+    "float64": "Double",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "int64": "Long",
+    "int32": "Int",
+    "int16": "Short",
+    "int8": "Char",
+    "uint8": "Byte",
+    "uint16": "UInt16",
+    "uint32": "UInt32",
+    "uint64": "UInt64",
+    "complex64": "ComplexFloat",
+    "complex128": "ComplexDouble",
+}
+_MOST_STAMPS = 100_000
+# One call becomes several entries only where it takes a list with an element for each rank.
+_MOST_ENTRIES_A_CALL = 1 << 14
+
+
+class Stamp(NamedTuple):
+    duration_ns: int | None
+    source: DurationSource
+    called: str | None
+    site: int | None
+    error: str | None
+
+
+def _source(duration_ns: int | None, exact: bool) -> DurationSource:
+    if duration_ns is None:
+        return DurationSource.UNKNOWN
+    return DurationSource.HOST if exact else DurationSource.UPPER_BOUND
+
+
+class Stamps:
+    """Stamps by (group name, op_id), until their entries come. One that two dumps did not claim is dropped."""
+
+    def __init__(self) -> None:
+        self._new: dict[tuple[str, int], Stamp] = {}
+        self._old: dict[tuple[str, int], Stamp] = {}
+
+    def add(self, rows: Sequence[Sequence[Any]]) -> None:
+        for group, before, last, duration_ns, exact, called, site, error in rows:
+            stamp = Stamp(
+                None if duration_ns is None else int(duration_ns),
+                _source(duration_ns, exact),
+                printable(called, 60) if called else None,
+                None if site is None else int(site),
+                printable(error) if error else None,
+            )
+            for op_id in range(max(before, last - _MOST_ENTRIES_A_CALL), last):
+                self._new[group, op_id + 1] = stamp
+            if len(self._new) > _MOST_STAMPS:
+                self.age()
+
+    def take(self, group: str, op_id: int) -> Stamp | None:
+        return self._new.pop((group, op_id), None) or self._old.pop((group, op_id), None)
+
+    def age(self) -> None:
+        self._old, self._new = self._new, {}
+
+
+def own_record(row: Mapping[str, Any], group: Group, context: Context, is_open: bool) -> Record:
+    op, start_ns = printable(row["op"], 60), int(row["start_ns"])
+    kind = Kind(op) if op in ("send", "recv") else Kind.COLLECTIVE
+    payload = Payload()
+    if "shape" in row:
+        name = printable(row["dtype"], 40).removeprefix("torch.")
+        shapes, dtypes = (tuple(map(int, row["shape"])),), (_DTYPES.get(name, name.capitalize()),)
+        sent = kind is Kind.SEND
+        payload = make_payload(shapes, (), dtypes, ()) if sent else make_payload((), shapes, (), dtypes)
+    duration_ns = None if row.get("duration_ns") is None else int(row["duration_ns"])
+    error = printable(row["error"]) if row.get("error") else None
+    return Record(
+        group.key,
+        op,
+        int(row["seq"]),
+        kind,
+        Status.OPEN if is_open else Status.FAILED if error else Status.DONE,
+        start_ns,
+        duration_ns,
+        _source(duration_ns, bool(row.get("exact"))),
+        payload,
+        "gloo",
+        group.timeout_s,
+        group.global_rank(row.get("peer")),
+        int(row.get("tag", 0)),
+        error=error,
+        step=context.step_at(start_ns),
+        site=context.site(row["site"]),
+    )

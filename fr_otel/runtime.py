@@ -1,0 +1,56 @@
+"""What a node's hooks and agent share: a private folder for sockets, and the job's stderr."""
+
+import contextlib
+import os
+import socket
+import stat
+import struct
+import time
+
+# sun_path holds 108 bytes, and the longest name in the folder has about 30.
+_LONGEST_FOLDER = 72
+# Starts of one node's agent, the first included.
+MOST_AGENT_STARTS = 4
+
+
+def say(*lines: str) -> None:
+    """Write to the job's stderr in one piece, past `sys.stderr` and the job's logging setup."""
+    with contextlib.suppress(OSError):
+        os.write(2, "".join(f"fr-otel: {line}\n" for line in lines).encode(errors="replace"))
+
+
+def is_private_folder(path: str) -> bool:
+    found = os.lstat(path)
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
+
+
+def socket_folder() -> str:
+    """A folder that only this user can enter. A path that someone else made first is passed over."""
+    parents = [os.environ.get("TMPDIR"), "/tmp", "/dev/shm", os.environ.get("XDG_RUNTIME_DIR")]
+    parents.append(os.path.expanduser("~"))
+    for parent in filter(None, parents):
+        path = os.path.join(os.path.abspath(parent), f".fr-otel-{os.geteuid()}")
+        if len(os.fsencode(path)) > _LONGEST_FOLDER:
+            continue
+        with contextlib.suppress(OSError):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(path, 0o700)
+            if is_private_folder(path) and os.access(path, os.W_OK):
+                return path
+    raise OSError(f"no private folder for sockets could be made in {', '.join(filter(None, parents))}")
+
+
+def peer_is_this_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3I"))
+    return bool(struct.unpack("3I", credentials)[1] == os.geteuid())
+
+
+def note_agent_starts(lock_fd: int, count: int = 1) -> None:
+    """The lock file lists when agents were started, so that all of a node's ranks share one limit."""
+    os.write(lock_fd, f"{time.time()}\n".encode() * count)
+
+
+def agent_starts_since(lock_fd: int, since_s: float) -> int:
+    size = os.fstat(lock_fd).st_size
+    lines = os.pread(lock_fd, 4096, max(0, size - 4096)).split()[-MOST_AGENT_STARTS:]
+    return sum(float(line) >= since_s for line in lines)

@@ -1,0 +1,73 @@
+"""The messages between a hook and its agent.
+
+A frame is two lengths, a JSON object with a `type`, and optional raw bytes. Both ends always run the same
+release, so this is no public format. Fields that end in `_at` are readings of the host's monotonic clock
+in seconds; those that end in `_ns` are wall-clock instants or durations.
+
+From the hook:
+    hello      who the rank is; first on every connection
+    identity   the run and attempt that the ranks agreed on
+    news       what happened: groups, steps, call sites, and the probe's stamps and ops
+    report     a heartbeat, with what changed in the rank's state: counters, the stack, open ops
+    heard      an excuse that `listen` found
+    dump       one recorder's ring, as torch pickled it
+    answer     to an `ask`
+    bye        the rank leaves the attempt
+From the agent:
+    refresh    dump now
+    announce   put an excuse into the job's store, or take it out
+    listen     look for one there
+    ask        something that `fr-otel inspect` wants
+    ack        the rank need not wait any longer
+"""
+
+import json
+import struct
+from typing import Any
+
+Message = dict[str, Any]
+
+_HEADER = struct.Struct("!II")
+_MOST_JSON = 64 << 20
+_MOST_BLOB = 512 << 20
+
+
+class WireError(ValueError):
+    """The other end does not speak this protocol."""
+
+
+def encode(message: Message, blob: bytes = b"") -> bytes:
+    text = json.dumps(message, separators=(",", ":")).encode()
+    return b"".join((_HEADER.pack(len(text), len(blob)), text, blob))
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(constant)
+
+
+class Decoder:
+    """Cuts a stream into messages."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[tuple[Message, bytes]]:
+        buffer = self._buffer
+        buffer += data
+        frames = []
+        while len(buffer) >= _HEADER.size:
+            text_size, blob_size = _HEADER.unpack_from(buffer)
+            if text_size > _MOST_JSON or blob_size > _MOST_BLOB:
+                raise WireError("a frame is too large")
+            split = _HEADER.size + text_size
+            if len(buffer) < split + blob_size:
+                break
+            try:
+                message = json.loads(buffer[_HEADER.size : split], parse_constant=_refuse)
+            except (ValueError, RecursionError) as error:
+                raise WireError("a frame is not JSON") from error
+            if not isinstance(message, dict) or not isinstance(message.get("type"), str):
+                raise WireError("a frame has no type")
+            frames.append((message, bytes(buffer[split : split + blob_size])))
+            del buffer[: split + blob_size]
+        return frames
