@@ -1,8 +1,4 @@
-"""Panels on steps, and on the rank that slows them.
-
-Where durations are only upper bounds, the counters of time in collectives stay at 0. That would read as no
-waiting, so zeros are left out.
-"""
+"""Panels on steps, and on the rank that slows them."""
 
 from grafana_foundation_sdk.builders import timeseries
 
@@ -16,7 +12,7 @@ _NO_STEPS = "No step ended. Steps come from the optimizer, or from fr_otel.step(
 
 
 def _per_rank(part: str, whole: str) -> str:
-    return by("max", "rank", f"({THIS_RUN.rate(part)} > 0)\n/ ({THIS_RUN.rate(whole)} > 0)")
+    return by("max", "rank", f"{THIS_RUN.rate(part)}\n/ ({THIS_RUN.rate(whole)} > 0)")
 
 
 def _stragglers() -> timeseries.Panel:
@@ -24,9 +20,10 @@ def _stragglers() -> timeseries.Panel:
     chosen = top(MOST_NAMED, by("max", "rank, host", over_the_range("sum_over_time", ratio)))
     about = About(
         "Who makes others wait",
-        "The share of their time that the other ranks lose to a straggler, as the alert finds it. The delay is "
-        "followed over groups to its source, so a rank that is late because it waited elsewhere is not named.",
-        "The rules name no straggler",
+        "The share of their time that the others lose to a rank, over the last minute. A rank that is late "
+        "because it waited elsewhere is not shown. A bump a minute wide is one hiccup; a line that stays up "
+        "is a straggler.",
+        "The rules find no late rank",
     )
     return graph(
         about, 12, "percentunit", {"{{who}}": states.named(f"{by('max', 'rank, host', ratio)}\nand {chosen}")}
@@ -34,11 +31,11 @@ def _stragglers() -> timeseries.Panel:
 
 
 def _time_in_collectives() -> timeseries.Panel:
-    share = by("max", "rank", f"{THIS_RUN.rate('fr_rank_collective_seconds_total')} > 0")
+    share = by("max", "rank", THIS_RUN.rate("fr_rank_collective_seconds_total"))
     about = About(
         "Time in collectives",
-        "The share of time with an op unfinished. Long waits point at the victims: a late rank waits least, so "
-        "look for a gap below the median. Pipeline stages differ by design.",
+        "The share of time spent in ops that ended. Long waits point at the victims: a late rank waits "
+        "least, so look for a gap below the median. Pipeline stages differ by design.",
         "No measured durations. On NCCL, set TORCH_NCCL_ENABLE_TIMING=1.",
     )
     lines = {"median rank": f"quantile(0.5, {share})", "rank that waits least": f"min({share})"}

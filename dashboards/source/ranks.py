@@ -30,7 +30,7 @@ DIGITS = f"abs(ceil(log10(clamp_min({_WORLD_SIZE} / {MOST_ROWS}, 1)))) or vector
 
 _THRESHOLD = f"scalar(max({THIS_RUN('fr_stall_threshold_seconds')}))"
 _CULPRITS = THIS_RUN("rank:fr_culprit")
-_STRAGGLERS = THIS_RUN("rank:fr_straggler_ratio")
+_STRAGGLERS = states.stragglers(THIS_RUN)
 _LOST = THIS_RUN("rank:fr_state", 'state="lost"')
 
 
@@ -38,16 +38,22 @@ def _in_state(pattern: str) -> str:
     return states.live_ranks(THIS_RUN, f'state=~"{pattern}"')
 
 
+def _crashed() -> str:
+    """The rules keep a last state that was served only once."""
+    return THIS_RUN("rank:fr_state", 'state="crashed"') + f" or {_in_state('crashed')}"
+
+
 def _status() -> str:
     """Each rank's code on the scale. Green takes a live agent; the rules add what spans nodes."""
+    ages = THIS_RUN("fr_pending_op_seconds", 'idle="false"')
     terms = {
         "at fault": at_any_time_in_step(_CULPRITS),
-        "crashed": _in_state("crashed"),
+        "crashed": _crashed(),
         "unresponsive": _in_state("silent|stopped"),
         "no data": _LOST,
         "not started": _in_state("not_started"),
         "slow": _STRAGGLERS,
-        "waiting": THIS_RUN.while_live(f"{THIS_RUN('fr_pending_op_seconds')} > {_THRESHOLD}"),
+        "waiting": THIS_RUN.while_live(f"{ages} > {_THRESHOLD}"),
         "no progress": THIS_RUN.while_live(f"{THIS_RUN('fr_rank_quiet_seconds')} > {_THRESHOLD}"),
         "starting": _in_state("initializing"),
         "running": _in_state("running"),
@@ -78,9 +84,9 @@ def grid() -> statetimeline.Panel:
     return timeline(
         About(
             "Ranks over time",
-            f"Ranks that were blamed come first, with their hosts. Below, with more than {MOST_ROWS} ranks, a row "
-            "shows the worst in a block: `3xx` is ranks 300 to 399. Waiting and no progress mean for longer "
-            "than the stall threshold.",
+            f"Ranks that were blamed come first, with their hosts. Below, with more than {MOST_ROWS} ranks, "
+            "a row shows the worst in a block: `3xx` is ranks 300 to 399. Waiting and no progress mean for "
+            "longer than the stall threshold.",
         ),
         (14, 10),
         RANK,
@@ -95,7 +101,7 @@ def standing_out() -> table.Panel:
     excuses = THIS_RUN.while_live(f"{THIS_RUN('fr_rank_excuse_remaining_seconds')} > 0")
     terms = {
         "at fault": detail(states.culprits(THIS_RUN), "finding"),
-        "crashed": _in_state("crashed"),
+        "crashed": _crashed(),
         "unresponsive": relabel(
             detail(_in_state("silent|stopped"), "state"), "detail", "holds the GIL", "state", "silent"
         ),
@@ -111,7 +117,8 @@ def standing_out() -> table.Panel:
         (*known, _CULPRITS, THIS_RUN("fr_verdict_culprit"), THIS_RUN("fr_rank_excuse_remaining_seconds"))
     )
     rows = with_labels(top(MOST_LISTED, found), "host, agent", *known, anyone, on="rank")
-    ends = relabel(f"{THIS_RUN('fr_rank_end_time_seconds')} > 0", "end", "exit $1", "exit_code", "(.+)")
+    ends = f"last_over_time({THIS_RUN('fr_rank_end_time_seconds')}[10m]) > 0"
+    ends = relabel(ends, "end", "exit $1", "exit_code", "(.+)")
     for label in ("signal", "exception"):
         ends = relabel(ends, "end", "$1", label, "(.+)")
     rows = with_labels(rows, "end", ends, anyone, on="rank")
@@ -122,8 +129,8 @@ def standing_out() -> table.Panel:
     return listing(
         About(
             "Ranks that stand out",
-            f"Up to {MOST_LISTED}, worst first. Ranks that only wait are left out. After one rank crashes its "
-            "peers often do too: the first is the one at fault.",
+            f"Up to {MOST_LISTED}, worst first. Ranks that only wait are left out. After one rank crashes "
+            "its peers often do too: the first is the one at fault.",
             "None is reported",
         ),
         (10, 10),

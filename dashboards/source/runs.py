@@ -19,25 +19,27 @@ def _tally(title: str, description: str, best: str, worst: str, colour: str) -> 
     return figure(About(title, description), 6, expr, colours=[(1, colour)])
 
 
-def _table() -> table.Panel:
+def _culprit() -> str:
+    """One of an attempt's culprits in the label `culprit`; the value is how many there are."""
     blamed = states.culprits_or_stragglers(EVERY_RUN)
-    one = joined(
-        states.named(f"topk by ({ATTEMPT}) {block(f'1, {blamed}')}"), "culprit", ": ", "who", "finding"
-    )
-    culprit = f"{by('group', f'{ATTEMPT}, culprit', one)}\n* on ({ATTEMPT}) group_left () {by('count', ATTEMPT, blamed)}"
-    state = states.run_state(EVERY_RUN)
+    one = states.named(f"topk by ({ATTEMPT}) {block(f'1, {blamed}')}")
+    worded = by("group", f"{ATTEMPT}, culprit", joined(one, "culprit", ": ", "who", "finding"))
+    return f"{worded}\n* on ({ATTEMPT}) group_left () {by('count', ATTEMPT, blamed)}"
+
+
+def _table() -> table.Panel:
     link = ("Open this run", run_url("__data.fields.Run", "__data.fields.Attempt"))
     return listing(
         About(
             "Runs, worst first",
-            "Each attempt that reports now, or did until a few minutes ago. State and culprit are those of the "
-            "alerts. Where several ranks are at fault one is shown; the run's own dashboard lists them.",
+            "Each attempt that reports now, or did until a few minutes ago. State and culprit are those "
+            "of the alerts. Where several ranks are at fault one is shown; the run's dashboard lists them.",
             "No run is reporting. If one should be, run `fr-otel doctor` beside it.",
         ),
         (24, 12),
         [
-            state,
-            culprit,
+            states.run_state(EVERY_RUN),
+            _culprit(),
             states.since_progress(EVERY_RUN),
             states.time_to_timeout(EVERY_RUN),
             states.ranks_reporting(EVERY_RUN),
@@ -58,11 +60,8 @@ def _table() -> table.Panel:
 
 def _history() -> statetimeline.Panel:
     trouble = EVERY_RUN("attempt:fr_state", 'state=~"stale|missing|stuck|blocked|mismatch|crashed"')
-    samples = by(
-        "sum",
-        ATTEMPT,
-        f"{over_the_range('count_over_time', trouble)}\nor {over_the_range('count_over_time', 'rank:fr_straggler_ratio')}",
-    )
+    counts = (over_the_range("count_over_time", each) for each in (trouble, states.stragglers(EVERY_RUN)))
+    chosen = top(MOST_INCIDENTS, by("sum", ATTEMPT, "\nor ".join(counts)))
     return timeline(
         About(
             "Attempts that had trouble",
@@ -72,9 +71,7 @@ def _history() -> statetimeline.Panel:
         ),
         (24, 9),
         RUN,
-        {
-            "{{run}}, attempt {{attempt}}": f"{block(states.run_state(EVERY_RUN))}\nand {top(MOST_INCIDENTS, samples)}"
-        },
+        {"{{run}}, attempt {{attempt}}": f"{block(states.run_state(EVERY_RUN))}\nand {chosen}"},
     )
 
 

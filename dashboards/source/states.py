@@ -78,13 +78,18 @@ RANK = Scale(
 )
 
 
+def stragglers(scope: Scope) -> str:
+    """By the alert, which waits: the recorded ratio also rises for a minute after a single hiccup."""
+    return scope("ALERTS", 'alertname="TrainingStraggler"', 'alertstate="firing"')
+
+
 def run_state(scope: Scope) -> str:
     terms = {
         text: scope("attempt:fr_state", f'state="{RULE_STATES.get(text, text)}"')
         for text in RUN.colours
         if text not in ("slow", NO_RULES)
     }
-    terms["slow"] = f"{terms['running']} and on ({ATTEMPT}) {scope('rank:fr_straggler_ratio')}"
+    terms["slow"] = f"{terms['running']} and on ({ATTEMPT}) {stragglers(scope)}"
     terms[NO_RULES] = f"{scope.live_agents} unless on ({ATTEMPT}) {scope('attempt:fr_state')}"
     return RUN.worst(ATTEMPT, terms)
 
@@ -105,10 +110,8 @@ def culprits(scope: Scope) -> str:
 
 
 def culprits_or_stragglers(scope: Scope) -> str:
-    stragglers = relabel(
-        by("group", f"{ATTEMPT}, rank, host", scope("rank:fr_straggler_ratio")), "finding", "straggler"
-    )
-    return first_of(culprits(scope), stragglers, on=ATTEMPT)
+    slow = relabel(by("group", f"{ATTEMPT}, rank, host", stragglers(scope)), "finding", "straggler")
+    return first_of(culprits(scope), slow, on=ATTEMPT)
 
 
 def named(expr: str) -> str:
@@ -128,8 +131,11 @@ def since_progress(scope: Scope) -> str:
 
 def time_to_timeout(scope: Scope) -> str:
     threshold = by("max", ATTEMPT, scope("fr_stall_threshold_seconds"))
-    stalled = f"{scope('fr_pending_op_seconds')} > on ({ATTEMPT}) group_left () {threshold}"
-    left = by("min", ATTEMPT, f"({scope('fr_pending_op_timeout_seconds')} > 0)\n- ({stalled})")
+    ages = scope("fr_pending_op_seconds", 'idle="false"')
+    stalled = f"{ages} > on ({ATTEMPT}) group_left () {threshold}"
+    left = by(
+        "min", ATTEMPT, f"({scope('fr_pending_op_timeout_seconds')} > 0)\n- ignoring (idle) ({stalled})"
+    )
     return "clamp_min" + block(f"{_recorded(scope, 'attempt:fr_time_to_timeout_seconds', left)}, 0")
 
 

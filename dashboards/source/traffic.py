@@ -66,8 +66,8 @@ def panels() -> list[timeseries.Panel]:
         graph(
             About(
                 "Bus bandwidth",
-                "Bytes over the time that the GPU spent in the op, corrected for the algorithm as in nccl-tests. "
-                "Compare it with the speed of the link.",
+                "Bytes over the time that the GPU spent in the op, corrected for the algorithm as in "
+                "nccl-tests. Compare it with the speed of the link.",
                 "No op was timed on a GPU. That takes TORCH_NCCL_ENABLE_TIMING=1.",
             ),
             8,

@@ -8,6 +8,7 @@ from dashboards.source.promql import (
     ITS_RANKS,
     THIS_RUN,
     as_label,
+    block,
     by,
     over_the_range,
     top,
@@ -31,8 +32,9 @@ def _active_now() -> table.Panel:
     return listing(
         About(
             "Active now, on any node",
-            "Counters with a wait in progress and none ended for a second or more. torch adds a wait's time only "
-            "when it ends, so one that is stuck shows here alone. Those that last a thread's life are left out.",
+            "Counters with a wait in progress and none ended for a second or more. torch adds a wait's time "
+            "only when it ends, so one that is stuck shows here alone. Those that last a thread's life are "
+            "left out.",
             "None is reported",
         ),
         (12, 8),
@@ -53,8 +55,8 @@ def wait_counters() -> list[table.Panel | timeseries.Panel]:
     shares = by("max", "counter", f"rate({seconds}[$__rate_interval])")
     about = About(
         "Time in wait counters on node $agent",
-        f"The {MOST_COUNTERS} busiest counters, each on the rank where it is highest. A long wait is added all at "
-        "once when it ends, and waits that overlap add up, so this can pass 100%.",
+        f"The {MOST_COUNTERS} busiest counters, each on the rank where it is highest. A long wait is added "
+        "all at once when it ends, and waits that overlap add up, so this can pass 100%.",
         _NO_COUNTERS,
     )
     return [_active_now(), graph(about, 12, "percentunit", {"{{counter}}": f"{shares}\nand {busiest}"})]
@@ -66,6 +68,7 @@ def _total(counter: str, per: str, shown: str = "") -> str:
 
 def exporter() -> list[timeseries.Panel]:
     by_signal = ("agent, signal", "signal")
+    data_age = THIS_RUN.while_live(by("max", ATTEMPT, THIS_RUN("fr_rank_data_age_seconds")))
     live = by("group", "agent", THIS_RUN.live_agents)
     return [
         graph(
@@ -77,13 +80,12 @@ def exporter() -> list[timeseries.Panel]:
         graph(
             About(
                 "Age of the data",
-                "The longest time since an agent heard from one of its ranks. It grows while a rank holds the GIL or is stopped.",
+                "The longest time since an agent heard from one of its ranks. "
+                "It grows while a rank holds the GIL or is stopped.",
             ),
             6,
             "s",
-            {
-                "oldest": f"max({THIS_RUN.while_live(by('max', ATTEMPT, THIS_RUN('fr_rank_data_age_seconds')))})"
-            },
+            {"oldest": f"max{block(data_age)}"},
         ),
         graph(
             About(

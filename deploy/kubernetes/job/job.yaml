@@ -46,7 +46,8 @@ spec:
             - {name: MASTER_ADDR, value: train-0.train}
             - {name: MASTER_PORT, value: "29500"}
             - {name: FR_OTEL, value: "1"}
-            - name: NAMESPACE
+            # fr-otel reads POD_NAMESPACE, POD_NAME and NODE_NAME for the k8s.* attributes.
+            - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: JOB_NAME
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/job-name']"}}
@@ -54,11 +55,10 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            - {name: FR_OTEL_RUN, value: $(NAMESPACE).$(JOB_NAME)}
+            - {name: FR_OTEL_RUN, value: $(POD_NAMESPACE).$(JOB_NAME)}
             - {name: FR_OTEL_DIR, value: /evidence}
             # With host.name, verdicts and alerts name the machine to drain, not the pod.
-            - name: OTEL_RESOURCE_ATTRIBUTES
-              value: host.name=$(NODE_NAME),k8s.node.name=$(NODE_NAME),k8s.pod.name=$(POD_NAME),k8s.namespace.name=$(NAMESPACE)
+            - {name: OTEL_RESOURCE_ATTRIBUTES, value: host.name=$(NODE_NAME)}
             # Prometheus scrapes the metrics. Traces and verdicts go to your Collector: set its address.
             - {name: OTEL_METRICS_EXPORTER, value: prometheus}
             - {name: OTEL_EXPORTER_PROMETHEUS_HOST, value: 0.0.0.0}

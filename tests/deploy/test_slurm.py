@@ -1,0 +1,105 @@
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness.prometheus import prometheus
+from tests.harness.servers import REPO, program
+from tests.harness.waiting import wait_until
+
+SCRIPT = "deploy/slurm/train.sbatch"
+
+# Two nodes on this machine, each with the cores and GPUs that the script asks for, on paper.
+CLUSTER = """\
+ClusterName=test
+SlurmctldHost=localhost
+AuthType=auth/none
+CredType=cred/none
+StateSaveLocation={folder}
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmdSpoolDir={folder}/%n
+SlurmdParameters=config_overrides
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+MpiDefault=none
+GresTypes=gpu
+NodeName=DEFAULT NodeAddr=127.0.0.1 NodeHostname=localhost CPUs=16 Gres=gpu:8
+NodeName=localhost Port=17001
+NodeName=second Port=17002
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+def test_shellcheck_accepts_the_script():
+    done = subprocess.run([program("shellcheck"), REPO / SCRIPT], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_promtool_accepts_the_scrape_configuration_and_finds_the_rules():
+    command = [program("promtool"), "check", "config", REPO / "deploy/slurm/prometheus.yml"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "1 rule files found" in done.stdout
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    """A real Slurm. Yields a function that runs one of its commands from the repository's root."""
+    if not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch"))):
+        pytest.skip("Slurm is not installed")
+    # These daemons run anyone's job as root, so they must have a network of their own.
+    if os.geteuid() != 0 or [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.skip("run it as root under `unshare --net`, with `lo` up")
+    (tmp_path / "slurm.conf").write_text(CLUSTER.format(folder=tmp_path))
+    (tmp_path / "gres.conf").write_text("Name=gpu Count=8 Flags=CountOnly\n")
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "SLURM_CONF": f"{tmp_path}/slurm.conf"}
+
+    def run(*command, **more):
+        done = subprocess.run(command, cwd=REPO, env=env | more, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(open(tmp_path / "daemons.log", "wb"))
+        for command in (["slurmctld", "-D"], ["slurmd", "-DN", "localhost"], ["slurmd", "-DN", "second"]):
+            daemon = stack.enter_context(subprocess.Popen(command, env=env, stdout=log, stderr=log))
+            stack.callback(daemon.terminate)
+        wait_until(lambda: run("sinfo", "--noheader", "--format=%D %t") == "2 idle", "both nodes to be idle")
+        yield run
+        run("scancel", "--user=root")
+        wait_until(lambda: not run("squeue", "--noheader"), "the jobs to be gone", 120)
+
+
+@pytest.mark.extended
+def test_on_a_real_slurm_prometheus_finds_a_hung_job_and_its_entries_go_when_it_is_cancelled(slurm, tmp_path):
+    targets, output = tmp_path / "targets", tmp_path / "job.log"
+    targets.mkdir()
+    settings = {
+        "FR_OTEL_DIR": str(tmp_path / "evidence"),
+        "FR_OTEL_DISCOVERY_DIR": str(targets),
+        "FR_OTEL_STALL_SECONDS": "5",
+        "OTEL_EXPORTER_PROMETHEUS_HOST": "127.0.0.1",
+        "OTEL_TRACES_EXPORTER": "none",
+        "OTEL_LOGS_EXPORTER": "none",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "RANKS_PER_NODE": "2",
+        "HANG_RANK": "3",
+        "HANG_STEP": "20",
+    }
+    with prometheus(tmp_path, discovery=targets) as server:
+        job = slurm("sbatch", "--parsable", f"--output={output}", SCRIPT, **settings)
+        ((culprit, _),) = wait_until(lambda: server.query("rank:fr_culprit"), "a culprit", 180)
+        assert (culprit["run"], culprit["rank"]) == (f"fr-otel-example-{job}", "3")
+        assert len(list(targets.iterdir())) == 2
+        wait_until(lambda: "load_batch" in output.read_text(), "the verdict in the job's log")
+
+        slurm("scancel", job)
+        wait_until(lambda: not slurm("squeue", "--noheader"), "the job to be gone", 120)
+        assert list(targets.iterdir()) == []
+        assert len(server.query('last_over_time(fr_rank_state{state="cancelled"}[5m])')) == 4

@@ -1,0 +1,125 @@
+"""Delivers stories to the real rules, in promtool's simulated time, and reports what fired and when."""
+
+import json
+import re
+import subprocess
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tests.harness.prometheus import RULES
+from tests.harness.servers import program
+from tests.harness.simulated import finished
+
+EVALUATION_S = 5
+
+
+@dataclass(frozen=True)
+class Scraped:
+    """Each node at its own moments. A series that vanishes goes stale; the final state is served once."""
+
+    every_s: int
+    # {(node, moment)}: scrapes in the interval from that moment fail.
+    failures: frozenset = frozenset()
+
+    def deliver(self, story, nodes_at, end_s):
+        for index, node in enumerate(_node_names(story)):
+            target = f'job="any",instance="{story.attempt}-{node}"'
+            before, served_final = {}, False
+            for at_s in range(index * 7 % self.every_s, end_s + 1, self.every_s):
+                fails = any(node == n and 0 <= at_s - when < self.every_s for n, when in self.failures)
+                ranks = None if served_final or fails else nodes_at(at_s).get(node)
+                now = story.samples(node, ranks, at_s) if ranks else {}
+                served_final |= bool(ranks) and finished(ranks)
+                yield f"up{{{target}}}", at_s, int(bool(ranks))
+                for series, value in (dict.fromkeys(before, "stale") | now).items():
+                    yield f"{series[:-1]},{target}}}", at_s, value
+                before = now
+
+
+@dataclass(frozen=True)
+class Pushed:
+    """Stamped by the node's clock. A series that vanishes is sent as 0 three times, and then lingers."""
+
+    every_s: int = 5
+    # {node: how far its clock is ahead}. promtool reveals samples by their stamps, so none can be behind.
+    ahead_s: dict = field(default_factory=dict)
+
+    def deliver(self, story, nodes_at, end_s):
+        for index, node in enumerate(_node_names(story)):
+            clock_s = self.ahead_s.get(node, 0)
+            zeros = {}
+            for at_s in range(end_s + 1):
+                ranks = nodes_at(at_s).get(node)
+                if not ranks or (at_s % self.every_s != index * 2 % self.every_s and not finished(ranks)):
+                    continue
+                now = story.samples(node, ranks, at_s, clock_s)
+                zeros = {series: left - 1 for series, left in zeros.items() if left} | dict.fromkeys(now, 3)
+                for series in zeros:
+                    yield f'{series[:-1]},job="pushed"}}', at_s + clock_s, now.get(series, 0)
+                if finished(ranks):
+                    break
+
+
+def _node_names(story):
+    return sorted({story.layout.node_of(rank) for rank in range(story.layout.world)})
+
+
+class Seen(NamedTuple):
+    labels: dict
+    first_s: float
+    last_s: float
+
+
+def _values(points):
+    parts, cursor = [], 0
+    for at_s, value in sorted(points.items()):
+        parts += [f"_x{at_s - cursor}"] if at_s > cursor else []
+        parts.append(value if value == "stale" else f"{value:.3f}")
+        cursor = at_s + 1
+    return " ".join(parts)
+
+
+def replay(tmp_path, deliveries, end_s, selectors):
+    """Plays every (story, transport) in one Prometheus. For each selector: the series, and when they existed."""
+    series = {}
+    for story, transport in deliveries:
+        nodes = {}
+
+        def nodes_at(at_s, story=story, nodes=nodes):
+            return nodes[at_s] if at_s in nodes else nodes.setdefault(at_s, story.nodes(at_s))
+
+        for name, at_s, value in transport.deliver(story, nodes_at, end_s):
+            series.setdefault(name, {})[at_s] = value
+    queries = [
+        f"{edge}_over_time(timestamp({selector})[{end_s}s:{EVALUATION_S}s])"
+        for selector in selectors
+        for edge in ("min", "max")
+    ]
+    test = {
+        "interval": "1s",
+        "input_series": [{"series": name, "values": _values(points)} for name, points in series.items()],
+        # promtool prints a result only where it is not the expected one, so expect what cannot be.
+        "promql_expr_test": [
+            {"expr": query, "eval_time": f"{end_s}s", "exp_samples": [{"labels": "nothing", "value": 0}]}
+            for query in queries
+        ],
+    }
+    path = tmp_path / "replay.json"
+    path.write_text(
+        json.dumps({"rule_files": [str(RULES)], "evaluation_interval": f"{EVALUATION_S}s", "tests": [test]})
+    )
+    done = subprocess.run([program("promtool"), "test", "rules", path], capture_output=True, text=True)
+    results = list(map(_parse, re.findall(r"^\s+got: ?(.*)$", done.stdout + done.stderr, re.M)))
+    assert len(results) == len(queries), (done.stdout + done.stderr)[-3000:]
+    return [
+        [Seen(dict(labels), first_s, lasts[labels]) for labels, first_s in firsts.items()]
+        for firsts, lasts in zip(results[::2], results[1::2], strict=True)
+    ]
+
+
+def _parse(line):
+    label = r'(\w+)=("(?:[^"\\]|\\.)*")'
+    return {
+        tuple((name, json.loads(text)) for name, text in re.findall(label, match["labels"])): float(match["value"])
+        for match in re.finditer(rf"\{{(?P<labels>(?:{label}(?:, )?)*)\}} (?P<value>[-+.\dE]+)", line)
+    }
