@@ -9,6 +9,8 @@ from fr_otel.catalog.metric import Metric
 
 # `peer` of a send or recv whose other end is not known.
 ANY_PEER = "any"
+# `kind` of the excuse of a rank that was itself kept waiting until a moment ago.
+CATCHING_UP = "catching_up"
 
 _AGENT = ("agent",)
 _RANK = ("rank",)
@@ -83,8 +85,8 @@ EXCUSE = Metric(
     "fr_rank_excuse_remaining_seconds",
     "gauge",
     ("rank", "agent", "kind", "reason"),
-    "For how much longer the rank may keep others waiting. kind is expected_wait, function or compiling. "
-    "Agents on other nodes repeat an expected wait.",
+    "For how much longer the rank may keep others waiting. kind is expected_wait, function, compiling "
+    "or catching_up (it has just come out of a long wait). Agents on other nodes repeat an expected wait.",
 )
 STACK = Metric(
     "fr_rank_in_distributed",
@@ -131,6 +133,13 @@ PENDING = Metric(
     ("rank", "group"),
     "Age of the rank's oldest unfinished op in the group, idle groups included. "
     "0 with none, and for a rank that has ended or may have moved on.",
+)
+UNFINISHED = Metric(
+    "fr_unfinished_op_sequence",
+    "gauge",
+    ("rank", "group", "op"),
+    "The number of a collective that a rank lists as open without waiting in it: the rank is stopped, "
+    "cannot be read or has died, or its peers have finished the op.",
 )
 
 P2P_SEQUENCE = Metric(

@@ -51,6 +51,9 @@ def state_samples(
         samples += _rank(snapshot, agent)
         samples += _groups(snapshot, groups)
         samples += wait_samples(waits, snapshot, list(groups), trace_id_of)
+        if not snapshot.excuse and scene.catching_up(snapshot.rank):
+            labels = (str(snapshot.rank), agent, gauges.CATCHING_UP, "")
+            samples.append(Sample(gauges.EXCUSE, labels, job.limits.stall_s - (snapshot.quiet_s or 0)))
         if snapshot.state is RankState.CRASHED:
             # 0 as well as 1: the rules read the last sample of a finished rank, and the answer can change.
             named = verdict.kind is VerdictKind.CRASHED and snapshot.rank in verdict.culprits

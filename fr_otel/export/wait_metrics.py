@@ -47,6 +47,8 @@ def wait_samples(
     for wait in own:
         yield from _wait(waits, snapshot, wait, trace_id_of)
     yield from _routes(waits, snapshot)
+    if snapshot.state in DEAD or not snapshot.records_current or snapshot.rank in waits.frozen:
+        yield from _unfinished(snapshot, set(groups) - {wait.record.group for wait in own})
     ages = [wait.record.age_s or 0 for wait in own]
     still = snapshot.state in DEAD or max([snapshot.quiet_s or 0, *ages]) >= stall_s
     if still and snapshot.state is not RankState.ENDED:
@@ -94,6 +96,15 @@ def _wait(waits: Waits, snapshot: RankSnapshot, wait: Wait, trace_id_of: TraceId
             Sample(gauges.OP_TRACE, (*op, trace_id), int(bool(trace_id))),
         ]
     yield from (sample for sample in samples if sample.value)
+
+
+def _unfinished(snapshot: RankSnapshot, groups: set[str]) -> Iterator[Sample]:
+    first: dict[str, Record] = {}
+    for record in snapshot.records:
+        if record.status is Status.OPEN and record.kind is Kind.COLLECTIVE and record.group in groups:
+            first.setdefault(record.group, record)
+    for group, record in first.items():
+        yield Sample(gauges.UNFINISHED, (str(snapshot.rank), label(group), label(record.op)), record.seq)
 
 
 def _routes(waits: Waits, snapshot: RankSnapshot) -> Iterator[Sample]:
