@@ -1,8 +1,97 @@
-"""How a rank's time divides between its own work and waiting: the input for finding stragglers."""
+"""How long a rank waits for others, block by block: the input for finding stragglers.
+
+Blocks end at sequence numbers that all members of a group share, so they line up without a common clock.
+"""
 
 from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from fr_otel.model.record import Frame
+
+
+class Basis(str, Enum):
+    """What lateness is read from."""
+
+    HOST = "host"  # durations that the host measured
+    GPU = "gpu"  # durations that the device measured
+    ARRIVAL = "arrival"  # when the host issued its ops; durations are upper bounds, or unknown
+
+
+@dataclass(frozen=True, slots=True)
+class Lane:
+    """A rank's time, cut at the collectives of one group in which all wait for all.
+
+    The tuples are columns with a row for each block, oldest first. Old blocks are longer.
+    """
+
+    group: str
+    # The collective that ends the block before the first, and those that end the blocks.
+    first_seq: int
+    seqs: tuple[int, ...]
+    elapsed_us: tuple[int, ...]
+    # Waiting in any group. By arrival: empty.
+    waited_us: tuple[int, ...]
+    # Waiting in this group. By arrival: only in the first op of each step, and an upper bound.
+    here_us: tuple[int, ...]
+    # The step in which the block began; empty where steps are not known.
+    steps: tuple[int, ...] = ()
+    # By arrival only: when the step in which the block ends issued its first op, after `Pace.origin_ns`.
+    arrived_us: tuple[int, ...] = ()
+    # `here_us` since the lane began.
+    here_s: float = 0.0
+    # It carries all_to_all, as a group of experts does.
+    exchanges: bool = False
+
+
+class Slot(NamedTuple):
+    """Ops that play the same part in a step."""
+
+    group: str
+    op: str
+    size_bytes: int | None
+    opens_step: bool
+    site: Frame | None
+    # The shares of the rank's time that pass just before these ops, and in them.
+    before: float
+    inside: float
+    per_s: float
 
 
 @dataclass(frozen=True, slots=True)
 class Pace:
-    pass
+    basis: Basis
+    # The busiest few.
+    lanes: tuple[Lane, ...]
+    # Those that take the most time.
+    slots: tuple[Slot, ...] = ()
+    # The median of the latest steps.
+    step_s: float | None = None
+    # All of `waited_us` so far.
+    waited_s: float = 0.0
+    # The ranks that it sends to or receives from; -1 for one that is not known.
+    partners: tuple[int, ...] = ()
+    # By arrival: how late the end of an op may be noticed; None where it may never be.
+    tick_s: float | None = None
+    # The wall clock of the rank's host at its first op.
+    origin_ns: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Lag:
+    """How one rank holds the others up."""
+
+    rank: int
+    basis: Basis
+    # The part of the job's time that its peers lose to it.
+    share: float
+    # The same for one step; None where steps are not known.
+    step_delay_s: float | None
+    # For how long it had been so when last seen, and from which step.
+    lasted_s: float
+    since_step: int | None
+    # It was late as far back as the data goes.
+    from_start: bool
+    # Where its peers wait for it, and the ops before which it loses the most.
+    group: str
+    slot: Slot | None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from fr_otel.model.pace import Lag
 from fr_otel.model.record import Record
 from fr_otel.model.snapshot import Excuse
 
@@ -74,6 +75,8 @@ class Verdict:
     mismatch: Mismatch | None = None
     # What the verdict rests on or lacks, where its kind does not say. Plain words, with no text of the job's.
     reason: str = ""
+    # For a straggler: one for each culprit, the worst first.
+    lags: tuple[Lag, ...] = ()
 
     @property
     def alarming(self) -> bool:

@@ -1,0 +1,35 @@
+"""Metrics on who makes others wait. They hold durations only, so nodes' clocks need not agree."""
+
+from fr_otel.catalog.metric import Metric
+
+GROUP_WAIT = Metric(
+    "fr_pace_group_wait_seconds_total",
+    "counter",
+    ("rank", "group", "basis"),
+    "Time that the rank waited for the other members, in its 4 busiest groups whose members do like work. "
+    "The member with the lowest rate comes last. basis is host, gpu or arrival.",
+)
+WAIT = Metric(
+    "fr_pace_wait_seconds_total",
+    "counter",
+    ("rank", "basis"),
+    "Time that was not the rank's own doing: waits in any group, and the work next to an all_to_all. "
+    "A rank that comes last is the source only if this rate is low too.",
+)
+THRESHOLD = Metric(
+    "fr_pace_threshold_ratio",
+    "gauge",
+    ("rank",),
+    "The least difference between those rates that counts: 0.05, or more where measuring is coarse.",
+)
+COST = Metric(
+    "fr_straggler_cost_ratio",
+    "gauge",
+    ("rank",),
+    "For a rank that its own agent names as a straggler: the share of the job's time that it costs.",
+)
+DELAY = Metric(
+    "fr_straggler_step_delay_seconds", "gauge", ("rank",), "For such a rank: what it adds to each step."
+)
+
+METRICS = tuple(value for value in list(globals().values()) if isinstance(value, Metric))

@@ -1,0 +1,32 @@
+"""A node's paces, and the stragglers among its ranks, as the metrics of `catalog.pace`. Pure."""
+
+from fr_otel.catalog import pace as metrics
+from fr_otel.catalog.metric import Sample
+from fr_otel.diagnosis.scene import DEAD, Scene
+from fr_otel.diagnosis.straggler_peers import comparable_lanes, least_share
+from fr_otel.export.wait_metrics import label
+from fr_otel.model.pace import Basis
+from fr_otel.model.snapshot import Job
+from fr_otel.model.verdict import Verdict
+
+
+def pace_samples(job: Job, verdict: Verdict, *, agent: str) -> list[Sample]:
+    """`job` holds this node's ranks; the verdict may cover more."""
+    scene = Scene(job)
+    samples = []
+    for snapshot in job.ranks:
+        pace, rank = snapshot.pace, str(snapshot.rank)
+        if pace is None or (threshold := least_share(pace)) is None:
+            continue
+        lanes = comparable_lanes(scene, snapshot)
+        waited_s = sum(lane.here_s for lane in pace.lanes) if pace.basis is Basis.ARRIVAL else pace.waited_s
+        samples.append(Sample(metrics.WAIT, (rank, pace.basis.value), waited_s))
+        samples.append(Sample(metrics.THRESHOLD, (rank,), threshold))
+        waits = {label(lane.group): lane.here_s for lane in lanes if lane.here_s}
+        samples += (Sample(metrics.GROUP_WAIT, (rank, key, pace.basis.value), s) for key, s in waits.items())
+    for lag in verdict.lags:
+        if lag.rank in scene.ranks and scene.ranks[lag.rank].state not in DEAD:
+            samples.append(Sample(metrics.COST, (str(lag.rank),), lag.share))
+            if lag.step_delay_s is not None:
+                samples.append(Sample(metrics.DELAY, (str(lag.rank),), lag.step_delay_s))
+    return samples

@@ -1,0 +1,233 @@
+"""From a rank's finished ops to its Pace: how long it waited for others, and before which ops it worked."""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import median
+
+from fr_otel.model.pace import Basis, Pace, Slot
+from fr_otel.model.record import DurationSource, Frame, Kind, Record, Status
+from fr_otel.recorder.lanes import Mark, Marks
+
+_ALL_WAIT = frozenset(("all_reduce", "all_gather", "reduce_scatter", "barrier", "all_to_all"))
+_MOST_GROUPS = 64
+_MOST_SLOTS = 128
+_MOST_PARTNERS = 16
+_LANES_SHOWN = 4
+_SLOTS_SHOWN = 5
+_SLOT_SAMPLES = 24
+# A group that is used more rarely holds checkpoints and evaluations, where one rank works by design.
+_RARE_STEPS = 8
+_RARE_NS = 10_000_000_000
+# How often each back end looks for ops that have ended. For the others it is up to a second.
+_TICKS_S = {"nccl": 0.1, "gloo": None}
+
+_HOST, _GPU = DurationSource.HOST, DurationSource.GPU
+_COLLECTIVE, _DONE = Kind.COLLECTIVE, Status.DONE
+_SlotKey = tuple[str, str, int | None, bool, Frame | None]
+
+
+class PaceTracker:
+    """One rank's. `add` runs for every op of a node, so it does little, and `pace` does the rest."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, Marks] = {}
+        # For each slot, its latest ops: (start, the gap before it, its wait).
+        self._slots: dict[_SlotKey, deque[tuple[int, int, int]]] = {}
+        self._partners: dict[int, int] = {}
+        self._origin_ns = self._latest_ns = self._busy_until_ns = self._waited_ns = 0
+        self._step: int | None = None
+        self._steps_seen = self._arrived_ns = 0
+        self._step_lengths: deque[int] = deque(maxlen=31)
+        self._after_exchange = self._probed = self._changed = False
+        # The latest ops, by how they were timed. Halved now and then.
+        self._on_host = self._on_gpu = self._untimed = 0
+        self._tick_s: float | None = None
+        self._pace: Pace | None = None
+
+    def add(self, record: Record, group_size: int) -> None:
+        group, op, seq, kind, status, start_ns, duration_ns, source, payload = record[:9]
+        if status is not _DONE or group_size == 1:
+            return
+        self._changed = True
+        if start_ns < self._latest_ns - 60_000_000_000 or not self._origin_ns:
+            # The first op, or the wall clock was set back.
+            self._origin_ns = self._origin_ns or start_ns
+            self._latest_ns = self._busy_until_ns = start_ns
+        elif start_ns > self._latest_ns:
+            self._latest_ns = start_ns
+        step = record.step
+        opens_step = step != self._step and start_ns >= self._latest_ns and self._begin(step, start_ns)
+
+        # The probe bounds an op that had ended before it was waited for, and that is close enough.
+        if source is _HOST or (self._probed and record.backend == "gloo"):
+            self._on_host += 1
+            self._probed = self._probed or record.backend == "gloo"
+        elif source is _GPU:
+            self._on_gpu += 1
+        else:
+            self._untimed += 1
+            self._tick_s = _TICKS_S.get(record.backend, 1.0)
+        duration_ns = duration_ns or 0
+        end_ns = start_ns + duration_ns
+        gap_ns = start_ns - self._busy_until_ns
+        if source is _GPU:
+            # The host issues a device's ops long before they run, so their start times say nothing.
+            gap_ns, wait_ns, end_ns = 0, duration_ns, start_ns
+        elif gap_ns >= 0:
+            wait_ns = duration_ns
+        else:
+            gap_ns, wait_ns = 0, max(0, duration_ns + gap_ns)
+
+        exchange = op == "all_to_all"
+        if (exchange or self._after_exchange) and not opens_step:
+            # Experts have uneven loads by design, so the work next to an all_to_all is held against nobody.
+            if source is _GPU and exchange:
+                wait_ns = 0
+            self._waited_ns += gap_ns
+            gap_ns = 0
+        self._after_exchange = exchange
+
+        marks = None
+        overlapped = False
+        if kind is _COLLECTIVE:
+            marks = self._groups.get(group) or self._new_group(group)
+            marks.ops += 1
+            marks.last_ns = start_ns
+            shapes = payload.input_shapes
+            if shapes and len(shapes[0]) == 1 and (op == "all_reduce" or source is _GPU):
+                # Flat buffers are DDP's buckets and FSDP's shards. The rank works on while they wait, so one
+                # delay shows in each of them, and only the longest wait of such a run counts.
+                whole_step = source is _GPU and step is not None
+                run = step if whole_step else (step, record.site)
+                overlapped = run == marks.run and (whole_step or payload.size_bytes != marks.run_size)
+                if overlapped:
+                    wait_ns = max(0, duration_ns - marks.run_longest_ns)
+                    marks.run_longest_ns += wait_ns
+                    gap_ns = 0
+                else:
+                    marks.run, marks.run_size, marks.run_longest_ns = run, payload.size_bytes, duration_ns
+            elif source is not _GPU:
+                marks.run = None
+        elif len(self._partners) < _MOST_PARTNERS or record.peer in self._partners:
+            self._partners[-1 if record.peer is None else record.peer] = start_ns
+        self._waited_ns += wait_ns
+        if end_ns > self._busy_until_ns:
+            self._busy_until_ns = end_ns
+
+        key = (group, record.called or op, None if exchange else payload.size_bytes, opens_step, record.site)
+        samples = self._slots.get(key)
+        if samples is None:
+            samples = self._new_slot(key)
+        samples.append((start_ns, gap_ns, wait_ns))
+
+        if marks is not None:
+            if op in _ALL_WAIT:
+                marks.here_ns += wait_ns
+                marks.first_ops_ns += duration_ns if opens_step else 0
+                marks.exchanges |= exchange
+            if not seq % marks.stride:
+                totals = self._waited_ns, marks.here_ns, marks.first_ops_ns, self._arrived_ns, marks.ops
+                marks.add(Mark(seq, end_ns, self._steps_seen, self._step, *totals))
+
+    def _begin(self, step: int | None, start_ns: int) -> bool:
+        if self._step is not None and start_ns > self._arrived_ns:
+            self._step_lengths.append(start_ns - self._arrived_ns)
+        self._step, self._arrived_ns = step, start_ns
+        self._steps_seen += 1
+        return step is not None
+
+    def _new_group(self, group: str) -> Marks:
+        if len(self._groups) >= _MOST_GROUPS:
+            # A job that makes groups without end must not push out the ones that it trains on.
+            alive = self._latest_ns - self._rare_ns()
+            order = sorted(self._groups.items(), key=lambda item: (item[1].last_ns > alive, item[1].ops))
+            self._groups = dict(order[_MOST_GROUPS // 2 :])
+        marks = self._groups[group] = Marks()
+        return marks
+
+    def _new_slot(self, key: _SlotKey) -> deque[tuple[int, int, int]]:
+        if len(self._slots) >= _MOST_SLOTS:
+            order = sorted(self._slots.items(), key=lambda item: (len(item[1]), item[1][-1][0]))
+            self._slots = dict(order[_MOST_SLOTS // 2 :])
+        samples = self._slots[key] = deque(maxlen=_SLOT_SAMPLES)
+        return samples
+
+    def _step_ns(self) -> float | None:
+        return median(self._step_lengths) if self._step is not None and self._step_lengths else None
+
+    def _rare_ns(self) -> float:
+        step_ns = self._step_ns()
+        return _RARE_NS if step_ns is None else max(_RARE_STEPS * step_ns, 200_000_000)
+
+    def pace(self, now_ns: int) -> Pace | None:
+        """None until a group has a whole block. It changes only with the ops, so it outlives a run."""
+        if self._changed:
+            self._changed = False
+            self._pace = self._summarize()
+        return self._pace
+
+    def _summarize(self) -> Pace | None:
+        basis = self._basis()
+        rare_ns = self._rare_ns()
+        self._partners = {p: at for p, at in self._partners.items() if self._latest_ns - at < 100 * rare_ns}
+        self._slots = {k: ops for k, ops in self._slots.items() if self._latest_ns - ops[-1][0] < 2 * rare_ns}
+        in_use = [
+            (spacing_ns, group, marks)
+            for group, marks in self._groups.items()
+            if len(marks.marks) > 1
+            and (marks.here_ns or basis is Basis.ARRIVAL)
+            and (spacing_ns := _spacing_ns(marks.marks)) < rare_ns
+            and self._latest_ns - marks.last_ns < 2 * rare_ns
+        ]
+        if not in_use:
+            return None
+        in_use.sort(key=lambda lane: lane[:2])
+        step_ns = self._step_ns()
+        return Pace(
+            basis,
+            tuple(marks.lane(group, basis, self._origin_ns) for _, group, marks in in_use[:_LANES_SHOWN]),
+            self._busiest_slots(),
+            None if step_ns is None else step_ns / 1e9,
+            0.0 if basis is Basis.ARRIVAL else self._waited_ns / 1e9,
+            tuple(sorted(self._partners)),
+            self._tick_s if basis is Basis.ARRIVAL else None,
+            self._origin_ns,
+        )
+
+    def _basis(self) -> Basis:
+        """A wait that is not measured would pass for work, so a few untimed ops spoil the timed ones."""
+        total = self._on_host + self._on_gpu + self._untimed
+        basis = Basis.GPU if 10 * self._on_gpu > total else Basis.HOST
+        if 10 * self._untimed > total:
+            basis = Basis.ARRIVAL
+        if total > 2000:
+            self._on_host, self._on_gpu, self._untimed = (
+                self._on_host // 2,
+                self._on_gpu // 2,
+                self._untimed // 2,
+            )
+        return basis
+
+    def _busiest_slots(self) -> tuple[Slot, ...]:
+        slots = []
+        for key, samples in self._slots.items():
+            starts, gaps, waits = zip(*samples, strict=True)
+            if len(starts) >= _SLOT_SAMPLES // 3 and starts[-1] > starts[0]:
+                per_ns = (len(starts) - 1) / (starts[-1] - starts[0])
+                shares = (round(_usual(values) * per_ns, 4) for values in (gaps, waits))
+                slots.append(Slot(*key, next(shares), next(shares), round(per_ns * 1e9, 3)))
+        by_gap = sorted(slots, key=lambda slot: -slot.before)[:_SLOTS_SHOWN]
+        by_wait = sorted(slots, key=lambda slot: -slot.inside)[:_SLOTS_SHOWN]
+        first = [slot for slot in slots if slot.opens_step][:1]
+        return tuple(dict.fromkeys((*first, *by_gap, *by_wait)))
+
+
+def _spacing_ns(marks: Sequence[Mark]) -> float:
+    """The usual time from one of the group's ops to the next."""
+    return median((new.at_ns - old.at_ns) / (new.seq - old.seq) for old, new in pairwise(marks[-8:]))
+
+
+def _usual(values: Sequence[int]) -> float:
+    """The mean without the two largest, which may be hiccups."""
+    return sum(sorted(values)[:-2]) / (len(values) - 2)
