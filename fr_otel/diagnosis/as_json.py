@@ -5,6 +5,7 @@ from typing import Any
 
 from fr_otel.diagnosis.explain import explain, notes, site_of, timing
 from fr_otel.diagnosis.scene import Scene
+from fr_otel.diagnosis.straggler_words import lag_as_json
 from fr_otel.model.record import Frame, Record
 from fr_otel.model.snapshot import Job, RankSnapshot
 from fr_otel.model.verdict import Stall, Verdict
@@ -37,6 +38,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
             "timeout_in_seconds": timeout_in_s,
             "stalls": [_stall(scene, stall) for stall in verdict.stalls],
             "waits_for": [list(link) for link in verdict.waits_for],
+            "stragglers": [lag_as_json(scene, lag) for lag in verdict.lags],
             "mismatch": mismatch
             and {
                 "differs_in": mismatch.differs_in,

@@ -9,6 +9,7 @@ from fr_otel.diagnosis.mismatch import Disagreement, Mismatches, in_pair
 from fr_otel.diagnosis.no_stall import without_a_stall
 from fr_otel.diagnosis.ops import Op
 from fr_otel.diagnosis.scene import Scene
+from fr_otel.diagnosis.straggler import with_stragglers
 from fr_otel.diagnosis.waits import Waits
 from fr_otel.model.record import Kind, Status
 from fr_otel.model.snapshot import Job, RankState
@@ -40,7 +41,8 @@ def diagnose(job: Job) -> Verdict:
         if excuse := scene.excuse(rank):
             chains = Chains(waits, [op for _, op in stalled])
             return excused(chains, next(iter(chains.excuses), excuse))
-    return without_a_stall(waits, endings)
+    verdict = without_a_stall(waits, endings)
+    return with_stragglers(scene, verdict) if verdict.kind is VerdictKind.HEALTHY else verdict
 
 
 def _crash(chains: Chains, endings: Endings) -> Verdict:

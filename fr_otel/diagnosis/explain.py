@@ -1,6 +1,6 @@
 """A verdict in words, for the job's log, the terminal and the alert. Short at any number of ranks."""
 
-from fr_otel.diagnosis import culprits, wording
+from fr_otel.diagnosis import culprits, straggler_words, wording
 from fr_otel.diagnosis.scene import DEAD, Scene, waited_s
 from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.model.record import Frame, Kind, Status
@@ -53,7 +53,7 @@ def _situation(scene: Scene, verdict: Verdict) -> str:
     if verdict.kind is VerdictKind.CRASHED:
         return f"{wording.ranks(verdict.culprits)} failed first" if verdict.culprits else "the job has failed"
     if verdict.kind is VerdictKind.STRAGGLER:
-        return f"the job runs, but waits for {wording.ranks(verdict.culprits)}"
+        return straggler_words.situation(scene, verdict)
     if not verdict.stalls:
         quiet = [rank.quiet_s for rank in scene.ranks.values() if rank.quiet_s and rank.state not in DEAD]
         if verdict.kind is VerdictKind.PAUSED and quiet:
@@ -118,7 +118,8 @@ def _cause(scene: Scene, verdict: Verdict) -> list[str]:
             f"{everyone} entered {wording.op(scene, stall.record)} and {end}: suspect the network or a device"
         ]
     if kind is VerdictKind.STRAGGLER:
-        return [verdict.reason] if verdict.reason else []
+        rows = straggler_words.describe(scene, verdict)
+        return [_row(label, text) if label else text for label, text in rows]
     lines = culprits.describe(scene, verdict)
     if kind is VerdictKind.CRASHED and not lines:
         ended = [

@@ -1,4 +1,4 @@
-"""The marks that cut a rank's time into blocks, at sequence numbers that every member of a group chooses alike."""
+"""The marks that cut a rank's time into blocks, at sequence numbers that all members choose alike."""
 
 from itertools import pairwise
 from typing import NamedTuple

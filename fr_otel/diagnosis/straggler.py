@@ -1,0 +1,170 @@
+"""The rank that keeps a moving job waiting.
+
+Where all wait for all, the rank that waits least came last. It is the source only if it did not spend that
+time waiting in another group, so ranks are compared by their waits in all groups together.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import median
+from typing import NamedTuple
+
+from fr_otel.diagnosis.scene import Scene
+from fr_otel.diagnosis.straggler_peers import LEAST_DELAY_S, LEAST_SHARE, Peers, find_peers, least_share
+from fr_otel.diagnosis.straggler_stats import Late, late_ranks
+from fr_otel.model.pace import Basis, Lag, Pace, Slot
+from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
+
+_RECENT_BLOCKS = 16
+
+
+class _Finding(NamedTuple):
+    lag: Lag
+    # The ranks that it was compared with, and that are not late themselves.
+    ahead: frozenset[int]
+    sure: bool
+
+
+def with_stragglers(scene: Scene, healthy: Verdict) -> Verdict:
+    """The verdict on a job that makes progress, or did until it ended."""
+    groups = list(find_peers(scene))
+    findings = [finding for peers in groups for finding in _findings(scene, peers)]
+    # A rank that waits for a late rank only passes the delay on.
+    victims = {rank for ahead in {finding.ahead for finding in findings} for rank in ahead}
+    best: dict[int, _Finding] = {}
+    for finding in sorted(findings, key=lambda finding: (not finding.sure, finding.lag.share)):
+        if finding.lag.rank not in victims:
+            best.setdefault(finding.lag.rank, finding)
+    worst = max((finding.lag.share for finding in best.values()), default=0.0)
+    # Nobody waits for a slow rank while another is far slower.
+    named = [f for f in best.values() if 2 * f.lag.share >= worst and scene.excuse(f.lag.rank) is None]
+    if not named:
+        return healthy
+    culprits = tuple(sorted(finding.lag.rank for finding in named))
+    waits_for = _who_waits_for_whom(groups, culprits)
+    return replace(
+        healthy,
+        kind=VerdictKind.STRAGGLER,
+        confidence=Confidence.CERTAIN if all(finding.sure for finding in named) else Confidence.INFERRED,
+        culprits=culprits,
+        waiting=tuple(sorted(waits_for)),
+        waits_for=tuple(sorted(waits_for.items())),
+        lags=tuple(sorted((finding.lag for finding in named), key=lambda lag: (-lag.share, lag.rank))),
+    )
+
+
+def _findings(scene: Scene, peers: Peers) -> Iterator[_Finding]:
+    first = next(iter(peers.lanes))
+    elapsed = peers.sums(first, peers.lanes[first].elapsed_us)
+    for waits, least in _comparisons(scene, peers, elapsed):
+        found = late_ranks(waits, elapsed, least)
+        ahead = frozenset(waits.keys() - found.keys())
+        if not found or not ahead:
+            continue
+        usual_here = median(_recent_wait(peers, rank) for rank in ahead)
+        for rank, late in found.items():
+            lag = _lag(peers, rank, late, elapsed, ahead)
+            if peers.basis is not Basis.ARRIVAL:
+                # It must come last here. Waiting less in other groups may only mean faster links.
+                if usual_here - _recent_wait(peers, rank) < late.share / 4 * sum(elapsed[-_RECENT_BLOCKS:]):
+                    continue
+                if lag.step_delay_s is None and lag.slot and late.share < LEAST_DELAY_S * lag.slot.per_s:
+                    continue
+            yield _Finding(lag, ahead, peers.whole and peers.basis is not Basis.ARRIVAL)
+
+
+def _comparisons(
+    scene: Scene, peers: Peers, elapsed: Sequence[int]
+) -> Iterator[tuple[Mapping[int, Sequence[float]], float]]:
+    """Sets of ranks with their waits in each block, and the least share that counts among them."""
+    pace = next(iter(peers.paces.values()))
+    least = least_share(pace)
+    if peers.basis is not Basis.ARRIVAL:
+        yield {rank: peers.sums(rank, lane.waited_us) for rank, lane in peers.lanes.items()}, least or 0.0
+        return
+    # All see an op end at about the same moment, so even upper bounds compare ranks whatever their clocks say.
+    if least is not None and all(lane.here_s for lane in peers.lanes.values()):
+        yield {rank: peers.sums(rank, lane.here_us) for rank, lane in peers.lanes.items()}, least
+    if not pace.step_s:
+        return
+    nodes: dict[str, dict[int, Sequence[float]]] = {}
+    for rank, lane in peers.lanes.items():
+        if node := scene.ranks[rank].node:
+            after_us = (peers.paces[rank].origin_ns - pace.origin_ns) // 1000
+            # One step of each block is sampled, and stands for the others.
+            arrivals = zip(peers.at_ends(rank, lane.arrived_us), elapsed, strict=True)
+            waits = [-(at + after_us) * time / (pace.step_s * 1e6) for at, time in arrivals]
+            nodes.setdefault(node, {})[rank] = waits
+    for on_one_clock in nodes.values():
+        if len(on_one_clock) > 1:
+            yield on_one_clock, max(LEAST_SHARE, LEAST_DELAY_S / pace.step_s)
+
+
+def _recent_wait(peers: Peers, rank: int) -> float:
+    """Its wait in this group over the latest blocks, without the block in which it waited longest."""
+    recent = sorted(peers.sums(rank, peers.lanes[rank].here_us)[-_RECENT_BLOCKS:])
+    return sum(recent[:-1]) + recent[-2 if len(recent) > 1 else 0]
+
+
+def _lag(peers: Peers, rank: int, late: Late, elapsed: Sequence[int], ahead: Iterable[int]) -> Lag:
+    pace, lane = peers.paces[rank], peers.lanes[rank]
+    steps = dict(zip((lane.first_seq, *lane.seqs), lane.steps, strict=False))
+    since_step = steps.get(peers.seqs[late.since], -1)
+    # The median step leaves out hiccups, but also a delay that comes only now and then.
+    step_s = pace.step_s
+    if step_s and len(lane.steps) > _RECENT_BLOCKS:
+        count = lane.steps[-1] - lane.steps[-_RECENT_BLOCKS - 1]
+        mean_s = sum(lane.elapsed_us[-_RECENT_BLOCKS - 1 : -1]) / 1e6 / max(count, 1)
+        step_s = mean_s if step_s < mean_s < 1.5 * step_s else step_s
+    return Lag(
+        rank,
+        peers.basis,
+        late.share,
+        step_s and late.share * step_s,
+        sum(elapsed[late.since :]) / 1e6,
+        since_step if since_step >= 0 else None,
+        late.since <= 1,
+        peers.group,
+        _slot(pace, [peers.paces[other] for other in sorted(ahead)[:16]]),
+    )
+
+
+def _slot(pace: Pace, others: Sequence[Pace]) -> Slot | None:
+    """The ops before which the rank works longest, compared with its peers."""
+    if pace.basis is Basis.ARRIVAL:
+        return next((slot for slot in pace.slots if slot.opens_step), None)
+    if pace.basis is Basis.GPU:
+        # The device's work is not timed, but the peers' waits show it. Its own short ones may not be listed.
+        return max(
+            others[0].slots, key=lambda s: s.inside - sum(own.inside for own in _like(s, pace)), default=None
+        )
+
+    def extra(slot: Slot) -> float:
+        return slot.before - median(sum(like.before for like in _like(slot, other)) for other in others)
+
+    return max(pace.slots, key=extra, default=None)
+
+
+def _like(slot: Slot, pace: Pace) -> list[Slot]:
+    """A peer plays the same part in a group of its own."""
+    same = [other for other in pace.slots if other[1:5] == slot[1:5]]
+    return [other for other in same if other.group == slot.group] or same[:1]
+
+
+def _who_waits_for_whom(groups: Sequence[Peers], culprits: Sequence[int]) -> dict[int, int]:
+    """From the culprits outward, through the groups that they hold up."""
+    groups_of: dict[int, list[Peers]] = {}
+    for peers in sorted(groups, key=lambda peers: len(peers.lanes)):
+        for rank in peers.lanes:
+            groups_of.setdefault(rank, []).append(peers)
+    waits_for: dict[int, int] = {}
+    done: set[int] = set()
+    reached = list(culprits)
+    for source in reached:
+        for peers in groups_of[source]:
+            if id(peers) not in done:
+                done.add(id(peers))
+                fresh = [rank for rank in peers.lanes if rank not in waits_for and rank not in culprits]
+                waits_for.update(dict.fromkeys(fresh, source))
+                reached += fresh
+    return waits_for

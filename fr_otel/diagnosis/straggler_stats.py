@@ -1,0 +1,96 @@
+"""Whether some ranks wait less than their peers so steadily that chance cannot be the cause."""
+
+from collections.abc import Mapping, Sequence
+from math import sqrt
+from statistics import median, median_low
+from typing import NamedTuple
+
+# (how many blocks are taken as one, how many of those). Short windows are quick, long ones see through
+# noise, and merged blocks show a rank that is late in only some of its steps.
+_WINDOWS = ((1, 16), (1, 28), (1, 48), (2, 16), (2, 24), (3, 16))
+_MOST_BLOCKS = max(merged * count for merged, count in _WINDOWS)
+
+
+class Late(NamedTuple):
+    share: float
+    # The block in which it began.
+    since: int
+
+
+def _trimmed(values: Sequence[float]) -> Sequence[float]:
+    """Without the eighth at each end, where the hiccups are."""
+    cut = (len(values) + 4) // 8
+    return sorted(values)[cut : len(values) - cut]
+
+
+def _typical(values: Sequence[float]) -> float:
+    kept = _trimmed(values)
+    return sum(kept) / len(kept)
+
+
+def _beyond_chance(values: Sequence[float]) -> bool:
+    """Yuen's test of a trimmed mean, at about one in a million: a run is tested all day, rank by rank."""
+    kept = _trimmed(values)
+    clipped = [min(max(value, kept[0]), kept[-1]) for value in values]
+    centre = sum(clipped) / len(clipped)
+    error = sqrt(sum((value - centre) ** 2 for value in clipped) / (len(kept) * (len(kept) - 1)))
+    return sum(kept) / len(kept) > (4.75 + 44 / (len(kept) - 1)) * error
+
+
+def _shares(lost: Sequence[float], elapsed: Sequence[int], merged: int, count: int) -> list[float]:
+    starts = range(len(lost) - merged * count, len(lost), merged)
+    return [sum(lost[i : i + merged]) / sum(elapsed[i : i + merged]) for i in starts]
+
+
+def _lost(usual: Sequence[float], own: Sequence[float]) -> list[float]:
+    return [others - mine for others, mine in zip(usual, own, strict=True)]
+
+
+def _medians(rows: Sequence[Sequence[float]]) -> list[float]:
+    return [median(block) for block in zip(*rows, strict=True)]
+
+
+def late_ranks(waits: Mapping[int, Sequence[float]], elapsed: Sequence[int], least: float) -> dict[int, Late]:
+    """The ranks, half of them at most, whose peers wait longer than they do by `least` of the time or more."""
+    windows = [(merged, count) for merged, count in _WINDOWS if merged * count <= len(elapsed)]
+    if not windows:
+        return {}
+    recent = elapsed[-_MOST_BLOCKS:]
+    usual = _medians([row[-_MOST_BLOCKS:] for row in waits.values()])
+    # A cheap look at the latest blocks settles it for nearly every rank of a large job.
+    bars = _lost(usual[-16:], [least / 4 * time for time in recent[-16:]])
+    suspects = {
+        rank for rank, row in waits.items() if sum(map(float.__gt__, bars, map(float, row[-16:]))) >= 4
+    }
+    if not suspects:
+        return {}
+    judged = waits if len(waits) <= 16 else suspects
+    lost = {rank: _lost(usual, waits[rank][-_MOST_BLOCKS:]) for rank in judged}
+    found: dict[int, Late] = {}
+    for window in windows:
+        scores = {rank: _typical(_shares(row, recent, *window)) for rank, row in lost.items()}
+        middle = median_low([*scores.values(), *[0.0] * (len(waits) - len(scores))])
+        candidates = {rank for rank, score in scores.items() if score - middle >= least}
+        if candidates <= found.keys():
+            continue
+        on_time = _medians([row for rank, row in waits.items() if rank not in candidates])
+        for rank in candidates - found.keys():
+            row = _lost(on_time, waits[rank])
+            shares = _shares(row, elapsed, *window)
+            share = _typical(shares)
+            if share >= least and _beyond_chance(shares) and _typical(shares[-6:]) >= least / 2:
+                found[rank] = _extent(row, elapsed, share, window[0])
+    return found
+
+
+def _extent(lost: Sequence[float], elapsed: Sequence[int], share: float, merged: int) -> Late:
+    """Looks back for as long as the lateness, more often than not, is at least half of what it is now."""
+    since, best, total = len(lost) - 1, 0.0, 0.0
+    for index in reversed(range(len(lost))):
+        half = share / 2 * elapsed[index]
+        # Bounded, so that a hiccup neither ends the search nor lengthens it much.
+        total += min(max(lost[index] - half, -half), (2 * merged - 1) * half)
+        if total > best:
+            since, best = index, total
+    count = min(len(lost) - since, _MOST_BLOCKS) // merged
+    return Late(min(1.0, _typical(_shares(lost, elapsed, merged, count)) if count >= 8 else share), since)

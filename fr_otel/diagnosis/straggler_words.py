@@ -1,0 +1,84 @@
+"""A straggler verdict in words and as plain data."""
+
+from typing import Any
+
+from fr_otel.diagnosis import wording
+from fr_otel.diagnosis.scene import DEAD, Scene
+from fr_otel.model.pace import Basis, Lag
+from fr_otel.model.verdict import Verdict
+from fr_otel.text import duration, printable
+
+_MOST_SHOWN = 4
+_HOST_ONLY = (
+    "ops are not timed here, so only lateness on the host can be seen, and a busy GPU may hide it; "
+    "TORCH_NCCL_ENABLE_TIMING=1 also shows a slow GPU"
+)
+
+
+def situation(scene: Scene, verdict: Verdict) -> str:
+    over = scene.from_files or all(rank.state in DEAD for rank in scene.ranks.values())
+    return f"the job {'ran, but waited' if over else 'runs, but waits'} for {wording.ranks(verdict.culprits)}"
+
+
+def _seconds(seconds: float) -> str:
+    if 0.001 <= seconds < 0.01:
+        return f"{seconds * 1e3:.1f} ms"
+    return f"{seconds:.1f} s" if 1 <= seconds < 10 else duration(seconds)
+
+
+def _cost(scene: Scene, lag: Lag) -> str:
+    share = f"{lag.share:.0%} of the job's time"
+    if lag.step_delay_s is None:
+        return f"{wording.who(scene, lag.rank)} keeps the others waiting for {share}"
+    step = _seconds(lag.step_delay_s / lag.share)
+    return f"{wording.who(scene, lag.rank)} adds {_seconds(lag.step_delay_s)} to a step of {step}: {share}"
+
+
+def _since(lag: Lag) -> str:
+    lasted = _seconds(lag.lasted_s)
+    if lag.from_start:
+        return f"its records begin, {lasted} in all"
+    return f"the last {lasted}" if lag.since_step is None else f"about step {lag.since_step}, for {lasted}"
+
+
+def _place(scene: Scene, lag: Lag) -> str:
+    slot = lag.slot
+    if slot is None:
+        return f"collectives on {wording.group(scene, lag.group)}"
+    text = f"{printable(slot.op, 60)} on {wording.group(scene, slot.group)}"
+    text += ", the step's first op" if slot.opens_step else ""
+    return text + (f", from {wording.frame(slot.site)}" if slot.site else "")
+
+
+def describe(scene: Scene, verdict: Verdict) -> list[tuple[str, str]]:
+    """Lines, each with its label or none."""
+    lags = verdict.lags
+    if not lags:
+        return [("", verdict.reason)] if verdict.reason else []
+    shown = lags if len(lags) <= _MOST_SHOWN else lags[: _MOST_SHOWN - 1]
+    rows = [("", _cost(scene, lag)) for lag in shown]
+    if rest := [lag.rank for lag in lags[len(shown) :]]:
+        hosts = {scene.ranks[lag.rank].host for lag in lags}
+        where = f", all on {printable(host, 80)}" if len(hosts) == 1 and (host := hosts.pop()) else ""
+        rows.append(("", f"so do {wording.ranks(rest)}{where}"))
+    rows += [("since", _since(lags[0])), ("late for", _place(scene, lags[0]))]
+    if any(lag.basis is Basis.ARRIVAL for lag in lags):
+        rows.append(("seen", _HOST_ONLY))
+    return rows
+
+
+def lag_as_json(scene: Scene, lag: Lag) -> dict[str, Any]:
+    slot = lag.slot
+    group = slot.group if slot else lag.group
+    return {
+        "rank": lag.rank,
+        "basis": lag.basis.value,
+        "cost_ratio": round(lag.share, 4),
+        "step_delay_seconds": lag.step_delay_s and round(lag.step_delay_s, 6),
+        "since_step": lag.since_step,
+        "lasted_seconds": round(lag.lasted_s, 3),
+        "op": slot and slot.op,
+        "group": group,
+        "group_desc": scene.view(group).desc or None,
+        "site": slot.site._asdict() if slot and slot.site else None,
+    }

@@ -1,0 +1,222 @@
+"""A simulated job with a clock, for the sizes, back ends and numbers of steps that cannot run here.
+
+Its records go through the real PaceTracker. `timing` is how they were measured: `host` as on gloo, `gpu` as
+on NCCL with timing, `tick` as on NCCL without, and `none` as in a dump of gloo up to torch 2.14.
+"""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fr_otel.model.record import DurationSource, Frame, Kind, Record
+from fr_otel.model.snapshot import GroupView, Job, RankSnapshot, RankState
+from fr_otel.recorder.entries import make_payload
+from fr_otel.recorder.pace import PaceTracker
+
+START_NS = 1_760_000_000 * 10**9
+TICK_S = 0.1
+# How much sooner the host issues an op than the device reaches it.
+_HOST_SPEED = 0.3
+
+
+def adds(share, *ranks, where="load", since=0, until=math.inf, every=1):
+    """These ranks take longer by `share` of a step: in `load` (on the host) or all through `compute`."""
+
+    def extra(rank, step, part):
+        late = rank in ranks and since <= step < until and step % every == 0 and part == where
+        return share if late else 0.0
+
+    return extra
+
+
+@dataclass(frozen=True)
+class Run:
+    # ddp, fsdp, tp_dp, pipeline (two or more stages of `size // stages` replicas) or moe.
+    layout: str = "ddp"
+    size: int = 4
+    steps: int = 100
+    step_s: float = 0.2
+    extra: Callable[[int, int, str], float] = adds(0)
+    # The standard deviation of a rank's work in one step, as a share of the step.
+    noise: float = 0.01
+    timing: str = "host"
+    per_node: int = 2
+    skew_s: float = 0.0
+    knows_steps: bool = True
+    tp: int = 2
+    stages: int = 2
+    seed: int = 0
+
+    def groups(self):
+        everyone = range(self.size)
+        found = {"0": ("default_pg", tuple(everyone))}
+        width = {"tp_dp": self.tp, "moe": self.tp, "pipeline": self.size // self.stages}.get(self.layout)
+        if width:
+            near, far = {"tp_dp": ("tp", "dp"), "moe": ("ep", "dp"), "pipeline": ("dp", "pp")}[self.layout]
+            for first in range(0, self.size, width):
+                found[str(len(found))] = (f"mesh_{near}", tuple(everyone[first : first + width]))
+            for first in range(width):
+                found[str(len(found))] = (f"mesh_{far}", tuple(everyone[first::width]))
+        return found
+
+
+def _step(run, rank, own):
+    """One step: numbers are shares of work, tuples are (group, op, shape, blocks, peer), None waits for all."""
+
+    def op(group, name, *shape, blocks=True, peer=None):
+        return own[group], name, shape, blocks, peer
+
+    def buckets(group):
+        for size in (1_000, 25_000, 24_000):
+            yield from (0.1, op(group, "all_reduce", size, blocks=False))
+        yield None
+
+    if run.layout == "ddp":
+        yield 0.7
+        yield from buckets("default_pg")
+    elif run.layout == "fsdp":
+        for _ in range(4):
+            yield from (op("default_pg", "all_gather", 500), 0.1)
+        for _ in range(4):
+            yield from (op("default_pg", "all_gather", 500), 0.15, op("default_pg", "reduce_scatter", 2_000))
+    elif run.layout == "tp_dp":
+        for _ in range(7):
+            yield from (0.1, op("mesh_tp", "all_reduce", 8, 64))
+        yield from buckets("mesh_dp")
+    elif run.layout == "moe":
+        hot = rank == 1
+        for _ in range(2):
+            yield from (0.1, op("mesh_ep", "all_to_all", 10 + rank, 64))
+            yield from (0.4 if hot else 0.15, op("mesh_ep", "all_to_all", 10 + rank, 64))
+        yield from (0.1, op("default_pg", "all_reduce", 25_000))
+    else:
+        width = run.size // run.stages
+        before, after = [rank - width] * (rank >= width), [rank + width] * (rank + width < run.size)
+        # The last stage has the loss to compute as well.
+        work = (0.1 if after else 0.15) * 3 / (run.stages + 1)
+        for source, target in ((before, after), (before, after), (after, before), (after, before)):
+            yield from (op("mesh_pp", "recv", 8, 64, peer=peer) for peer in source)
+            yield work
+            yield from (op("mesh_pp", "send", 8, 64, blocks=False, peer=peer) for peer in target)
+        yield None
+        yield op("mesh_dp", "all_reduce", 25_000)
+    if run.layout in ("ddp", "pipeline"):
+        yield op("default_pg", "all_reduce", 1, 1)
+
+
+class _Simulation:
+    def __init__(self, run):
+        self.run = run
+        self.groups = run.groups()
+        self.arrivals = {}
+        self.ends = {}
+        self.group_free = Counter()
+        self.issued = {rank: [] for rank in range(run.size)}
+        ranks = [self._rank(rank) for rank in range(run.size)]
+        while ranks:
+            ranks = [rank for rank in ranks if next(rank, True) is None]
+
+    def _rank(self, rank):
+        run, noise = self.run, random.Random(f"{self.run.seed} {rank}")
+        own = {desc: key for key, (desc, members) in self.groups.items() if rank in members}
+        program = list(_step(run, rank, own))
+        work = sum(item for item in program if isinstance(item, float))
+        now, counts, pending = 0.0, Counter(), []
+        for step in range(run.steps):
+            now += run.step_s * (run.extra(rank, step, "load") + abs(noise.gauss(0, run.noise)))
+            pace = max(0.1, 1 + (run.extra(rank, step, "compute") + noise.gauss(0, run.noise * 0.8)) / work)
+            host = now
+            for line, item in enumerate(program):
+                if isinstance(item, float):
+                    now += item * run.step_s * pace
+                    host += item * run.step_s * _HOST_SPEED
+                    continue
+                if item:
+                    group, op, shape, blocks, peer = item
+                    route = None if peer is None else (rank, peer) if op == "send" else (peer, rank)
+                    counts[group, route] += 1
+                    key = (group, route, counts[group, route])
+                    self._arrive(key, now)
+                    self.issued[rank].append((key, op, shape, peer, step, now, host, line if blocks else 0))
+                    if not blocks:
+                        pending.append(key)
+                        continue
+                for awaited in [key] if item else pending:
+                    while awaited not in self.ends:
+                        yield None
+                    now = max(now, self.ends[awaited])
+                pending = pending if item else []
+
+    def _arrive(self, key, now):
+        group, route, _ = key
+        count, latest = self.arrivals.get(key, (0, 0.0))
+        count, latest = self.arrivals[key] = count + 1, max(latest, now)
+        if count == (2 if route else len(self.groups[group][1])):
+            end = max(latest, self.group_free[group, route]) + self.run.step_s / 200
+            self.ends[key] = self.group_free[group, route] = end
+
+    def records(self, rank):
+        run = self.run
+        clock_s = random.Random(f"{run.seed} node {rank // run.per_node}").uniform(-run.skew_s, run.skew_s)
+        phase_s = random.Random(f"{run.seed} tick {rank}").uniform(0, TICK_S)
+        for key, op, shape, peer, step, reached, host, line in self.issued[rank]:
+            end = self.ends[key]
+            start, duration, source = {
+                "host": (reached, end - reached, DurationSource.HOST),
+                "gpu": (host, end - reached, DurationSource.GPU),
+                "tick": (host, end + (phase_s - end) % TICK_S - host, DurationSource.UPPER_BOUND),
+                "none": (reached, None, DurationSource.UNKNOWN),
+            }[run.timing]
+            yield Record(
+                key[0],
+                op,
+                key[2],
+                Kind.COLLECTIVE if peer is None else Kind(op),
+                start_ns=START_NS + int((start + clock_s) * 1e9),
+                duration_ns=None if duration is None else int(duration * 1e9),
+                source=source,
+                payload=make_payload((shape,), (shape,), ("Float",), ("Float",)),
+                backend="gloo" if run.timing in ("host", "none") else "nccl",
+                peer=peer,
+                step=step if run.knows_steps else None,
+                site=Frame("train", "/job/train.py", 10 + line),
+            )
+
+
+def records_of(run):
+    simulation = _Simulation(run)
+    return {rank: list(simulation.records(rank)) for rank in range(run.size)}
+
+
+def jobs_of(run, records=None, every=None):
+    """Yields (step, the job as it stands after that step): every so many steps, and at the end."""
+    groups = run.groups()
+    records = records or records_of(run)
+    trackers = {rank: PaceTracker() for rank in records}
+    views = {
+        rank: tuple(
+            GroupView(key, desc, "", members, 1) for key, (desc, members) in groups.items() if rank in members
+        )
+        for rank in records
+    }
+    done = 0
+    for step in (*range(every or run.steps, run.steps, every or run.steps), run.steps):
+        ranks = []
+        for rank, own in records.items():
+            for record in own[len(own) * done // run.steps : len(own) * step // run.steps]:
+                trackers[rank].add(record, len(groups[record.group][1]))
+            node = f"node-{rank // run.per_node}"
+            pace = trackers[rank].pace(0)
+            ranks.append(
+                RankSnapshot(
+                    rank, RankState.RUNNING, node, 1000 + rank, node, views[rank], quiet_s=0.0, pace=pace
+                )
+            )
+        done = step
+        yield step, Job(tuple(ranks), run.size, "llama", "0-abc")
+
+
+def job_of(run, records=None):
+    return next(jobs_of(run, records))[1]
