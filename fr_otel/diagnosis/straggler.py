@@ -12,10 +12,11 @@ from typing import NamedTuple
 from fr_otel.diagnosis.scene import Scene
 from fr_otel.diagnosis.straggler_peers import LEAST_DELAY_S, LEAST_SHARE, Peers, find_peers, least_share
 from fr_otel.diagnosis.straggler_stats import Late, late_ranks
-from fr_otel.model.pace import Basis, Lag, Pace, Slot
+from fr_otel.model.pace import SLOTS_SHOWN, Basis, Lag, Pace, Slot
 from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
 
 _RECENT_BLOCKS = 16
+_NO_SLOT = Slot("", "", None, False, None, 0.0, 0.0, 0.0)
 
 
 class _Finding(NamedTuple):
@@ -23,6 +24,8 @@ class _Finding(NamedTuple):
     # The ranks that it was compared with, and that are not late themselves.
     ahead: frozenset[int]
     sure: bool
+    # 0 for the rank's busiest group, where a delay is felt first.
+    distance: int
 
 
 def with_stragglers(scene: Scene, healthy: Verdict) -> Verdict:
@@ -32,7 +35,7 @@ def with_stragglers(scene: Scene, healthy: Verdict) -> Verdict:
     # A rank that waits for a late rank only passes the delay on.
     victims = {rank for ahead in {finding.ahead for finding in findings} for rank in ahead}
     best: dict[int, _Finding] = {}
-    for finding in sorted(findings, key=lambda finding: (not finding.sure, finding.lag.share)):
+    for finding in sorted(findings, key=lambda finding: (finding.distance, not finding.sure)):
         if finding.lag.rank not in victims:
             best.setdefault(finding.lag.rank, finding)
     worst = max((finding.lag.share for finding in best.values()), default=0.0)
@@ -70,7 +73,8 @@ def _findings(scene: Scene, peers: Peers) -> Iterator[_Finding]:
                     continue
                 if lag.step_delay_s is None and lag.slot and late.share < LEAST_DELAY_S * lag.slot.per_s:
                     continue
-            yield _Finding(lag, ahead, peers.whole and peers.basis is not Basis.ARRIVAL)
+            sure = peers.whole and peers.basis is not Basis.ARRIVAL
+            yield _Finding(lag, ahead, sure, peers.paces[rank].lanes.index(peers.lanes[rank]))
 
 
 def _comparisons(
@@ -82,7 +86,7 @@ def _comparisons(
     if peers.basis is not Basis.ARRIVAL:
         yield {rank: peers.sums(rank, lane.waited_us) for rank, lane in peers.lanes.items()}, least or 0.0
         return
-    # All see an op end at about the same moment, so even upper bounds compare ranks whatever their clocks say.
+    # All see an op end at about the same moment, so even upper bounds compare ranks on different clocks.
     if least is not None and all(lane.here_s for lane in peers.lanes.values()):
         yield {rank: peers.sums(rank, lane.here_us) for rank, lane in peers.lanes.items()}, least
     if not pace.step_s:
@@ -125,30 +129,34 @@ def _lag(peers: Peers, rank: int, late: Late, elapsed: Sequence[int], ahead: Ite
         since_step if since_step >= 0 else None,
         late.since <= 1,
         peers.group,
-        _slot(pace, [peers.paces[other] for other in sorted(ahead)[:16]]),
+        _slot(peers.group, pace, [peers.paces[other] for other in sorted(ahead)[:16]]),
     )
 
 
-def _slot(pace: Pace, others: Sequence[Pace]) -> Slot | None:
+def _slot(group: str, pace: Pace, others: Sequence[Pace]) -> Slot | None:
     """The ops before which the rank works longest, compared with its peers."""
     if pace.basis is Basis.ARRIVAL:
         return next((slot for slot in pace.slots if slot.opens_step), None)
     if pace.basis is Basis.GPU:
         # The device's work is not timed, but the peers' waits show it. Its own short ones may not be listed.
-        return max(
-            others[0].slots, key=lambda s: s.inside - sum(own.inside for own in _like(s, pace)), default=None
-        )
+        theirs = [slot for slot in others[0].slots if slot.group == group]
+        return max(theirs, key=lambda s: s.inside - (_like(s, pace) or _NO_SLOT).inside, default=None)
+
+    def before(slot: Slot, other: Pace) -> float:
+        # One that a peer does not list takes it no longer than the last of its longest.
+        unlisted = sorted((listed.before for listed in other.slots), reverse=True)[SLOTS_SHOWN - 1 :]
+        return like.before if (like := _like(slot, other)) else next(iter(unlisted), 0.0)
 
     def extra(slot: Slot) -> float:
-        return slot.before - median(sum(like.before for like in _like(slot, other)) for other in others)
+        return slot.before - median(before(slot, other) for other in others)
 
     return max(pace.slots, key=extra, default=None)
 
 
-def _like(slot: Slot, pace: Pace) -> list[Slot]:
+def _like(slot: Slot, pace: Pace) -> Slot | None:
     """A peer plays the same part in a group of its own."""
     same = [other for other in pace.slots if other[1:5] == slot[1:5]]
-    return [other for other in same if other.group == slot.group] or same[:1]
+    return min(same, key=lambda other: other.group != slot.group, default=None)
 
 
 def _who_waits_for_whom(groups: Sequence[Peers], culprits: Sequence[int]) -> dict[int, int]:

@@ -51,7 +51,7 @@ def _medians(rows: Sequence[Sequence[float]]) -> list[float]:
 
 
 def late_ranks(waits: Mapping[int, Sequence[float]], elapsed: Sequence[int], least: float) -> dict[int, Late]:
-    """The ranks, half of them at most, whose peers wait longer than they do by `least` of the time or more."""
+    """The ranks, half of them at most, whose peers wait longer by at least `least` of the time."""
     windows = [(merged, count) for merged, count in _WINDOWS if merged * count <= len(elapsed)]
     if not windows:
         return {}

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from fr_otel.model.record import Frame
 
+# A Pace lists this many slots for the time before them, and as many for the time in them.
+SLOTS_SHOWN = 5
+
 
 class Basis(str, Enum):
     """What lateness is read from."""

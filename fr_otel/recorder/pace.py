@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
-from fr_otel.model.pace import Basis, Pace, Slot
+from fr_otel.model.pace import SLOTS_SHOWN, Basis, Pace, Slot
 from fr_otel.model.record import DurationSource, Frame, Kind, Record, Status
 from fr_otel.recorder.lanes import Mark, Marks
 
@@ -14,7 +14,6 @@ _MOST_GROUPS = 64
 _MOST_SLOTS = 128
 _MOST_PARTNERS = 16
 _LANES_SHOWN = 4
-_SLOTS_SHOWN = 5
 _SLOT_SAMPLES = 24
 # A group that is used more rarely holds checkpoints and evaluations, where one rank works by design.
 _RARE_STEPS = 8
@@ -101,7 +100,9 @@ class PaceTracker:
                 whole_step = source is _GPU and step is not None
                 run = step if whole_step else (step, record.site)
                 overlapped = run == marks.run and (whole_step or payload.size_bytes != marks.run_size)
-                if overlapped:
+                if source is _GPU and step is None and op != "all_reduce":
+                    wait_ns = 0  # Only the step tells where a run of shards ends.
+                elif overlapped:
                     wait_ns = max(0, duration_ns - marks.run_longest_ns)
                     marks.run_longest_ns += wait_ns
                     gap_ns = 0
@@ -176,7 +177,7 @@ class PaceTracker:
             (spacing_ns, group, marks)
             for group, marks in self._groups.items()
             if len(marks.marks) > 1
-            and (marks.here_ns or basis is Basis.ARRIVAL)
+            and (marks.here_ns or marks.exchanges or basis is Basis.ARRIVAL)
             and (spacing_ns := _spacing_ns(marks.marks)) < rare_ns
             and self._latest_ns - marks.last_ns < 2 * rare_ns
         ]
@@ -217,8 +218,8 @@ class PaceTracker:
                 per_ns = (len(starts) - 1) / (starts[-1] - starts[0])
                 shares = (round(_usual(values) * per_ns, 4) for values in (gaps, waits))
                 slots.append(Slot(*key, next(shares), next(shares), round(per_ns * 1e9, 3)))
-        by_gap = sorted(slots, key=lambda slot: -slot.before)[:_SLOTS_SHOWN]
-        by_wait = sorted(slots, key=lambda slot: -slot.inside)[:_SLOTS_SHOWN]
+        by_gap = sorted(slots, key=lambda slot: -slot.before)[:SLOTS_SHOWN]
+        by_wait = sorted(slots, key=lambda slot: -slot.inside)[:SLOTS_SHOWN]
         first = [slot for slot in slots if slot.opens_step][:1]
         return tuple(dict.fromkeys((*first, *by_gap, *by_wait)))
 
