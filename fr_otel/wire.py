@@ -27,6 +27,9 @@ from typing import Any
 
 Message = dict[str, Any]
 
+# Among the calls in `news`, in place of the instant at which a call returned: a backward pass begins or ends.
+BACKWARD = 0
+
 _HEADER = struct.Struct("!II")
 _MOST_JSON = 64 << 20
 _MOST_BLOB = 512 << 20

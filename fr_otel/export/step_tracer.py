@@ -12,8 +12,8 @@ from fr_otel.model.record import Kind, Record, Status
 # Jaeger slows down above this. A larger job gets a trace for each block of ranks.
 MOST_SPANS = 1999
 RANKS_A_TRACE = 64
-# A step's last records come with the next dump.
-_LATE_RECORDS_S = 5.0
+# A step's last records come with the next dump, and may then wait for their durations.
+_LATE_RECORDS_S = 8.0
 
 
 @dataclass(slots=True)

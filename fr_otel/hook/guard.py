@@ -43,15 +43,16 @@ def guarded(what: str) -> Callable[[Callable[P, T]], Callable[P, T | None]]:
     return decorate
 
 
-def never_compiled(function: F) -> F:
-    """Keep Dynamo out of a function and all that it calls.
+def never_compiled(function: F, callees: bool = True) -> F:
+    """Keep Dynamo out of a function and, with `callees`, all that it calls.
 
     `torch.compiler.disable` does the same, but importing Dynamo for it costs seconds.
     """
     with contextlib.suppress(AttributeError):
         frames = sys.modules["torch"]._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        below = skip if callees else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, below))
     return function
 
 

@@ -4,6 +4,7 @@ The recorder has stacks of its own, but reading them holds the GIL and imports i
 issuing thread's frames costs a few microseconds.
 """
 
+import functools
 import os
 import sys
 import threading
@@ -13,8 +14,9 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-from fr_otel.hook.guard import hide_own_frame, never_traced
+from fr_otel.hook.guard import hide_own_frame, never_compiled, never_traced
 from fr_otel.hook.recorders import c10d
+from fr_otel.wire import BACKWARD
 
 WireFrame = tuple[str, str, int]
 
@@ -50,13 +52,25 @@ class Sites:
         self.table: list[WireFrame] = []
         # The thread that last issued an op from the user's code.
         self.thread: int | None = None
-        # (wall clock before, after, site) for each call of a wrapped method.
+        # (wall clock before, after, site) for each call of a wrapped method; see also BACKWARD.
         self.calls: deque[tuple[int, int, int]] = deque(maxlen=20_000)
 
     def here(self) -> int | None:
         """The innermost frame of the user's own; failing that, of a library other than torch."""
+        frame = self._innermost(sys._getframe(1))
+        if frame is None:
+            return None
+        self.thread = threading.get_ident()
+        key = (frame.f_code.co_filename, frame.f_lineno)
+        number = self._numbers.get(key)
+        if number is None and len(self.table) < _MOST_SITES:
+            with self._adding:
+                self.table.append((frame.f_code.co_name, *key))
+                number = self._numbers[key] = len(self.table) - 1
+        return number
+
+    def _innermost(self, frame: FrameType | None) -> FrameType | None:
         owners = self._owners
-        frame: FrameType | None = sys._getframe(1)
         best = None
         while frame is not None:
             file = frame.f_code.co_filename
@@ -66,21 +80,11 @@ class Sites:
                 if len(owners) < _MOST_SITES:
                     owners[file] = owner
             if owner == _USER:
-                best = frame
-                break
+                return frame
             if owner == _LIBRARY and best is None:
                 best = frame
             frame = frame.f_back
-        if best is None:
-            return None
-        self.thread = threading.get_ident()
-        key = (best.f_code.co_filename, best.f_lineno)
-        number = self._numbers.get(key)
-        if number is None and len(self.table) < _MOST_SITES:
-            with self._adding:
-                self.table.append((best.f_code.co_name, *key))
-                number = self._numbers[key] = len(self.table) - 1
-        return number
+        return best
 
 
 # Set while a session wants the wrapped methods to take notes.
@@ -98,6 +102,9 @@ def watch_methods(sites: Sites) -> None:
         for name in _METHODS.split():
             if hasattr(group_type, name):
                 setattr(group_type, name, _noting(name, getattr(group_type, name)))
+        autograd: Any = sys.modules["torch.autograd"]
+        if hasattr(autograd, "_engine_run_backward"):
+            autograd._engine_run_backward = _noting_backward(autograd._engine_run_backward)
 
 
 def _noting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,6 +125,36 @@ def _noting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     method.__code__ = method.__code__.replace(co_name=name)
     method.__name__, method.__doc__ = name, original.__doc__
     return never_traced(method)
+
+
+@never_compiled
+def _note_backward(begins: bool) -> None:
+    if sites := watching:
+        site = sites.here() if begins else None
+        sites.calls.append((time.time_ns(), BACKWARD, -1 if site is None else site))
+
+
+def _noting_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    """DDP issues its ops from C++, and a GPU's backward runs on a thread with none of the user's frames."""
+    running: list[None] = []
+
+    @functools.wraps(original)
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        # Activation checkpointing runs one pass inside another, and the outer one is the user's.
+        if not running:
+            _note_backward(True)
+        running.append(None)
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            hide_own_frame(error)
+            raise
+        finally:
+            running.pop()
+            if not running:
+                _note_backward(False)
+
+    return never_compiled(run_backward, callees=False)
 
 
 def _is_shown(frame: FrameType) -> bool:

@@ -4,9 +4,13 @@ import sys
 import time
 import weakref
 from collections import deque
+from types import FrameType
 from typing import Any
 
-from fr_otel.hook.guard import never_compiled
+from fr_otel.hook.guard import never_compiled, swallow
+
+# An optimizer that stands still while another takes this many steps belongs to a phase that is over.
+_TAKEOVER_STEPS = 16
 
 # (step that begins, wall clock, monotonic clock), until the hook's thread sends them.
 marks: deque[tuple[int, int, float]] = deque(maxlen=20_000)
@@ -14,6 +18,8 @@ latest: tuple[int, int, float] | None = None
 
 _explicit: int | None = None
 _optimizer: "weakref.ref[Any] | None" = None
+# Since that one's last step: how often each other optimizer has stepped.
+_others: dict[int, int] = {}
 _handle: Any = None
 
 
@@ -41,6 +47,31 @@ def _steps_taken(optimizer: Any) -> int:
     return int(count) if isinstance(count, int | float) and 1 <= count < 1e15 else 1
 
 
+def _is_inner(wrapper: FrameType | None) -> bool:
+    """A step() that calls super().step(), or another optimizer's, runs torch's hooks twice."""
+    frame = wrapper
+    for _ in range(8):
+        frame = frame.f_back if frame else None
+        if frame and wrapper and frame.f_code is wrapper.f_code:
+            return True
+    return False
+
+
+def _count(optimizer: Any) -> None:
+    """A job with several optimizers steps each of them, so only the first one counts."""
+    global _optimizer
+    followed = _optimizer() if _optimizer else None
+    taken = 1
+    if followed is not None and followed is not optimizer:
+        taken = _others[id(optimizer)] = _others.get(id(optimizer), 0) + 1
+        if taken < _TAKEOVER_STEPS:
+            return
+    _others.clear()
+    if followed is not optimizer:
+        _optimizer = weakref.ref(optimizer)
+    _begin(latest[0] + taken if latest else _steps_taken(optimizer))
+
+
 def follow_optimizers() -> None:
     global _handle
     if _handle is not None:
@@ -49,17 +80,14 @@ def follow_optimizers() -> None:
 
     @never_compiled
     def after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
-        global _optimizer
         # Inlined into a compiled step, this must trace to nothing. The step is then unknown.
         if is_traced() or _explicit is not None:
             return
-        # A job with several optimizers steps each of them, so only the first one counts.
-        followed = _optimizer() if _optimizer else None
-        if followed is None:
-            _optimizer = weakref.ref(optimizer)
-            _begin(_steps_taken(optimizer))
-        elif followed is optimizer and latest:
-            _begin(latest[0] + 1)
+        try:
+            if not _is_inner(sys._getframe(1)):
+                _count(optimizer)
+        except Exception as error:
+            swallow("counting steps", error)
 
     _handle = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)
 

@@ -6,12 +6,15 @@ from typing import Any
 
 from fr_otel.model.record import Frame
 from fr_otel.text import printable
+from fr_otel.wire import BACKWARD
 
 _KEPT = 8192
 
 
 def frames(rows: Iterable[Sequence[Any]]) -> tuple[Frame, ...]:
-    return tuple(Frame(printable(function, 100), printable(file, 300), int(line)) for function, file, line in rows)
+    return tuple(
+        Frame(printable(function, 100), printable(file, 300), int(line)) for function, file, line in rows
+    )
 
 
 class Context:
@@ -21,6 +24,9 @@ class Context:
         self._steps: list[int] = []
         self._call_starts: list[int] = []
         self._calls: list[tuple[int, int]] = []
+        # From each of these instants on: the site of the backward pass in progress, or -1.
+        self._backward_edges: list[int] = []
+        self._backwards: list[int] = []
 
     @property
     def step(self) -> int | None:
@@ -30,7 +36,10 @@ class Context:
         _insert(self._step_starts, self._steps, start_ns, number)
 
     def add_call(self, before_ns: int, after_ns: int, site: int) -> None:
-        _insert(self._call_starts, self._calls, before_ns, (after_ns, site))
+        if after_ns == BACKWARD:
+            _insert(self._backward_edges, self._backwards, before_ns, site)
+        else:
+            _insert(self._call_starts, self._calls, before_ns, (after_ns, site))
 
     def step_at(self, time_ns: int) -> int | None:
         place = bisect_right(self._step_starts, time_ns)
@@ -42,7 +51,10 @@ class Context:
     def site_at(self, time_ns: int) -> Frame | None:
         """The site of the call that was in progress when an entry was made."""
         place = bisect_right(self._call_starts, time_ns)
-        return self.site(self._calls[place - 1][1]) if place and time_ns <= self._calls[place - 1][0] else None
+        if place and time_ns <= self._calls[place - 1][0]:
+            return self.site(self._calls[place - 1][1])
+        place = bisect_right(self._backward_edges, time_ns)
+        return self.site(self._backwards[place - 1]) if place else None
 
 
 def _insert(times: list[int], values: list[Any], time_ns: int, value: Any) -> None:
