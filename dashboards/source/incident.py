@@ -5,7 +5,17 @@ from grafana_foundation_sdk.builders import stat, statetimeline, table
 from dashboards.source import states
 from dashboards.source.frame import trace_url
 from dashboards.source.panels import About, Column, figure, listing, timeline
-from dashboards.source.promql import THIS_RUN, as_label, block, by, first_of, relabel, top, with_labels
+from dashboards.source.promql import (
+    THIS_RUN,
+    as_label,
+    block,
+    by,
+    first_of,
+    joined,
+    relabel,
+    top,
+    with_labels,
+)
 from dashboards.source.states import RUN
 
 MOST_OPS = 20
@@ -19,7 +29,6 @@ _AT_FAULT = About(
     "At fault",
     "The rank that the others wait for, that failed first or that disagrees; or else the straggler. "
     "Never a rank that only waits.",
-    "Nobody is named",
 )
 _PROGRESS = About("Since progress", "Time since any rank issued or finished an op.", "–")
 _TIMEOUT = About("Time to timeout", "In a stall, the time until torch gives the op up and ends the job.", "–")
@@ -33,7 +42,10 @@ def _at_fault() -> str:
     others = f'count_values("others", count{block(blamed)} - 1)'
     one = f"{states.named(top(1, blamed))}\n* on () group_left (others) {others}"
     grave = f"1 + (count{block(states.culprits(THIS_RUN))} > bool 0 or vector(0))"
-    return relabel(one, "more", " and $1 more", "others", "([1-9].*)") + f"\n* on () group_left () ({grave})"
+    worded = joined(relabel(one, "more", " and $1 more", "others", "([1-9].*)"), "who", "", "who", "more")
+    known = THIS_RUN("attempt:fr_state", 'state!="stale"') + f" or {THIS_RUN.live_agents}"
+    nobody = relabel(f"0 * group({known})", "who", "Nobody is named")
+    return first_of(f"{worded}\n* on () group_left () ({grave})", nobody, on="")
 
 
 def summary() -> list[stat.Panel | statetimeline.Panel]:
@@ -41,18 +53,18 @@ def summary() -> list[stat.Panel | statetimeline.Panel]:
     reporting = states.ranks_reporting(THIS_RUN)
     return [
         figure(_STATE, 6, state, scale=RUN),
-        figure(_AT_FAULT, 8, _at_fault(), text="{{who}}{{more}}", colours=[(1, "orange"), (2, "red")]),
+        figure(_AT_FAULT, 8, _at_fault(), text="who", colours=[(1, "orange"), (2, "red")]),
         figure(_PROGRESS, 3, states.since_progress(THIS_RUN), unit="s"),
         figure(
             _TIMEOUT, 3, states.time_to_timeout(THIS_RUN), unit="s", colours=[(0, "red"), (300, "orange")]
         ),
-        figure(_REPORTING, 4, reporting, text="{{reporting}}", colours=[(0, "purple"), (1, "green")]),
+        figure(_REPORTING, 4, reporting, text="reporting", colours=[(0, "purple"), (1, "green")]),
         timeline(_HISTORY, (24, 4), RUN, {"{{run}}": state}),
     ]
 
 
 def _open_or_left(pending: str, final: str) -> str:
-    """Of the ops that live ranks wait in, and of those that dead ranks left, which may be served only once."""
+    """Of the ops that live ranks wait in, and of those that dead ranks left, which may be served once."""
     return f"{THIS_RUN.while_live(f'{pending} > 0')}\nor last_over_time({final}[10m]) > 0"
 
 
@@ -107,7 +119,8 @@ def unfinished_ops() -> table.Panel:
             Column("waiting", "Ranks waiting", 130),
             Column("Value", "For", 100, "s"),
             Column("outcome", "Outcome", 100),
-            Column("trace_id", "Trace", 290, link=("Open the trace", trace_url("__value.raw"))),
+            Column("trace_id", "Trace", 300, link=("Open the trace", trace_url("__value.raw"))),
         ],
-        worst="Involves culprit",
+        worst="For",
+        first="Involves culprit",
     )

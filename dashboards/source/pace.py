@@ -4,7 +4,7 @@ from grafana_foundation_sdk.builders import timeseries
 
 from dashboards.source import states
 from dashboards.source.panels import About, graph
-from dashboards.source.promql import THIS_RUN, block, by, over_the_range, top
+from dashboards.source.promql import THIS_RUN, block, by, first_of, over_the_range, top
 
 MOST_NAMED = 5
 
@@ -17,17 +17,18 @@ def _per_rank(part: str, whole: str) -> str:
 
 def _stragglers() -> timeseries.Panel:
     ratio = THIS_RUN("rank:fr_straggler_ratio")
-    chosen = top(MOST_NAMED, by("max", "rank, host", over_the_range("sum_over_time", ratio)))
+    sums = (over_the_range("sum_over_time", each) for each in (ratio, THIS_RUN("fr_straggler_cost_ratio")))
+    chosen = top(MOST_NAMED, by("max", "rank", "\nor ".join(sums)) + " > 0")
+    # An agent knows the cost best, but only the rules compare nodes that share no folder.
+    costs = by("max", "rank, host", first_of(states.straggler_costs(THIS_RUN), ratio, on="rank"))
     about = About(
         "Who makes others wait",
-        "The share of their time that the others lose to a rank, over the last minute. A rank that is late "
+        "The share of the job's time that a rank costs, for the five costliest. A rank that is late "
         "because it waited elsewhere is not shown. A bump a minute wide is one hiccup; a line that stays up "
         "is a straggler.",
-        "The rules find no late rank",
+        "No late rank is reported",
     )
-    return graph(
-        about, 12, "percentunit", {"{{who}}": states.named(f"{by('max', 'rank, host', ratio)}\nand {chosen}")}
-    )
+    return graph(about, 12, "percentunit", {"{{who}}": states.named(f"{costs}\nand on (rank) {chosen}")})
 
 
 def _time_in_collectives() -> timeseries.Panel:

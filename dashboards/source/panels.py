@@ -21,6 +21,7 @@ from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat, QueryEditorMode
 
+from dashboards.source.promql import first_of, relabel
 from dashboards.source.states import GREY, Scale
 
 PROMETHEUS = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
@@ -93,8 +94,12 @@ def figure(
     scale: Scale | None = None,
     colours: Sequence[tuple[float, str]] = (),
 ) -> stat.Panel:
-    """The value now, or the legend `text` in its place. `colours` are thresholds: (from, colour)."""
-    panel = _common(stat.Panel(), about, (width, 4), [_query(expr, text).instant()]).unit(unit)
+    """The value now, or the label `text` in its place. `colours` are thresholds: (from, colour)."""
+    if text:
+        # Grafana leaves a panel that shows names blank when there is no series. -1 is below every threshold.
+        expr = first_of(expr, relabel("vector(-1)", text, about.empty), on="")
+    legend = f"{{{{{text}}}}}" if text else ""
+    panel = _common(stat.Panel(), about, (width, 4), [_query(expr, legend).instant()]).unit(unit)
     panel.reduce_options(common.ReduceDataOptions().calcs(["last"]).values(False))
     panel.text_mode(options.BigValueTextMode.NAME if text else options.BigValueTextMode.VALUE)
     panel.text(common.VizTextDisplayOptions().value_size(26).title_size(26))
@@ -150,9 +155,18 @@ def _properties(column: Column) -> list[model.DynamicConfigValue]:
 
 
 def listing(
-    about: About, size: tuple[int, int], exprs: Sequence[str], columns: Sequence[Column], *, worst: str
+    about: About,
+    size: tuple[int, int],
+    exprs: Sequence[str],
+    columns: Sequence[Column],
+    *,
+    worst: str,
+    first: str = "",
 ) -> table.Panel:
-    """Rows as they are now, sorted downward by the column titled `worst`. Several queries join by label."""
+    """Rows as they are now. Several queries join by label.
+
+    They are sorted downward by the column titled `worst`, but those with text in the column `first` lead.
+    """
     queries = [_query(expr).instant().format(PromQueryFormat.TABLE) for expr in exprs]
     panel = _common(table.Panel(), about, size, queries).align(options.FieldTextAlignment.LEFT)
     steps: dict[str, Any] = {
@@ -166,6 +180,10 @@ def listing(
         "sortBy": {"sort": [{"field": worst, "desc": True}]},
     }
     panel.transformations([model.DataTransformerConfig(name, options=how) for name, how in steps.items()])
+    if first:
+        # To Grafana an empty text is the greatest.
+        upward = {"sort": [{"field": first, "desc": False}]}
+        panel.with_transformation(model.DataTransformerConfig("sortBy", options=upward))
     for column in columns:
         panel.override_by_name(column.title, _properties(column))
     return panel

@@ -11,6 +11,7 @@ from dashboards.source.promql import (
     at_any_time_in_step,
     block,
     by,
+    first_of,
     joined,
     over_the_range,
     relabel,
@@ -32,6 +33,7 @@ _THRESHOLD = f"scalar(max({THIS_RUN('fr_stall_threshold_seconds')}))"
 _CULPRITS = THIS_RUN("rank:fr_culprit")
 _STRAGGLERS = states.stragglers(THIS_RUN)
 _LOST = THIS_RUN("rank:fr_state", 'state="lost"')
+_EXCUSES = THIS_RUN.while_live(f"{THIS_RUN('fr_rank_excuse_remaining_seconds')} > 0")
 
 
 def _in_state(pattern: str) -> str:
@@ -54,6 +56,7 @@ def _status() -> str:
         "not started": _in_state("not_started"),
         "slow": _STRAGGLERS,
         "waiting": THIS_RUN.while_live(f"{ages} > {_THRESHOLD}"),
+        "excused": _EXCUSES,
         "no progress": THIS_RUN.while_live(f"{THIS_RUN('fr_rank_quiet_seconds')} > {_THRESHOLD}"),
         "starting": _in_state("initializing"),
         "running": _in_state("running"),
@@ -72,12 +75,10 @@ def _blocks() -> str:
 
 
 def _named_rows() -> str:
-    def ever(selector: str) -> str:
-        return by("sum", "rank, host", over_the_range("count_over_time", selector))
-
-    chosen = top(MOST_NAMED, f"{ever(_CULPRITS)}\nor {ever(_STRAGGLERS)}")
+    ever = f"{over_the_range('count_over_time', _CULPRITS)}\nor {states.ever_straggled(THIS_RUN)}"
+    chosen = top(MOST_NAMED, by("sum", "rank", ever))
     blame = RANK.worst("rank, host", {"at fault": at_any_time_in_step(_CULPRITS), "slow": _STRAGGLERS})
-    return states.named(f"{block(blame)}\nand {chosen}")
+    return states.named(f"{block(blame)}\nand on (rank) {chosen}")
 
 
 def grid() -> statetimeline.Panel:
@@ -98,17 +99,18 @@ def standing_out() -> table.Panel:
     def detail(expr: str, label: str) -> str:
         return relabel(expr, "detail", "$1", label)
 
-    excuses = THIS_RUN.while_live(f"{THIS_RUN('fr_rank_excuse_remaining_seconds')} > 0")
+    halted = relabel(
+        detail(_in_state("silent|stopped"), "state"), "detail", "holds the GIL", "state", "silent"
+    )
+    culprits = detail(states.culprits(THIS_RUN), "finding")
     terms = {
-        "at fault": detail(states.culprits(THIS_RUN), "finding"),
+        "at fault": first_of(f"{halted}\nand on (rank) {block(culprits)}", culprits, on="rank"),
         "crashed": _crashed(),
-        "unresponsive": relabel(
-            detail(_in_state("silent|stopped"), "state"), "detail", "holds the GIL", "state", "silent"
-        ),
+        "unresponsive": halted,
         "no data": relabel(_LOST, "detail", "its node is silent"),
         "not started": _in_state("not_started"),
         "slow": relabel(_STRAGGLERS, "detail", "straggler"),
-        "excused": joined(excuses, "detail", ": ", "kind", "reason"),
+        "excused": joined(_EXCUSES, "detail", ": ", "kind", "reason"),
     }
     found = RANK.worst("rank", terms, keep="detail")
     known = (THIS_RUN("rank:fr_state"), f"{THIS_RUN('fr_rank_state')} > 0")

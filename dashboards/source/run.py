@@ -48,7 +48,7 @@ def build() -> dashboard.Dashboard:
         "Which rank, on which host?": [ranks.grid(), ranks.standing_out()],
         "In which collective?": [incident.unfinished_ops()],
         "Who makes others wait?": pace.panels(),
-        "Rate, latency and bandwidth, as node $agent sees them": traffic.panels(),
+        "Rate, latency and bandwidth on $agent": traffic.panels(),
         "Wait counters": workings.wait_counters(),
         "Is the exporter well?": workings.exporter(),
     }

@@ -60,7 +60,7 @@ def _table() -> table.Panel:
 
 def _history() -> statetimeline.Panel:
     trouble = EVERY_RUN("attempt:fr_state", 'state=~"stale|missing|stuck|blocked|mismatch|crashed"')
-    counts = (over_the_range("count_over_time", each) for each in (trouble, states.stragglers(EVERY_RUN)))
+    counts = (over_the_range("count_over_time", trouble), states.ever_straggled(EVERY_RUN))
     chosen = top(MOST_INCIDENTS, by("sum", ATTEMPT, "\nor ".join(counts)))
     return timeline(
         About(

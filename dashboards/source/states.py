@@ -14,6 +14,7 @@ from dashboards.source.promql import (
     by,
     first_of,
     joined,
+    over_the_range,
     relabel,
     with_labels,
 )
@@ -78,9 +79,26 @@ RANK = Scale(
 )
 
 
-def stragglers(scope: Scope) -> str:
-    """By the alert, which waits: the recorded ratio also rises for a minute after a single hiccup."""
+def _straggler_alert(scope: Scope) -> str:
+    """The alert waits; the recorded ratio also rises for a minute after a single hiccup."""
     return scope("ALERTS", 'alertname="TrainingStraggler"', 'alertstate="firing"')
+
+
+def straggler_costs(scope: Scope) -> str:
+    """Of the ranks that their own agents name, with `host`."""
+    rank = f"{ATTEMPT}, rank"
+    costs = by("max", rank, f"{scope('fr_straggler_cost_ratio')} > 0")
+    return with_labels(costs, "host", live_ranks(scope, 'state="running"'), on=rank)
+
+
+def stragglers(scope: Scope) -> str:
+    return by("group", f"{ATTEMPT}, rank, host", f"{_straggler_alert(scope)}\nor {straggler_costs(scope)}")
+
+
+def ever_straggled(scope: Scope) -> str:
+    """The ranks that were named at some time in the range."""
+    named = over_the_range("max_over_time", scope("fr_straggler_cost_ratio"))
+    return f"{over_the_range('count_over_time', _straggler_alert(scope))}\nor {named} > 0"
 
 
 def run_state(scope: Scope) -> str:
@@ -101,7 +119,7 @@ def live_ranks(scope: Scope, *matchers: str) -> str:
 def culprits(scope: Scope) -> str:
     """1 for each rank that the alerts name, with `host` and `finding`. Without the rules, the agents' own."""
     rank = f"{ATTEMPT}, rank"
-    named = relabel(f"{scope('fr_verdict_culprit')} > 0", "finding", "$1", "verdict")
+    named = relabel(scope("fr_verdict_culprit", 'verdict!="straggler"') + " > 0", "finding", "$1", "verdict")
     by_agents = with_labels(
         by("group", f"{rank}, finding", named), "host", f"{scope('fr_rank_state')} > 0", named, on=rank
     )
@@ -110,7 +128,7 @@ def culprits(scope: Scope) -> str:
 
 
 def culprits_or_stragglers(scope: Scope) -> str:
-    slow = relabel(by("group", f"{ATTEMPT}, rank, host", stragglers(scope)), "finding", "straggler")
+    slow = relabel(stragglers(scope), "finding", "straggler")
     return first_of(culprits(scope), slow, on=ATTEMPT)
 
 

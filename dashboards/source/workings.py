@@ -54,7 +54,7 @@ def wait_counters() -> list[table.Panel | timeseries.Panel]:
     busiest = top(MOST_COUNTERS, by("max", "counter", over_the_range("increase", seconds)))
     shares = by("max", "counter", f"rate({seconds}[$__rate_interval])")
     about = About(
-        "Time in wait counters on node $agent",
+        "Time in wait counters on $agent",
         f"The {MOST_COUNTERS} busiest counters, each on the rank where it is highest. A long wait is added "
         "all at once when it ends, and waits that overlap add up, so this can pass 100%.",
         _NO_COUNTERS,
@@ -91,7 +91,7 @@ def exporter() -> list[timeseries.Panel]:
             About(
                 "Exported",
                 "Spans, log records and metric batches that the OTLP receiver accepted, on all nodes.",
-                "Nothing is pushed",
+                "No export is reported",
             ),
             6,
             "cps",

@@ -10,7 +10,7 @@ import yaml
 
 from dashboards import build
 from dashboards.source import states
-from fr_otel.catalog import activity, state
+from fr_otel.catalog import activity, pace, state
 from fr_otel.catalog.metric import RUN_LABELS
 from fr_otel.model.snapshot import RankState
 from tests.harness.prometheus import RULES
@@ -33,7 +33,7 @@ each_file = pytest.mark.parametrize("name", FILES)
 def catalog_labels():
     """The labels of each series' name."""
     found = {}
-    for metric in (*activity.METRICS, *state.METRICS):
+    for metric in (*activity.METRICS, *pace.METRICS, *state.METRICS):
         labels = {*RUN_LABELS, *metric.labels}
         if metric.kind == "histogram":
             found[f"{metric.name}_bucket"] = labels | {"le"}
@@ -108,8 +108,8 @@ def test_every_state_of_a_rank_or_a_run_is_shown_as_something():
 
     of_ranks = matched("fr_rank_state") | matched("rank:fr_state")
     assert of_ranks == {each.value for each in RankState} - {RankState.DUMPED.value}
-    of_runs = " ".join(json.dumps(rule) for rule in recording_rules() if rule["record"] == "attempt:fr_state")
-    assert matched("attempt:fr_state") == set(re.findall(r'state\\?"[:,] \\?"(\w+)', of_runs))
+    of_runs = " ".join(rule["expr"] for rule in recording_rules() if rule["record"] == "attempt:fr_state")
+    assert matched("attempt:fr_state") == set(re.findall(r'state(?:", |=)"(\w+)', of_runs)) - {"lost"}
 
 
 def test_no_query_holds_a_runs_name_and_one_runs_queries_all_select_its_attempt():

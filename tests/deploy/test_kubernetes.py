@@ -1,4 +1,4 @@
-"""No cluster is used: these check what kustomize renders, and run the Job's own command line on this machine."""
+"""No cluster is used: these check what kustomize renders, and run the Job's own command here."""
 
 import json
 import os
@@ -51,7 +51,10 @@ def test_the_prometheus_rule_holds_the_shipped_rules(objects):
 
 
 def test_the_config_maps_hold_the_dashboards_where_grafanas_sidecar_finds_them(objects):
-    for store, rendered in (("jaeger", objects), ("tempo", render("dashboards") + render("dashboards/tempo"))):
+    for store, rendered in (
+        ("jaeger", objects),
+        ("tempo", render("dashboards") + render("dashboards/tempo")),
+    ):
         maps = [each for each in rendered if each["kind"] == "ConfigMap"]
         names = ("runs.json", "run.json", f"{store}/trace.json")
         assert sorted(text for each in maps for text in each["data"].values()) == sorted(
@@ -106,7 +109,9 @@ def start_pod(container, index, on_this_machine, log):
         return re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], text)
 
     for item in container["env"]:
-        given = expand(item["value"]) if "value" in item else fields[item["valueFrom"]["fieldRef"]["fieldPath"]]
+        given = (
+            expand(item["value"]) if "value" in item else fields[item["valueFrom"]["fieldRef"]["fieldPath"]]
+        )
         env[item["name"]] = on_this_machine.get(item["name"], given)
     env |= {"JOB_COMPLETION_INDEX": str(index), **on_this_machine}
     env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
@@ -142,7 +147,9 @@ def test_the_jobs_command_trains_on_two_pods_and_prometheus_sees_each_end(object
                 pod.terminate()
                 pod.wait()
         ended = 'last_over_time(fr_rank_state{state="ended"}[5m])'
-        found = wait_until(lambda: len(both := server.query(ended)) == 2 and both, "both ends to be stored", 10)
+        found = wait_until(
+            lambda: len(both := server.query(ended)) == 2 and both, "both ends to be stored", 10
+        )
     assert {(labels["run"], labels["rank"], labels["host"]) for labels, _ in found} == {
         ("research.train", "0", "gpu-0"),
         ("research.train", "1", "gpu-1"),

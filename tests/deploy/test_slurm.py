@@ -58,7 +58,10 @@ def slurm(tmp_path):
         pytest.skip("run it as root under `unshare --net`, with `lo` up")
     (tmp_path / "slurm.conf").write_text(CLUSTER.format(folder=tmp_path))
     (tmp_path / "gres.conf").write_text("Name=gpu Count=8 Flags=CountOnly\n")
-    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "SLURM_CONF": f"{tmp_path}/slurm.conf"}
+    env = {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "SLURM_CONF": f"{tmp_path}/slurm.conf",
+    }
 
     def run(*command, **more):
         done = subprocess.run(command, cwd=REPO, env=env | more, capture_output=True, text=True)

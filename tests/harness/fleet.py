@@ -18,8 +18,6 @@ from tests.harness.prometheus import RULES, http_server
 from tests.harness.stories import ONSET_S
 
 OP_S = 0.02
-# What a straggler adds to each of the two all_reduces of its data-parallel group.
-LATE_S = 0.15
 
 
 def _scaled(sample, steps):
@@ -36,9 +34,8 @@ def _scaled(sample, steps):
     ]
 
 
-def with_counters(story, *, stops_s=ONSET_S, straggler=None):
+def with_counters(story, *, stops_s=ONSET_S):
     layout = story.layout
-    late_group = straggler is not None and layout.groups(straggler)["dp"][0]
 
     @cache
     def one_step(node, ranks):
@@ -46,8 +43,7 @@ def with_counters(story, *, stops_s=ONSET_S, straggler=None):
         for rank in ranks:
             sizes = {key: len(members) for key, members in layout.groups(rank).values()}
             for index, record in enumerate(layout.step(rank)):
-                seconds = OP_S + LATE_S * (record.group == late_group and rank != straggler)
-                timed = {"start_ns": index * 10**9, "duration_ns": int(seconds * 1e9), "step": 1}
+                timed = {"start_ns": index * 10**9, "duration_ns": int(OP_S * 1e9), "step": 1}
                 totals.add(rank, record._replace(source=DurationSource.GPU, **timed), sizes[record.group])
             totals.add_step(rank, 0, 0.0)
             totals.add_step(rank, 1, 1.0)

@@ -1,9 +1,9 @@
 """Reads the dashboards' JSON as Grafana would, against a real Prometheus. It is no Grafana: it draws nothing.
 
-    view = View(server, run="llama")
-    view.figure("State")                  # ["blocked by a rank"]
-    view.rows("Ranks that stand out")     # [{"Rank": "3", "Host": "node-1", ...}]
-    view.lines("Step time")               # {"median rank": [0.51, 0.5]}
+view = View(server, run="llama")
+view.figure("State")                  # ["blocked by a rank"]
+view.rows("Ranks that stand out")     # [{"Rank": "3", "Host": "node-1", ...}]
+view.lines("Step time")               # {"median rank": [0.51, 0.5]}
 """
 
 import json
@@ -28,7 +28,7 @@ def _legend(query, labels):
 class View:
     """With no `run`, the dashboard of all runs. `chosen` sets variables; the rest take their first value."""
 
-    def __init__(self, server, run=None, range_s=120, scrape_s=1, **chosen):
+    def __init__(self, server, run=None, range_s=120, scrape_s=5, **chosen):
         self.server = server
         self.name = "run" if run else "runs"
         self.board = queries.load(self.name)
@@ -44,13 +44,15 @@ class View:
                 self.variables.setdefault(variable["name"], default)
 
     def _values(self, variable):
-        function, argument = re.fullmatch(r"(\w+)\((.*)\)", queries.fill(variable["query"], self.variables)).groups()
+        function, argument = re.fullmatch(
+            r"(\w+)\((.*)\)", queries.fill(variable["query"], self.variables)
+        ).groups()
         if function == "label_values":
             selector, label = argument.rsplit(", ", 1)
             return self.server.api(f"label/{label}/values", **{"match[]": selector})
         pattern = queries.fill(variable["regex"], {"run": re.escape(self.variables["run"])}).strip("/")
         texts = (
-            "{" + ",".join(f'{k}="{v}"' for k, v in item["metric"].items()) + "} {1} {0}".format(*item["value"])
+            "{" + ",".join(f'{k}="{v}"' for k, v in item["metric"].items()) + f"}} {item['value'][1]} 0"
             for item in self.server.api("query", query=argument)["result"]
         )
         return [match[1] for text in texts if (match := re.search(pattern, text))]
@@ -62,11 +64,11 @@ class View:
 
     def send(self, query, now=None):
         """Prometheus's `result`. It is posted, as Grafana does: some queries are too long for an address."""
-        now = now or time.time()
+        now = round(now or time.time(), 3)
         path, params = "query", {"time": now}
         if query.step_s:
-            end = now // query.step_s * query.step_s
-            path, params = "query_range", {"start": end - self.range_s, "end": end, "step": query.step_s}
+            start = now - self.range_s // query.step_s * query.step_s
+            path, params = "query_range", {"start": start, "end": now, "step": query.step_s}
         body = urllib.parse.urlencode({"query": query.expr, **params}).encode()
         try:
             with _direct.open(f"{self.server.url}/api/v1/{path}", body, timeout=120) as response:
@@ -86,6 +88,24 @@ class View:
         mappings = panel["fieldConfig"]["defaults"].get("mappings", ())
         return [_mapped(float(item["value"][1]), mappings) for item in self.send(query)]
 
+    def colours(self):
+        """The colours that stat panels, timelines and tables are painted in now."""
+        found = set()
+        for query in self.queries():
+            config = self._panel(query.panel)["fieldConfig"]
+            steps = config["defaults"]["thresholds"]["steps"]
+            scales = [
+                p["value"] for o in config["overrides"] for p in o["properties"] if p["id"] == "mappings"
+            ]
+            scale = config["defaults"].get("mappings") or (
+                scales[0] if scales and query.ref_id == "A" else None
+            )
+            for item in self.send(query):
+                value = float(item["values"][-1][1] if query.step_s else item["value"][1])
+                reached = [step["color"] for step in steps if step["value"] is None or step["value"] <= value]
+                found.add(scale[0]["options"][f"{value:g}"]["color"] if scale else reached[-1])
+        return found
+
     def lines(self, title):
         """{legend: values} of a graph or a timeline, in the order shown."""
         mappings = self._panel(title)["fieldConfig"]["defaults"].get("mappings", ())
@@ -103,8 +123,8 @@ class View:
     def rows(self, title):
         """A table's rows, by column title, without empty cells. Several queries join on run and attempt."""
         panel, asked, now = self._panel(title), self.queries(title), time.time()
-        steps = {step["id"]: step["options"] for step in panel["transformations"]}
-        titles = steps["organize"]["renameByName"]
+        steps = [step["options"] for step in panel["transformations"]]
+        (titles,) = (step["renameByName"] for step in steps if "renameByName" in step)
         rows = {}
         for query in asked:
             for index, item in enumerate(self.send(query, now)):
@@ -114,8 +134,9 @@ class View:
                 assert column not in row, f"{title} has two rows for {labels}"
                 row |= {**labels, column: float(item["value"][1])}
         shown = [{titles[field]: row[field] for field in titles if field in row} for row in rows.values()]
-        worst = steps["sortBy"]["sort"][0]["field"]
-        shown.sort(key=lambda row: (worst in row, row.get(worst)), reverse=True)
+        for order in (step["sort"][0] for step in steps if "sort" in step):
+            # In Grafana an empty cell is greater than any text.
+            shown.sort(key=lambda row, by=order["field"]: (by not in row, row.get(by)), reverse=order["desc"])
         for override in panel["fieldConfig"]["overrides"]:
             column = override["matcher"]["options"]
             mappings = next((p["value"] for p in override["properties"] if p["id"] == "mappings"), ())
