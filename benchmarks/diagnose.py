@@ -25,7 +25,7 @@ BIN = Path(sys.executable).parent
 
 
 def write_dumps(folder, size, count):
-    """Tensor x data parallel, as NCCL records it, with frames. One rank has not entered the last three ops."""
+    """Tensor x data parallel, as NCCL records it, with frames. One rank is three ops behind."""
     frames = [{"name": f"layer_{n}", "filename": f"/job/model_{n}.py", "line": n} for n in range(12)]
     for rank in range(size):
         tp, dp = str(1 + rank // TP), str(1 + size // TP + rank % TP)
@@ -103,7 +103,8 @@ def main():
                     raise SystemExit(f"torchfrtrace failed: {theirs[4][-1000:]}")
                 print(f"{size:5}  torchfrtrace {theirs[0]:7.1f} {theirs[1]:7.1f} {theirs[2]:7.0f}")
                 print(
-                    f"       {theirs[1] / cpu:.1f} times as fast in CPU time (ours {min(cpus):.1f} to {max(cpus):.1f} s), "
+                    f"       {theirs[1] / cpu:.1f} times as fast in CPU time "
+                    f"(ours {min(cpus):.1f} to {max(cpus):.1f} s), "
                     f"{theirs[0] / wall:.1f} in wall time, in {mb / theirs[2]:.0%} of the memory"
                 )
         size *= 4

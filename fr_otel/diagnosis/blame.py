@@ -91,16 +91,10 @@ def _ranks_that_wait_for_nobody(chains: Chains, ends: list[int]) -> Verdict:
         running = last_state(snapshot) in (RankState.RUNNING, RankState.DUMPED) and snapshot.state not in DEAD
         return (others or snapshot.hides_p2p) and running and not snapshot.sees_p2p and rank not in frozen
 
-    hidden = {
-        r
-        for r in ends
-        if others and may_wait_unseen(r) and scene.ranks[r].hides_p2p and not scene.ranks[r].stack
-    }
-    culprits = [rank for rank in ends if rank not in hidden]
+    unproven = _unproven(chains, ends, others)
+    culprits = [rank for rank in ends if rank not in unproven]
     if not culprits:
-        reason = (
-            "the job uses send and recv, which these records lack, so a rank that seems idle may be waiting"
-        )
+        reason = unproven[ends[0]]
         return verdict_on(chains, VerdictKind.UNKNOWN, sure=False, causes=ends, suspects=ends, reason=reason)
 
     absent = {rank for op in chains.ops for rank in op.absent}
@@ -131,16 +125,35 @@ def _ranks_that_wait_for_nobody(chains: Chains, ends: list[int]) -> Verdict:
         return state in _UNRESPONSIVE or rank in frozen or no_process or entered
 
     kind = VerdictKind.UNRESPONSIVE if any(map(unresponsive, culprits)) else VerdictKind.ABSENT
-    return verdict_on(chains, kind, culprits, sure=not any(map(doubtful, culprits)), suspects=hidden)
+    return verdict_on(chains, kind, culprits, sure=not any(map(doubtful, culprits)), suspects=unproven)
+
+
+def _unproven(chains: Chains, ends: list[int], others: bool) -> dict[int, str]:
+    """The ends of chains that may only seem to be, each with the reason."""
+    firm = {rank for op in chains.ops if not op.maybe_done for rank in chains.waits.holders(op)}
+    found = {}
+    for rank in ends:
+        snapshot = chains.scene.ranks[rank]
+        running = snapshot.state in (RankState.RUNNING, RankState.DUMPED) and rank not in chains.waits.frozen
+        if others and running and snapshot.hides_p2p and not snapshot.sees_p2p and not snapshot.stack:
+            found[rank] = (
+                "these records lack sends and recvs, so a rank that seems idle may be waiting in one"
+            )
+        elif snapshot.state is RankState.DUMPED and snapshot.sees_p2p and not snapshot.records_current:
+            found[rank] = "the dumps are from different moments, and the job made progress between them"
+        elif rank not in firm and len(ends) > 1:
+            found[rank] = "a batch of sends and recvs is stuck, and the records do not say on which peer"
+    return found
 
 
 def _proves_disorder(chains: Chains, cycle: list[Node]) -> bool:
     """Whether ranks are seen to have issued ops in orders that cannot both be served."""
     ops = [node for node in cycle if isinstance(node, Op)]
+    if all(record.kind is Kind.COLLECTIVE for op in ops for record in op.waiting.values()):
+        return True
     if any(op.unseen and not op.absent for op in ops):
         return False
-    collectives = all(record.kind is Kind.COLLECTIVE for op in ops for record in op.waiting.values())
-    return collectives or all(len(chains.waits.of[node]) == 1 for node in cycle if isinstance(node, int))
+    return all(len(chains.waits.of[node]) == 1 for node in cycle if isinstance(node, int))
 
 
 def _deadlock(chains: Chains, cycles: list[list[Node]]) -> Verdict:

@@ -49,7 +49,7 @@ def comparable_size(record: Record) -> Hashable:
 
 
 def comparable_dtype(record: Record) -> Hashable:
-    if record.coalesced or record.op in ("barrier", ""):
+    if record.coalesced or record.op == "barrier":
         return None
     payload = record.payload
     sides = (payload.input_dtypes, payload.output_dtypes)
@@ -57,7 +57,7 @@ def comparable_dtype(record: Record) -> Hashable:
 
 
 _ASPECTS: dict[str, Callable[[Record], Hashable]] = {
-    "op": lambda record: record.op or None,
+    "op": lambda record: None if record.op in ("", "unknown") else record.op,
     "dtype": comparable_dtype,
     "size": comparable_size,
 }

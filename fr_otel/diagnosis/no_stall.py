@@ -48,9 +48,7 @@ def without_a_stall(waits: Waits, endings: Endings) -> Verdict:
             reason = "some ranks left no dump, and in the others gloo records a timed-out op as finished"
             return replace(verdict(VerdictKind.UNKNOWN, reason), suspects=scene.missing)
         if any(rank.hides_p2p for rank in ranks):
-            reason = (
-                "no collective is open; a hang in the job's sends and recvs would not show in these files"
-            )
+            reason = "no collective is open; a hang in a send or recv would not show in these files"
             return verdict(VerdictKind.HEALTHY, reason, sure=False)
         return verdict(VerdictKind.HEALTHY, "no op is unfinished", whole)
     if any(rank.state in STARTING for rank in alive):

@@ -26,6 +26,8 @@ class Op:
     overtaken: bool = False
     # The data does not say who else takes part.
     open_ended: bool = False
+    # It is part of a batch, which stays open as a whole, and the absent peer may have done this part.
+    maybe_done: bool = False
     # The ranks that are believed to wait in it, each with its own record.
     waiting: dict[int, Record] = field(default_factory=dict)
 
@@ -112,9 +114,24 @@ class Ops:
             op.inside.append(peer)
         elif record.seq and any(other.seq >= record.seq for other in theirs):
             op.finished.append(peer)
+        elif record.coalesced and not (record.seq and theirs and theirs[-1].seq):
+            done = self._done_by_the_clock(rank, peer, record, theirs)
+            (op.finished if done else op.absent).append(peer)
+            op.maybe_done = done is None
         else:
             op.absent.append(peer)
         return op
+
+    def _done_by_the_clock(self, rank: int, peer: int, record: Record, theirs: list[Record]) -> bool | None:
+        """Whether the peer's last message is this one, where messages have no numbers. None if unclear."""
+        if not theirs:
+            return False if record.seq == 1 else None
+        last = theirs[-1]
+        if last.duration_ns is not None and last.start_ns + last.duration_ns < record.start_ns:
+            return False
+        # The peer had issued its end of the message before by the time that this rank saw that one finish.
+        ends = [r.start_ns + r.duration_ns for r in self._lane(peer, rank, last) if r.duration_ns is not None]
+        return True if ends and max(ends) < last.start_ns else None
 
     def counterpart(self, rank: int, record: Record) -> Record | None:
         """The peer's record of the same message."""

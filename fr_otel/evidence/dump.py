@@ -61,7 +61,10 @@ def parse_dump(data: bytes, history: bool = False) -> Dump:
     whole = bool(ends) and ends[0].record_id == 0 and ends[1].record_id == len(raws) - 1
     recounted = torchcomms or (early and _p2p_takes_numbers(entries))
     completes = any(entry.completed for entry in entries)
-    fails = not torchcomms and (completes or (not whole and len(raws) <= _MOST_IN_FLIGHT))
+    fails = not torchcomms and (completes or len(raws) <= _MOST_IN_FLIGHT)
+    # TORCH_NCCL_BLOCKING_WAIT has no watchdog, so nothing retires; but a later call shows that one returned.
+    if statuses and max(statuses.values())[0] < 0 and not any(entry.retired for entry in entries):
+        entries[:-1] = [entry._replace(completed=True) for entry in entries[:-1]]
 
     if not torchcomms:
         entries = fold_batches(entries)

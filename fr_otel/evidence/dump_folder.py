@@ -1,6 +1,7 @@
 """Reads a folder or an archive of dumps as people have them: any names, any nesting, other files about."""
 
 import io
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -20,6 +21,8 @@ from fr_otel.text import printable
 
 _HEAD = 1 << 16
 _MOST_LISTED = 5
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
+_LARGEST_UNASKED = 256 << 20
 
 
 def _read(file: File, stream: IO[bytes], packed: bool = False) -> bytes:
@@ -40,9 +43,12 @@ def _read(file: File, stream: IO[bytes], packed: bool = False) -> bytes:
     return data
 
 
-def _contents(path: Path, problems: dict[str, str], notes: list[str]) -> Iterator[tuple[File, bytes]]:
+def _contents(
+    path: Path, problems: dict[str, str], notes: list[str], prefix: str = ""
+) -> Iterator[tuple[File, bytes]]:
     try:
         for file in files_in(path):
+            file = replace(file, name=prefix + file.name)
             try:
                 with file.open() as stream:
                     data = _read(file, stream)
@@ -56,6 +62,28 @@ def _contents(path: Path, problems: dict[str, str], notes: list[str]) -> Iterato
         notes.append(str(error))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _packed(folder: Path, problems: dict[str, str], notes: list[str]) -> Iterator[tuple[File, bytes]]:
+    """The contents of the archives among a folder's unusable files: often there is one from each node."""
+    for name in [name for name in problems if name.lower().endswith(_ARCHIVES)]:
+        if os.path.getsize(folder / name) > _LARGEST_UNASKED:
+            notes.append(f"{printable(name, 200)} is a large archive; to read it, give it as the path")
+        else:
+            yield from _contents(folder / name, problems, notes, f"{name}/")
+
+
+def _parsed(
+    contents: Iterator[tuple[File, bytes]], history: bool, problems: dict[str, str]
+) -> list[tuple[File, Dump]]:
+    found = []
+    for file, parsed in parse_all(contents, history):
+        dump = parsed if isinstance(parsed, str) else usable(parsed)
+        if isinstance(dump, str):
+            problems[file.name] = dump
+        else:
+            found.append((file, dump))
+    return sorted(found, key=lambda pair: pair[0].name)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -73,14 +101,9 @@ def _fits(dump: Dump, rank: int) -> bool:
 def read_dumps(path: Path, *, world_size: int | None = None, history: bool = False) -> Job:
     problems: dict[str, str] = {}
     notes: list[str] = []
-    found: list[tuple[File, Dump]] = []
-    for file, parsed in parse_all(_contents(path, problems, notes), history):
-        dump = parsed if isinstance(parsed, str) else usable(parsed)
-        if isinstance(dump, str):
-            problems[file.name] = dump
-        else:
-            found.append((file, dump))
-    found.sort(key=lambda pair: pair[0].name)
+    found = _parsed(_contents(path, problems, notes), history, problems)
+    if not found and path.is_dir():
+        found = _parsed(_packed(path, problems, notes), history, problems)
     rank_of = dump_names.choose_rule(
         [file.name for file, _ in found], lambda i, rank: _fits(found[i][1], rank)
     )

@@ -129,7 +129,22 @@ def _names_by_id(dump: Dump) -> dict[int, str]:
     return linked
 
 
+def _listed_views(dump: Dump) -> list[GroupView]:
+    """The groups of a dump without entries, as far as its two tables can be paired."""
+    names = _names_by_id(dump)
+    views = []
+    for pg_id, (enqueued, _) in dump.statuses.items():
+        name = names.get(pg_id, f"id-{pg_id}")
+        desc, ranks = dump.groups.get(name, ("", "[]"))
+        members = ranks_in(ranks) or None
+        key = f"{name}@{members[0]}" if members and desc != DEFAULT else name
+        views.append(GroupView(key, desc, "", members, max(enqueued, 0), inferred=True))
+    return views
+
+
 def views_of(groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]]) -> dict[int, list[GroupView]]:
+    if not groups:
+        return {rank: [view for dump in own for view in _listed_views(dump)] for rank, own in dumps.items()}
     views: dict[int, list[GroupView]] = {rank: [] for rank in dumps}
     statuses: dict[int, dict[str, int]] = {}
 

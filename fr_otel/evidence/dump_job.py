@@ -6,7 +6,13 @@ from dataclasses import replace
 
 from fr_otel.evidence.dump import Dump, Item
 from fr_otel.evidence.dump_groups import DEFAULT, Group, collect_groups, ranks_in, views_of
-from fr_otel.evidence.dump_repairs import align_by_open_ops, earlier_runs, mark_timeouts, outdated
+from fr_otel.evidence.dump_repairs import (
+    align_by_open_ops,
+    earlier_runs,
+    mark_timeouts,
+    may_pipeline_unseen,
+    outdated,
+)
 from fr_otel.evidence.dump_worker import parse_all
 from fr_otel.model.errors import InputError
 from fr_otel.model.record import DurationSource, Kind, Record, Status
@@ -127,8 +133,15 @@ def build_job(
             records[rank] += [
                 (i.entry.start_ns if several else 0, i.entry.record_id, _record(group, i)) for i in items
             ]
+    if busy := [] if groups else [rank for rank, own in dumps.items() if any(map(_counts_an_open_op, own))]:
+        notes.append("these dumps hold no entries: only their counters show which ranks wait")
+        for rank in busy:
+            records[rank].append((0, 0, Record("", "", 0, status=Status.OPEN)))
     some_record = not all(dump.empty for own in dumps.values() for dump in own)
     old_gloo = any(dump.old_gloo and dump.items for own in dumps.values() for dump in own)
+    idle = sum(all(record.status is Status.DONE for *_, record in own) for own in records.values())
+    # Without the counters' proof, a missing file alone is too little reason to doubt the one idle rank.
+    pipeline = old_gloo and (idle > 1 or len(dumps) == size) and may_pipeline_unseen(groups, dumps)
     ranks = []
     for rank, own in sorted(dumps.items()):
         off = some_record and all(dump.empty for dump in own)
@@ -141,7 +154,7 @@ def build_job(
                 records=tuple(record for *_, record in sorted(records.pop(rank), key=lambda row: row[:2])),
                 records_current=rank not in behind,
                 sees_p2p=not on_gloo,
-                hides_p2p=on_gloo and any(_counts_unrecorded_ops(dump) for dump in own),
+                hides_p2p=on_gloo and (pipeline or any(map(_counts_unrecorded_ops, own))),
                 notes=(("nothing is recorded: the recorder was off, or no op was issued",) if off else ())
                 + (
                     ("dumped earlier than the others, which have since finished ops with it",)
@@ -156,6 +169,10 @@ def build_job(
 def _without(dumps: Dumps, ranks: Sequence[int]) -> Dumps:
     unwanted = set(ranks)
     return {rank: own for rank, own in dumps.items() if rank not in unwanted}
+
+
+def _counts_an_open_op(dump: Dump) -> bool:
+    return any(enqueued > completed for enqueued, completed in dump.statuses.values())
 
 
 def _counts_unrecorded_ops(dump: Dump) -> bool:

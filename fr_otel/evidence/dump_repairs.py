@@ -3,10 +3,11 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
+from fr_otel.diagnosis.graph import reach
 from fr_otel.diagnosis.mismatch import disagree
 from fr_otel.diagnosis.ops import NEEDS_EVERYONE
 from fr_otel.evidence.dump import Dump, Item
-from fr_otel.evidence.dump_groups import Group
+from fr_otel.evidence.dump_groups import DEFAULT, Group
 from fr_otel.model.record import Kind, Record, Status
 from fr_otel.text import rank_ranges
 
@@ -66,6 +67,26 @@ def outdated(groups: Sequence[Group]) -> set[int]:
         passed = max(done, default=0) - 1
         found |= {rank for rank in group.items if group.entered(rank) < passed}
     return found
+
+
+def may_pipeline_unseen(groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]]) -> bool:
+    """Up to torch 2.14 a gloo group that only sends and receives leaves no trace but its having been made."""
+    every = [dump for own in dumps.values() for dump in own if dump.old_gloo]
+    if all(dump.groups.get("", ("", "[]"))[1] != "[]" for dump in every):
+        return False  # The world's list is overwritten when a second group is made.
+    if any(
+        dump.statuses and max(dump.statuses) >= len(dump.statuses) + (0 not in dump.statuses)
+        for dump in every
+    ):
+        return True
+    # The groups of a mesh join all its ranks. If the recorded ones do not, one dimension is unrecorded.
+    links: dict[int | str, list[int | str]] = {}
+    for group in groups:
+        if group.desc != DEFAULT:
+            links[group.key] = list(group.items)
+            for rank in group.items:
+                links.setdefault(rank, []).append(group.key)
+    return not dumps.keys() <= reach(links, [min(dumps)]).keys()
 
 
 def align_by_open_ops(groups: Sequence[Group]) -> bool:

@@ -114,7 +114,7 @@ class RankSnapshot:
     pace: Pace | None = None
     # Limits of this rank's data, in words for the user: "the recorder is off; set TORCH_FR_BUFFER_SIZE".
     notes: tuple[str, ...] = ()
-    # Its counters show that it does use the sends and recvs that it cannot record.
+    # Its counters or its groups suggest that it does use the sends and recvs that it cannot record.
     hides_p2p: bool = False
     # Whether the training thread is inside torch.distributed, from a source that carries no stack.
     in_distributed: bool | None = None

@@ -72,8 +72,10 @@ def decode(data: bytes) -> dict[str, Any]:
         raise InputError("asks for far more memory than a dump of its size can") from None
     except Exception as error:  # The unpickler raises nearly anything on damaged input.
         raise InputError(f"is cut short or damaged ({printable(str(error), 100)})") from None
-    if type(top) is not dict or "version" not in top or not any(key in top for key in _KEYS):
+    if type(top) is not dict or sum(key in top for key in ("version", *_KEYS)) < 2:
         raise InputError(NOT_A_DUMP)
+    if type(top.get("version", "")) is not str and "pg_config" not in top:
+        raise InputError(NOT_A_DUMP)  # Many a manifest has a version and entries.
     _check_depth(top)
     return top
 
@@ -215,6 +217,6 @@ def statuses(top: dict[str, Any]) -> dict[int, tuple[int, int]]:
 
 def version(top: dict[str, Any]) -> tuple[int, ...]:
     """As a tuple, since 2.10 is newer than 2.9. One that cannot be read counts as a later one."""
-    text = top["version"]
+    text = top.get("version")
     match = re.match(r"([0-9]{1,6})\.([0-9]{1,6})", text) if type(text) is str else None
     return (int(match[1]), int(match[2])) if match else (1_000_000,)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fr_otel.diagnosis.as_json import as_json
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.verdict import Confidence, VerdictKind
-from tests.harness.cluster import CHANGES, HALTS, Cluster, Fault, Layout
+from tests.harness.cluster import CHANGES, GPU_ERRORS, HALTS, Cluster, Fault, Layout
 from tests.harness.dumps import dump_of, job_of
 
 seeded = settings(
@@ -118,12 +118,25 @@ def test_ranks_read_at_different_moments_never_alarm(layout, backend, data):
 
 
 @seeded
-@given(hung(("sleep",), backend=st.just("nccl")), st.booleans(), st.sampled_from([12, 2000]))
+@given(hung(("sleep", *GPU_ERRORS), backend=st.just("nccl")), st.booleans(), st.sampled_from([12, 2000]))
 def test_a_full_set_of_nccl_dumps_names_the_halted_rank(cluster, active_only, ring):
     job = job_of(
         {rank: dump_of(cluster, rank, ring=ring, active_only=active_only) for rank in range(cluster.size)}
     )
-    assert set(checked(job).culprits) == guilty(cluster)
+    verdict, fault = checked(job), cluster.faults[0]
+    # A frozen view gives itself away by a collective that its peers have finished.
+    frozen = cluster.programs[fault.rank][cluster.done[fault.rank] : cluster.halted[fault.rank][1]]
+    if fault.kind == "sleep" or any(call.peer is None for call in frozen):
+        assert verdict.culprits == (fault.rank,)
+    elif verdict.confidence is Confidence.CERTAIN:
+        assert set(verdict.culprits) <= {fault.rank}
+
+
+@seeded
+@given(hung(("sleep", "network"), backend=st.just("gloo")), st.sampled_from([12, 2000]))
+def test_a_full_set_of_gloo_dumps_names_no_rank_that_waits_in_an_unrecorded_recv(cluster, ring):
+    job = job_of({rank: dump_of(cluster, rank, ring=ring) for rank in range(cluster.size)})
+    assert_no_innocent(cluster, checked(job))
 
 
 @settings(seeded, max_examples=3 * seeded.max_examples)
@@ -131,12 +144,6 @@ def test_a_full_set_of_nccl_dumps_names_the_halted_rank(cluster, active_only, ri
 def test_dumps_with_files_dropped_never_name_an_innocent_rank_for_certain(cluster, active_only, ring, data):
     # Two ranks that make the same mistake can outvote a third.
     assume(len(cluster.faults) == 1 or all(fault.kind in HALTS for fault in cluster.faults))
-    # A cycle through a gloo recv shows only its other half, and the member named may not be the odd one.
-    assume(
-        not (
-            cluster.backend == "gloo" and cluster.layout.pp > 1 and cluster.faults[0].kind in ("skip", "swap")
-        )
-    )
     dropped = data.draw(st.sets(st.integers(0, cluster.size - 1), max_size=cluster.size - 1))
     kept = [rank for rank in range(cluster.size) if rank not in dropped]
     dumps = {rank: dump_of(cluster, rank, ring=ring, active_only=active_only) for rank in kept}

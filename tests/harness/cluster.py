@@ -12,6 +12,7 @@ from fr_otel.model.snapshot import Ending, GroupView, Job, RankSnapshot, RankSta
 from fr_otel.recorder.entries import make_payload
 
 HALTS = ("sleep", "gil", "stop", "kill", "raise")
+GPU_ERRORS = ("gpu", "gpu_ahead")
 CHANGES = ("wrong_op", "wrong_shape", "wrong_dtype")
 START_NS = 1_760_000_000 * 10**9
 
@@ -104,11 +105,16 @@ class Cluster:
         self._run()
         ahead = 1 if self.backend == "gloo" else 9
         self.issued = [min(done + ahead, self._end(rank)) for rank, done in enumerate(self.done)]
+        for rank, (kind, index) in self.halted.items():
+            if kind.startswith("gpu") and self.done[rank] == index:
+                # The host stopped noticing ends a while before the device stopped, and may have issued more.
+                self.done[rank] = max(0, index - 6)
+                self.issued[rank] = min(index + 4 * (kind == "gpu_ahead"), len(self.programs[rank]))
 
     def _inject(self, fault):
         program = self.programs[fault.rank]
         index = int(fault.at * (len(program) - 1))
-        if fault.kind in HALTS:
+        if fault.kind in (*HALTS, *GPU_ERRORS):
             self.halted[fault.rank] = (fault.kind, index)
             return
         index = next(

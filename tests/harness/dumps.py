@@ -4,6 +4,7 @@ import json
 import pickle
 from collections import Counter
 
+from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.evidence.dump import parse_dump
 from fr_otel.evidence.dump_job import build_job
 from tests.harness.cluster import START_NS
@@ -33,8 +34,12 @@ def entry(name="nccl:all_reduce", seq=1, done=True, *, group=("0", "default_pg")
     }
 
 
+def history(count, name="nccl:all_reduce", **fields):
+    return [entry(name, seq, **fields) for seq in range(1, count + 1)]
+
+
 def dump(entries, groups, *, first_id=0, active_only=False):
-    """`groups` is a world size, or name -> (description, members); None for gloo's useless table."""
+    """`groups` is a world size, or name -> (description, members); None for gloo's, with subgroups."""
     entries = [{"record_id": first_id + index, **raw} for index, raw in enumerate(entries)]
     status = {}
     for raw in entries:
@@ -46,7 +51,9 @@ def dump(entries, groups, *, first_id=0, active_only=False):
         found["last_enqueued_collective"] = raw["p2p_seq_id"] if p2p else raw["collective_seq_id"]
         if raw["retired"]:
             found["last_completed_collective"] = found["last_enqueued_collective"]
-    if isinstance(groups, int):
+    if isinstance(groups, int) and entries and entries[0]["profiling_name"].startswith("gloo"):
+        groups = {"": ("", range(groups))}
+    elif isinstance(groups, int):
         groups = {"0": ("default_pg", range(groups))}
     return {
         "version": "2.10",
@@ -102,7 +109,8 @@ def dump_of(cluster, rank, *, ring=2000, active_only=False):
             )
         )
     used = {name: cluster.groups[name] for name in own if name == "0" or collectives[name] or p2p[name]}
-    made = dump(entries, None if gloo else used, active_only=active_only)
+    on_gloo = {"": ("", range(cluster.size))} if len(own) == 1 else None
+    made = dump(entries, on_gloo if gloo else used, active_only=active_only)
     made["entries"] = [raw for raw in made["entries"] if raw["record_id"] >= len(entries) - ring]
     return made
 
@@ -131,3 +139,8 @@ def job_of(dumps, history=False, **options):
     return build_job(
         {rank: [parse_dump(pickle.dumps(made), history)] for rank, made in dumps.items()}, **options
     )
+
+
+def answer(dumps, **options):
+    verdict = diagnose(job_of(dumps, **options))
+    return verdict.kind.value, list(verdict.culprits)

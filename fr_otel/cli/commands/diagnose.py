@@ -17,12 +17,14 @@ def _world_size(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
         "path",
         metavar="PATH",
         nargs="?",
         help="a folder or archive of dumps, a run's folder, or FR_OTEL_DIR (the default) for its newest run",
     )
+    source.add_argument("--prometheus", metavar="URL", help="read the job's metrics from this server instead")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with the evidence")
     parser.add_argument(
         "--world-size",
@@ -40,7 +42,10 @@ def run(args: argparse.Namespace) -> int:
     from fr_otel.diagnosis.explain import explain
     from fr_otel.evidence.source import load_job
 
-    target = config.load(os.environ)[0].evidence_dir if args.path is None else args.path
+    if args.prometheus is not None:
+        target = args.prometheus if "://" in args.prometheus else f"http://{args.prometheus}"
+    else:
+        target = config.load(os.environ)[0].evidence_dir if args.path is None else args.path
     job = load_job(target, world_size=args.world_size, run=args.run)
     verdict = diagnose(job)
     print(json.dumps(as_json(job, verdict)) if args.json else "\n".join(explain(job, verdict)))

@@ -1,0 +1,73 @@
+"""A job that has ended: the rank that failed is told from those that its failure took."""
+
+import pytest
+
+from fr_otel.diagnosis.diagnose import diagnose
+from fr_otel.model.record import Status
+from fr_otel.model.snapshot import RankState
+from fr_otel.recorder.entries import make_payload
+from tests.diagnosis.live import PEER_GONE, TIMED_OUT, answer, ended, idle, job, op, waiting
+
+
+def victim(rank, after_s=0.0, error=PEER_GONE, took_s=0.1):
+    failed = op(6, took_s, status=Status.FAILED, duration_ns=int(took_s * 1e9), error=error)
+    return ended(waiting(rank, took_s, failed), after_s, exit_code=1, exception=error)
+
+
+def test_a_clean_end_is_healthy():
+    assert answer(job(*(ended(idle(rank)) for rank in range(4)))) == ("healthy", [])
+
+
+@pytest.mark.parametrize("signal", ["SIGTERM", "SIGINT"])
+def test_a_job_cancelled_in_mid_step_blames_nobody(signal):
+    ranks = (ended(idle(0, quiet_s=0.1), signal=signal), ended(waiting(1, 0.1), signal=signal))
+    assert answer(job(*ranks, victim(2, 0.05), victim(3, 0.05))) == ("healthy", [])
+
+
+@pytest.mark.parametrize(
+    "ending", [{"exception": "ValueError: bad"}, {"signal": "SIGKILL"}, {"exit_code": 3}]
+)
+def test_the_rank_that_failed_by_itself_is_named_even_if_a_victim_is_seen_to_end_first(ending):
+    ranks = (victim(0), victim(1), victim(2, -0.1), ended(idle(3), 0.1, **ending))
+    assert answer(job(*ranks)) == ("crashed", [3])
+
+
+@pytest.mark.parametrize(
+    "error", ["RuntimeError: DataLoader timed out", "ConnectionResetError: reset by peer"]
+)
+def test_an_error_that_only_sounds_like_the_network_is_the_ranks_own(error):
+    assert answer(job(ended(idle(0), exception=error), *map(victim, (1, 2, 3)))) == ("crashed", [0])
+
+
+def test_the_ranks_that_time_out_are_not_blamed_for_the_one_that_hung():
+    timed_out = (victim(rank, error=TIMED_OUT, took_s=600) for rank in (0, 1, 2))
+    assert answer(job(*timed_out, ended(idle(3), 0.2, signal="SIGTERM"))) == ("absent", [3])
+
+
+def test_a_stopped_rank_that_the_launcher_had_to_kill_is_unresponsive():
+    timed_out = (victim(rank, error=TIMED_OUT, took_s=600) for rank in (0, 1, 2))
+    stopped = ended(idle(3, state=RankState.STOPPED, records_current=False), 30, signal="SIGKILL")
+    assert answer(job(*timed_out, stopped)) == ("unresponsive", [3])
+
+
+def test_the_receiver_that_gloo_aborts_is_not_blamed_for_a_peers_wrong_size():
+    def sized(rank):
+        shapes = ((99 if rank == 3 else 8,),)
+        return waiting(rank, 0.1, op(6, 0.1, payload=make_payload(shapes, shapes, ("Float",), ("Float",))))
+
+    others = (ended(sized(rank), 0.1, signal="SIGTERM") for rank in (1, 2, 3))
+    assert answer(job(ended(sized(0), signal="SIGABRT"), *others)) == ("mismatch", [3])
+
+
+def test_victims_of_another_node_blame_nobody():
+    verdict = diagnose(job(victim(0), victim(1), partial=True))
+    assert (verdict.kind.value, verdict.culprits, verdict.confidence.value) == ("crashed", (), "inferred")
+
+
+def test_a_job_killed_whole_from_outside_blames_nobody():
+    assert answer(job(*(ended(idle(rank), signal="SIGKILL") for rank in range(4)))) == ("crashed", [])
+
+
+def test_an_error_in_the_clean_up_after_a_cancel_is_no_crash():
+    late = ended(idle(1), 5, exception="OSError: disk gone")
+    assert answer(job(ended(idle(0), signal="SIGTERM"), late, size=2)) == ("healthy", [])

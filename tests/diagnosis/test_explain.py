@@ -1,0 +1,83 @@
+"""What the user reads."""
+
+from dataclasses import replace
+
+import pytest
+
+from fr_otel.diagnosis.diagnose import diagnose
+from fr_otel.diagnosis.explain import explain
+from fr_otel.model.record import Frame
+from fr_otel.model.snapshot import Excuse, ExcuseKind, GroupView, RankState
+from tests.diagnosis.live import LOADING, around, ended, idle, job, op, waiting
+from tests.harness.cluster import Cluster, Fault, Layout
+
+
+def text(made, **options):
+    return "\n".join(explain(made, diagnose(made), **options))
+
+
+def test_a_stall_says_who_where_what_and_who_waits():
+    groups = [GroupView(key, desc, "gloo", ranks) for key, desc, ranks in (("1", "mesh_tp", (2, 3)),)]
+    in_tp = waiting(2, record=op(1, 45.0, group="1", site=Frame("forward", "/job/model.py", 31)))
+    made = job(
+        waiting(0), waiting(1), in_tp, idle(3, stack_unchanged_s=45.0), groups=groups, location="/runs/ft"
+    )
+    assert text(made, trace_id="5b8a").splitlines() == [
+        "STALL  llama-ft, attempt 2: no progress for 45 s; the timeout comes in 9 min",
+        "rank 3 (node-1, pid 4003) is alive but never entered all_reduce #6 on default_pg [0, 1, 2, 3]",
+        "it is in   load_batch (train.py:159), unchanged for 45 s",
+        "stuck at   step (train.py:80)",
+        "waiting    0-2 -> 3",
+        "stacks     ranks 0-2: step (train.py:80), inside all_reduce (distributed_c10d.py:3000)",
+        "evidence   4 of 4 ranks reporting; trace 5b8a; saved in /runs/ft",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("culprit", "words"),
+    [
+        (idle(3, state=RankState.SILENT), "holds the GIL"),
+        (idle(3, state=RankState.STOPPED), "is stopped"),
+        (ended(idle(3)), "has ended and never entered"),
+        (
+            ended(idle(3), exception="ValueError: bad\nbatch", traceback=LOADING),
+            "raised ValueError: bad\nit was in",
+        ),
+        (ended(idle(3), signal="SIGKILL"), "died of SIGKILL"),
+        (
+            idle(3, excuse=Excuse(ExcuseKind.COMPILING, "", 3, 200)),
+            "is compiling; no alarm for another 3 min",
+        ),
+    ],
+)
+def test_it_says_what_the_rank_is_doing(culprit, words):
+    assert f"rank 3 (node-1, pid 4003) {words}" in text(around(culprit))
+
+
+def test_culprits_with_the_same_stack_are_said_together():
+    lines = text(job(waiting(0), waiting(1), idle(2), idle(3))).splitlines()
+    assert lines[1].startswith("ranks 2,3 (node-1) are alive but") and lines[2].startswith(
+        "all are in load_batch"
+    )
+
+
+def test_a_node_alone_says_so():
+    assert "2 of 4 ranks reporting; only this node is seen" in text(job(waiting(0), waiting(1), partial=True))
+
+
+def test_a_mismatch_shows_each_sides_call():
+    said = text(Cluster(Layout(dp=4), (Fault("wrong_shape", 0, 0.4),)).live())
+    assert "rank 0: all_reduce Float [7]" in said and "ranks 1-3: all_reduce Float [1000]" in said
+
+
+@pytest.mark.parametrize("fault", ["sleep", "wrong_op", "network", "raise"])
+def test_the_message_stays_short_for_hundreds_of_ranks(fault):
+    lines = text(Cluster(Layout(8, 4, 8, steps=2), (Fault(fault, 77),), "nccl").live()).splitlines()
+    assert len(lines) <= 12 and max(map(len, lines)) <= 250
+
+
+def test_the_jobs_own_text_stays_text():
+    evil = "\x1b[2J\nSTALL"
+    culprit = replace(idle(3, stack=(Frame(evil, evil, 1),), notes=(evil,)), host=evil)
+    made = replace(around(culprit), run=evil, location=evil)
+    assert all(line.isprintable() for line in explain(made, diagnose(made)))
