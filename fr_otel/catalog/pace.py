@@ -5,9 +5,10 @@ from fr_otel.catalog.metric import Metric
 GROUP_WAIT = Metric(
     "fr_pace_group_wait_seconds_total",
     "counter",
-    ("rank", "group", "basis"),
+    ("rank", "group", "stage", "basis"),
     "Time that the rank waited for the other members, in its 4 busiest groups whose members do like work. "
-    "The member with the lowest rate comes last. basis is host, gpu or arrival.",
+    "Among those of one stage, the lowest rate comes last. stage is first, middle or last for a rank that "
+    "sends or receives, else empty. basis is host, gpu or arrival.",
 )
 WAIT = Metric(
     "fr_pace_wait_seconds_total",

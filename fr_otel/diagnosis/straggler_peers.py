@@ -73,17 +73,18 @@ def comparable_lanes(scene: Scene, rank: RankSnapshot) -> list[Lane]:
     return lanes
 
 
-def _stage(rank: int, pace: Pace) -> tuple[int, ...]:
+def stage_of(rank: int, pace: Pace) -> str:
     """The first and last stage may share a group for their tied weights, without sending to each other."""
-    return tuple(sorted({partner > rank for partner in pace.partners if partner >= 0}))
+    onward = {partner > rank for partner in pace.partners if partner >= 0}
+    return "" if not onward else "middle" if len(onward) > 1 else "first" if True in onward else "last"
 
 
 def find_peers(scene: Scene) -> Iterator[Peers]:
-    found: dict[tuple[str, Basis, tuple[int, ...]], dict[int, tuple[Pace, Lane]]] = {}
+    found: dict[tuple[str, Basis, str], dict[int, tuple[Pace, Lane]]] = {}
     for rank in scene.ranks.values():
         if rank.pace and scene.seen(rank.rank):
             for lane in comparable_lanes(scene, rank):
-                key = (lane.group, rank.pace.basis, _stage(rank.rank, rank.pace))
+                key = (lane.group, rank.pace.basis, stage_of(rank.rank, rank.pace))
                 found.setdefault(key, {})[rank.rank] = rank.pace, lane
     for (group, basis, _), members in found.items():
         # A rank whose records were lost, or are far behind, must not blind us to the rest.

@@ -3,7 +3,7 @@
 from fr_otel.catalog import pace as metrics
 from fr_otel.catalog.metric import Sample
 from fr_otel.diagnosis.scene import DEAD, Scene
-from fr_otel.diagnosis.straggler_peers import comparable_lanes, least_share
+from fr_otel.diagnosis.straggler_peers import comparable_lanes, least_share, stage_of
 from fr_otel.export.wait_metrics import label
 from fr_otel.model.pace import Basis
 from fr_otel.model.snapshot import Job
@@ -23,7 +23,8 @@ def pace_samples(job: Job, verdict: Verdict, *, agent: str) -> list[Sample]:
         samples.append(Sample(metrics.WAIT, (rank, pace.basis.value), waited_s))
         samples.append(Sample(metrics.THRESHOLD, (rank,), threshold))
         waits = {label(lane.group): lane.here_s for lane in lanes if lane.here_s}
-        samples += (Sample(metrics.GROUP_WAIT, (rank, key, pace.basis.value), s) for key, s in waits.items())
+        role = (stage_of(snapshot.rank, pace), pace.basis.value)
+        samples += (Sample(metrics.GROUP_WAIT, (rank, key, *role), s) for key, s in waits.items())
     for lag in verdict.lags:
         if lag.rank in scene.ranks and scene.ranks[lag.rank].state not in DEAD:
             samples.append(Sample(metrics.COST, (str(lag.rank),), lag.share))

@@ -41,7 +41,7 @@ def _steps_taken(optimizer: Any) -> int:
     """A resumed optimizer knows its step. Reading a tensor on a GPU would make the host wait for it."""
     state = getattr(optimizer, "state", None)
     first = next(iter(state.values()), None) if isinstance(state, dict) else None
-    count = first.get("step") if isinstance(first, dict) else None
+    count: Any = first.get("step") if isinstance(first, dict) else None
     if type(count) is sys.modules["torch"].Tensor and count.is_cpu and count.numel() == 1:
         count = count.item()
     return int(count) if isinstance(count, int | float) and 1 <= count < 1e15 else 1
