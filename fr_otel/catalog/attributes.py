@@ -21,7 +21,9 @@ def _declare(name: str, on: Literal["span", "log", "resource"], type: str, help:
 RANK = _declare("dl.rank", "span", "int", "The global rank. A root has none.")
 LOCAL_RANK = _declare("dl.local_rank", "span", "int", "The rank within its node, where the launcher says.")
 STEP = _declare("dl.step", "span", "int", "The training step. Left out where it is not known.")
-OP = _declare("collective.op", "span", "string", "`all_reduce`, `all_gather`, `barrier`, `send`, `recv` and so on.")
+OP = _declare(
+    "collective.op", "span", "string", "`all_reduce`, `all_gather`, `barrier`, `send`, `recv` and so on."
+)
 GROUP = _declare(
     "collective.group",
     "span",
@@ -39,7 +41,9 @@ SEQ = _declare(
 )
 BACKEND = _declare("collective.backend", "span", "string", "`gloo`, `nccl`, `nccl2`, `xccl` and so on.")
 PEER = _declare("collective.peer", "span", "int", "The global rank at the other end of a send or recv.")
-INPUT_SHAPES = _declare("collective.input_shapes", "span", "string", "Such as `[[4, 8]]`; cut at 300 characters.")
+INPUT_SHAPES = _declare(
+    "collective.input_shapes", "span", "string", "Such as `[[4, 8]]`; cut at 300 characters."
+)
 OUTPUT_SHAPES = _declare("collective.output_shapes", "span", "string", "The same for the outputs.")
 INPUT_DTYPES = _declare("collective.input_dtypes", "span", "string", "The distinct dtypes, such as `Float`.")
 OUTPUT_DTYPES = _declare("collective.output_dtypes", "span", "string", "The same for the outputs.")
@@ -74,7 +78,9 @@ ERROR = _declare("error.type", "span", "string", "`stuck`, `absent`, or the type
 PID = _declare("process.pid", "span", "int", "The rank's process.")
 RANK_HOST = _declare("dl.host", "span", "string", "The rank's host. An absent span may be sent by another.")
 
-VERDICT = _declare("fr.verdict", "log", "string", "The verdict; `healthy` or `paused` when an incident clears.")
+VERDICT = _declare(
+    "fr.verdict", "log", "string", "The verdict; `healthy` or `paused` when an incident clears."
+)
 CONFIDENCE = _declare("fr.confidence", "log", "string", "`certain` or `inferred`.")
 CULPRITS = _declare("fr.culprits", "log", "string", "The ranks at fault, such as `3` or `0-7,12`.")
 WAITING = _declare("fr.waiting", "log", "string", "The ranks that wait for them.")
@@ -87,7 +93,9 @@ ATTEMPT = _declare("fr.attempt", "resource", "string", "The attempt, as in the `
 WORLD_SIZE = _declare("dl.world_size", "resource", "int", "The number of ranks.")
 NODE_RANK = _declare("dl.node_rank", "resource", "int", "The node's number, where the launcher says.")
 TORCH = _declare("fr.torch.version", "resource", "string", "The job's torch release.")
-_declare("slurm.*", "resource", "string", "Under Slurm: the job's id and name, step, array, partition and cluster.")
+_declare(
+    "slurm.*", "resource", "string", "Under Slurm: the job's id and name, step, array, partition and cluster."
+)
 _declare(
     "k8s.*",
     "resource",

@@ -22,6 +22,7 @@ _MOST_CONNECTIONS = 32
 _CONNECTION_TIMEOUT_S = 10.0
 # A client that has not come back in this time is no scraper.
 _SCRAPER_MEMORY_S = 120.0
+_INHERITED_S = 60.0
 
 
 def _add_histogram(family: Family, labels: dict[str, str], value: Histogram) -> None:
@@ -41,24 +42,29 @@ class Collector:
 
     def __init__(self) -> None:
         self.reading: Reading | None = None
+        self._inherited: list[tuple[Reading, float]] = []
+
+    def inherit(self, reading: Reading) -> None:
+        """Also serve the final state of another attempt, for as long as a scraper may need to see it."""
+        self._inherited = [*self._inherited[-3:], (reading, time.monotonic() + _INHERITED_S)]
 
     def describe(self) -> Iterable[Family]:
         return ()
 
     def collect(self) -> Iterator[Family]:
-        reading = self.reading
-        if reading is None:
-            return
         families: dict[Metric, Family] = {}
-        for metric, values, value in reading.samples:
-            if metric not in families:
-                name = metric.name.removesuffix("_total") if metric.kind == "counter" else metric.name
-                families[metric] = Family(name, metric.help, metric.kind)
-            labels = dict(zip((*RUN_LABELS, *metric.labels), (reading.run, reading.attempt, *values), strict=True))
-            if isinstance(value, Histogram):
-                _add_histogram(families[metric], labels, value)
-            else:
-                families[metric].add_sample(metric.name, labels, value)
+        inherited = [reading for reading, until in self._inherited if time.monotonic() < until]
+        for reading in filter(None, (self.reading, *inherited)):
+            for metric, values, value in reading.samples:
+                if metric not in families:
+                    name = metric.name.removesuffix("_total") if metric.kind == "counter" else metric.name
+                    families[metric] = Family(name, metric.help, metric.kind)
+                names = (*RUN_LABELS, *metric.labels)
+                labels = dict(zip(names, (reading.run, reading.attempt, *values), strict=True))
+                if isinstance(value, Histogram):
+                    _add_histogram(families[metric], labels, value)
+                else:
+                    families[metric].add_sample(metric.name, labels, value)
         yield from families.values()
 
 

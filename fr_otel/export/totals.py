@@ -92,7 +92,11 @@ class Totals:
     def _histogram(self, group: str, op: str, source: DurationSource) -> _Durations:
         found = self._durations.get((group, op, source))
         if found is None:
-            key = (group, op, source) if len(self._durations) < MOST_HISTOGRAMS else (OVERFLOW, OVERFLOW, source)
+            key = (
+                (group, op, source)
+                if len(self._durations) < MOST_HISTOGRAMS
+                else (OVERFLOW, OVERFLOW, source)
+            )
             found = self._durations.get(key) or self._durations.setdefault(key, _Durations())
         return found
 
@@ -101,7 +105,9 @@ class Totals:
         if record and span.member and record.duration_ns is not None:
             seconds = record.duration_ns / 1e9
             exemplars = self._histogram(record.group, record.name, record.source).exemplars
-            exemplars[bisect_left(BOUNDS_S, seconds)] = Exemplar(seconds, span.end_ns, span.trace_id, span.span_id)
+            exemplars[bisect_left(BOUNDS_S, seconds)] = Exemplar(
+                seconds, span.end_ns, span.trace_id, span.span_id
+            )
 
     def add_step(self, rank: int, step: int, began_at: float) -> None:
         totals = self._ranks.setdefault(rank, _Rank())

@@ -144,7 +144,10 @@ class Tracer:
         return min(ranks) in self._members
 
     def stuck(
-        self, waiting: Sequence[tuple[int, Record, tuple[Frame, ...]]], group: GroupInfo, quietly: bool = False
+        self,
+        waiting: Sequence[tuple[int, Record, tuple[Frame, ...]]],
+        group: GroupInfo,
+        quietly: bool = False,
     ) -> None:
         """These ranks are in one op beyond the threshold. `quietly`: an earlier agent has sent the spans."""
         key, ranks = op_key(waiting[0][0], waiting[0][1], group.ranks)

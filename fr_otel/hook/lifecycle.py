@@ -179,8 +179,14 @@ class _Rank:
         wanted = self._settings.probe
         if wanted is None:
             wanted = session.groups.backends == {"gloo"}
-        if wanted and hasattr(recorders.c10d(), "_dump_fr_trace") and not recorders.has_recorder_per_backend():
-            session.reporter.probe = Probe(session.groups, session.sites if self._settings.call_sites else None)
+        if (
+            wanted
+            and hasattr(recorders.c10d(), "_dump_fr_trace")
+            and not recorders.has_recorder_per_backend()
+        ):
+            session.reporter.probe = Probe(
+                session.groups, session.sites if self._settings.call_sites else None
+            )
             kernels.install(session.reporter.probe)
         if self._settings.call_sites and (not session.reporter.probe or session.groups.backends != {"gloo"}):
             sites.watch_methods(session.sites)

@@ -53,6 +53,7 @@ class Ledger:
         self.history: deque[Record] = deque(maxlen=HISTORY)
         self.probing = False
         self.lost = 0
+        self.overrun = False
         self._since_ns = since_ns
         self._sent_until_ns = sent_until_ns
         self._rings: dict[str, _Ring] = {}
@@ -99,6 +100,7 @@ class Ledger:
             return False
         advance = ring.cursor.advance(raw, ring.unsettled)
         self.lost += advance.lost
+        self.overrun |= advance.lost > 0
         if advance.reset:
             self.lost += len(ring.unsettled)
             ring.unsettled.clear()
@@ -130,7 +132,9 @@ class Ledger:
                 continue
             if stamped and (stamp := self._stamps.take(entry.group, entry.op_id)):
                 self._end_stamped(entry, group, stamp)
-            elif entry.retired and (entry.gpu_ns is not None or first_dump or (entry.completed and not entry.timed)):
+            elif entry.retired and (
+                entry.gpu_ns is not None or first_dump or (entry.completed and not entry.timed)
+            ):
                 self._ended.append((self._record(entry, group, seq, Status.DONE, *entry.duration()), group))
             else:
                 start_at = min(taken_at, max(earliest_at, taken_at - (taken_ns - entry.start_ns) / 1e9))
@@ -168,7 +172,10 @@ class Ledger:
         del ring.unsettled[entry.record_id]
         duration_ns, source = entry.duration()
         if duration_ns is None and held.seen_retired_at is not None:
-            duration_ns, source = int((held.seen_retired_at - held.start_at) * 1e9), DurationSource.UPPER_BOUND
+            duration_ns, source = (
+                int((held.seen_retired_at - held.start_at) * 1e9),
+                DurationSource.UPPER_BOUND,
+            )
         record = self._record(entry, held.group, held.seq, Status.DONE, duration_ns, source)
         # An op that timed out retires like any other.
         open_s = max(held.seen_open_at or 0, self._confirmed_at if held.seen_open_at else 0) - held.start_at
@@ -235,7 +242,11 @@ class Ledger:
         for ring in self._rings.values():
             for held in list(ring.unsettled.values()):
                 if held.seen_retired_at is not None:
-                    if final or held.entry.gpu_ns is not None or now - held.seen_retired_at >= _DURATION_WAIT_S:
+                    if (
+                        final
+                        or held.entry.gpu_ns is not None
+                        or now - held.seen_retired_at >= _DURATION_WAIT_S
+                    ):
                         self._end_retired(ring, held)
                 elif final and held.entry.completed:
                     # Nobody is left to retire it.

@@ -25,7 +25,19 @@ clock = time.monotonic_ns
 class Op:
     """An op from its start until its row is queued."""
 
-    __slots__ = ("call", "group", "ids", "own", "ref", "site", "start", "storage", "waited_since", "watched", "work")
+    __slots__ = (
+        "call",
+        "group",
+        "ids",
+        "own",
+        "ref",
+        "site",
+        "start",
+        "storage",
+        "waited_since",
+        "watched",
+        "work",
+    )
 
     def __init__(self, group: str, call: str | None, start: int, site: int | None) -> None:
         self.group, self.call, self.start, self.site = group, call, start, site
@@ -208,5 +220,3 @@ def storage_of(tensor: Any) -> int:
         return int(tensor.untyped_storage().data_ptr())
     except RuntimeError:
         return 0
-
-

@@ -1,0 +1,49 @@
+"""The script that a rank runs to start its node's agent.
+
+It may run on another Python than the rank's, so it loads this very copy of the package by its path: both
+ends of the socket are then the same release.
+"""
+
+import contextlib
+import importlib.util
+import os
+import sys
+
+
+def _load_package() -> None:
+    folder = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    spec = importlib.util.spec_from_file_location(
+        "fr_otel", os.path.join(folder, "__init__.py"), submodule_search_locations=[folder]
+    )
+    assert spec and spec.loader
+    sys.modules["fr_otel"] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _boot(path: str, listener_fd: int, lock_fd: int, launcher_pid: int) -> None:
+    # The rank must not have a child that it does not know, nor its cores and its folder be held by one.
+    if os.fork():
+        os._exit(0)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, os.sched_getaffinity(launcher_pid))
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(os.path.abspath(__file__))]
+    _load_package()
+    from fr_otel import runtime
+
+    try:
+        from fr_otel.agent.main import serve
+    except Exception as error:
+        runtime.note_agent_starts(lock_fd, runtime.MOST_AGENT_STARTS)
+        os.unlink(f"{path}.sock")
+        runtime.say(
+            f"off: the agent cannot run on {sys.executable} ({type(error).__name__}: {str(error)[:200]!a}). "
+            "Install fr-otel's dependencies, or set FR_OTEL_AGENT_PYTHON to a Python that has them"
+        )
+        os._exit(1)
+    serve(path, listener_fd, lock_fd)
+    # Threads that wait on a hung file system or receiver must not keep it.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _boot(sys.argv[1], *map(int, sys.argv[2:5]))

@@ -1,0 +1,54 @@
+"""The names that a node exports under, and when they can be trusted.
+
+Until the ranks have agreed on the attempt's id they have only a provisional one. Nothing goes out under it
+unless agreeing takes long, as it does when the job hangs in `init_process_group`.
+"""
+
+import os
+import time
+
+from opentelemetry.sdk.resources import Resource
+
+from fr_otel.agent.hello import Hello
+from fr_otel.catalog import attributes as names
+from fr_otel.export.otlp import make_resource
+from fr_otel.text import printable
+
+_HOLD_S = 5.0
+
+
+class Identity:
+    def __init__(self, first: Hello, stall_s: float, in_process: bool) -> None:
+        self._first = first
+        self._hold_until = time.monotonic() + min(_HOLD_S, stall_s)
+        self._agreed: dict[int, tuple[str, str]] = {}
+        self.provisional = first.run, first.attempt
+        # It is a hash of where the ranks meet, so the next launch would have it too. No other node needs it.
+        if len(first.local_ranks) == first.world_size and not in_process:
+            self.provisional = first.run, f"{first.attempt.partition('-')[0]}-{os.urandom(4).hex()}"
+        given = make_resource("", "", {names.HOST: first.host}).attributes[names.HOST]
+        self.host = printable(str(given), 100)
+        node = first.node_key[:4] if first.node_rank is None else first.node_rank
+        self.agent = f"{self.host}/rank{first.rank}" if in_process else f"{self.host}/{node}"
+
+    def hear(self, rank: int, run: str, attempt: str) -> None:
+        self._agreed[rank] = printable(run, 200), printable(attempt, 40)
+
+    def current(self, now: float, urgent: bool) -> tuple[str, str] | None:
+        """None while it is worth waiting."""
+        if self._agreed:
+            # After a restart a rank can hold the last attempt's id for a moment; the later one is right.
+            return max(self._agreed.values(), key=lambda name: (len(name[1]), name[1]))
+        return self.provisional if urgent or now >= self._hold_until else None
+
+    def resource(self, run: str, attempt: str) -> Resource:
+        first = self._first
+        attributes = {
+            **dict(first.attributes),
+            names.HOST: first.host,
+            names.INSTANCE: self.agent,
+            names.WORLD_SIZE: first.world_size,
+            names.NODE_RANK: first.node_rank,
+            names.TORCH: first.torch,
+        }
+        return make_resource(run, attempt, attributes)

@@ -1,0 +1,44 @@
+"""The agent's pipeline on a thread of the rank itself, for users with their own exporter or registry."""
+
+import socket
+import threading
+import weakref
+from collections.abc import Callable
+
+from opentelemetry.sdk.trace.export import SpanExporter
+from prometheus_client import CollectorRegistry
+
+from fr_otel.agent.loop import Loop
+from fr_otel.agent.node import Hosting
+from fr_otel.agent.server import Server
+from fr_otel.config import Settings
+from fr_otel.export.scrape import Collector
+
+# A collector stays in its registry, so that the final state can be read; the next attempt takes it over.
+_collectors: "weakref.WeakKeyDictionary[CollectorRegistry, Collector]" = weakref.WeakKeyDictionary()
+
+
+def connector(
+    settings: Settings, *, span_exporter: SpanExporter | None, registry: CollectorRegistry | None
+) -> Callable[[], socket.socket | None]:
+    if registry is not None and registry not in _collectors:
+        _collectors[registry] = Collector()
+        registry.register(_collectors[registry])
+    collector = None if registry is None else _collectors[registry]
+    hosting = Hosting(settings, in_process=True, span_exporter=span_exporter, collector=collector)
+    hooks_end, own_end = socket.socketpair()
+    threading.Thread(target=_serve, args=(hosting, own_end), name="fr-otel-agent", daemon=True).start()
+    ends = [hooks_end]
+    return lambda: ends.pop() if ends else None
+
+
+def _serve(hosting: Hosting, connection: socket.socket) -> None:
+    loop = Loop()
+    server = Server(loop, hosting)
+    server.add(connection)
+    server.run(lambda: server.node is not None, 60)
+    if node := server.node:
+        server.run(lambda: node.released)
+        node.close()
+    connection.close()
+    loop.close()

@@ -1,0 +1,182 @@
+"""The thread that keeps the evidence, and through it learns of other nodes. A file system may hang for good."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from fr_otel import runtime
+from fr_otel.catalog import activity
+from fr_otel.catalog.metric import Sample
+from fr_otel.config import Settings
+from fr_otel.diagnosis.diagnose import diagnose
+from fr_otel.evidence import run_reader
+from fr_otel.evidence.leadership import Leadership
+from fr_otel.evidence.run_format import AttemptHead, NodeReport
+from fr_otel.evidence.run_writer import RunWriter
+from fr_otel.model.snapshot import Job
+from fr_otel.model.verdict import Verdict
+from fr_otel.text import printable
+
+Task = Callable[[RunWriter], None]
+
+_CALM_READ_S = 10.0
+_ATTENTION_S = 10.0
+_HUNG_S = 15.0
+
+
+class Update(NamedTuple):
+    report: NodeReport
+    # Other nodes exist, so one of the agents must read them all.
+    clustered: bool
+    # Something here is at or beyond the threshold, or has failed.
+    troubled: bool
+    told: Verdict | None
+    may_lead: bool
+    leaving: bool
+
+
+class View(NamedTuple):
+    """What the shared folder says of the whole job."""
+
+    at: float
+    leading: bool
+    # The leader's only.
+    job: Job | None
+    verdict: Verdict | None
+    told: Verdict | None
+    called: bool
+
+
+class Keeper:
+    def __init__(self, settings: Settings, agent: str, started_ns: int, wake: Callable[[], None]) -> None:
+        self.view: View | None = None
+        self._settings = settings
+        self._agent = agent
+        self._started_ns = started_ns
+        self._wake = wake
+        self._changed = threading.Condition()
+        self._update: Update | None = None
+        self._tasks: dict[object, Task] = {}
+        self._busy_since: float | None = None
+        self._closed = False
+        self._failures = 0
+        self._said = False
+        self._name: tuple[str, str] | None = None
+        self._writer: RunWriter | None = None
+        self._leadership: Leadership | None = None
+        self._read_at = self._called_until = 0.0
+        self._read_took_s = 0.0
+        threading.Thread(target=self._run, name="fr-otel-evidence", daemon=True).start()
+
+    @property
+    def idle(self) -> bool:
+        with self._changed:
+            return self._update is None and self._busy_since is None
+
+    def update(self, update: Update) -> None:
+        with self._changed:
+            self._update = update
+            self._changed.notify()
+            busy_s = time.monotonic() - (self._busy_since or time.monotonic())
+        if busy_s > _HUNG_S + 4 * self._read_took_s:
+            self._fail("the file system does not answer")
+
+    def add(self, key: object, task: Task) -> None:
+        """Run it after the next update, unless a later one with the same key comes first."""
+        with self._changed:
+            self._tasks[key] = task
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def samples(self) -> Iterator[Sample]:
+        yield Sample(activity.EXPORT_FAILURES, (self._agent, "evidence"), self._failures)
+
+    def _fail(self, cause: str) -> None:
+        self._failures += 1
+        if not self._said:
+            self._said = True
+            where = printable(self._settings.evidence_dir)
+            runtime.say(f"evidence is being lost in {where} (FR_OTEL_DIR): {cause}; the rest goes on")
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._update or self._closed)
+                update, self._update = self._update, None
+                if update is None:
+                    return
+                tasks, self._tasks = self._tasks, {}
+                self._busy_since = time.monotonic()
+            if writer := self._attempt(lambda: self._keep(update)):  # noqa: B023
+                for task in tasks.values():
+                    self._attempt(lambda: task(writer))  # noqa: B023
+            self._busy_since = None
+            self._wake()
+
+    def _attempt(self, work: Callable[[], RunWriter | None]) -> RunWriter | None:
+        try:
+            return work()
+        except OSError as error:
+            self._fail(printable(error.strerror or repr(error)))
+        except Exception as error:
+            self._fail(printable(repr(error)))
+        return None
+
+    def _keep(self, update: Update) -> RunWriter:
+        writer = self._open(update.report.job)
+        try:
+            now_s = writer.write_node(update.report)
+        except FileNotFoundError:
+            # Somebody has tidied up. The folder is made again at the next turn.
+            self._writer = None
+            raise
+        if update.clustered and self._leadership:
+            self._confer(writer, self._leadership, update, now_s)
+        return writer
+
+    def _open(self, job: Job) -> RunWriter:
+        name = job.run or "", job.attempt or ""
+        if self._writer is None or name != self._name:
+            settings, earlier = self._settings, self._writer
+            head = AttemptHead(name[1], job.world_size or 0, self._started_ns)
+            writer = RunWriter(settings.evidence_dir, name[0], head, self._agent, settings.max_mb * 1e6)
+            writer.open(settings.keep_runs)
+            self._writer, self._name, self.view = writer, name, None
+            self._leadership = Leadership(writer.attempt, patience_s=6 + head.world_size / 250)
+            if earlier:
+                earlier.withdraw()
+        return self._writer
+
+    def _confer(self, writer: RunWriter, leadership: Leadership, update: Update, now_s: float) -> None:
+        now = time.monotonic()
+        was_leading = leadership.leading
+        leadership.follow(now, update.may_lead)
+        bulletin = leadership.bulletin
+        if not leadership.leading:
+            if update.troubled:
+                leadership.call_for_attention()
+            self.view = View(
+                now, False, None, None if bulletin.resigned else bulletin.verdict, bulletin.told, False
+            )
+            return
+        if leadership.is_called():
+            self._called_until = now + _ATTENTION_S
+        called = now < self._called_until
+        told = update.told if was_leading else bulletin.told
+        job, verdict = (self.view.job, self.view.verdict) if self.view and was_leading else (None, None)
+        attentive = called or update.troubled or bool(verdict and verdict.stalls)
+        # However large the job, reading takes no more than half of the time, and a twentieth when all is calm.
+        pause_s = 2 * self._read_took_s if attentive else max(_CALM_READ_S, 20 * self._read_took_s)
+        if job is None or update.report.finished or now - self._read_at >= pause_s:
+            reports, notes = run_reader.read_nodes(writer.attempt)
+            job = run_reader.join(reports, now_s)
+            job = replace(job, location=update.report.job.location, notes=(*job.notes, *notes))
+            verdict = diagnose(job)
+            self._read_at, self._read_took_s = now, time.monotonic() - now
+        self.view = View(time.monotonic(), True, job, verdict, told, called)
+        leadership.publish(verdict, told, attentive, update.leaving)

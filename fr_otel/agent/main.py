@@ -1,0 +1,87 @@
+"""The agent's process, from its first rank until the last scrape."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+import time
+import warnings
+from pathlib import Path
+
+from fr_otel import config, runtime
+from fr_otel.agent.loop import Loop
+from fr_otel.agent.node import Hosting
+from fr_otel.agent.server import Server
+
+# A rank that started this agent has connected long before.
+_FIRST_RANK_S = 10.0
+_LAST_SCRAPE_S = 60.0
+# How long the job's pipe is held after the last ack, for an exit status that changes the verdict.
+_LAST_WORDS_S = 1.5
+_LAST_STATUS_S = 5.0
+
+
+def serve(path: str, listener_fd: int, lock_fd: int) -> None:
+    settings, problems = config.load(os.environ)
+    _keep_quiet(settings.strict)
+    restarted = runtime.agent_starts_since(lock_fd, time.time() - 10**8) > 1
+    loop = Loop()
+    hosting = Hosting(settings, (*problems, *config.unknown_names(os.environ)), restarted=restarted)
+    server = Server(loop, hosting)
+    listener = socket.socket(fileno=listener_fd)
+    server.listen(listener)
+    # A scheduler signals every process of a job at once, and the ranks' endings are yet to be reported.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    # Dumps become many small objects without cycles; looking for cycles among them is most of their cost.
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)
+
+    server.run(lambda: server.node is not None, _FIRST_RANK_S)
+    node = server.node
+    server.run(lambda: node is None or node.all_left)
+    # The next attempt on this node may have the same key, and gets an agent of its own.
+    for suffix in (".sock", ".lock"):
+        Path(path + suffix).unlink(missing_ok=True)
+    loop.forget(listener)
+    listener.close()
+    os.close(lock_fd)
+    if node is not None:
+        server.run(lambda: node.released)
+        server.run(lambda: node.final, _LAST_WORDS_S)
+        _let_go_of_stderr()
+        server.run(lambda: node.final, _LAST_STATUS_S)
+        server.run(lambda: not node.is_owed_a_scrape, _LAST_SCRAPE_S)
+        node.close()
+    _sweep(Path(path).parent)
+
+
+def _keep_quiet(strict: bool) -> None:
+    """The job's stderr carries our own lines and nothing of our libraries'."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    logging.root.addHandler(logging.NullHandler())
+    if not strict:
+        warnings.simplefilter("ignore")
+
+
+def _let_go_of_stderr() -> None:
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 2)
+    os.close(null)
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what processes that were killed have left: sockets that nobody listens on, and old locks."""
+    for path in list(folder.iterdir()):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+            age_s = time.time() - path.lstat().st_mtime
+            probe.setblocking(False)
+            if path.suffix in (".rank", ".sock", ".yield") and age_s > 60:
+                try:
+                    probe.connect(str(path))
+                except ConnectionRefusedError:
+                    path.unlink()
+            elif path.suffix == ".lock" and age_s > 86_400 and not path.with_suffix(".sock").exists():
+                path.unlink()

@@ -1,0 +1,296 @@
+"""One attempt on one node: at each tick, from what the ranks have sent to all that goes out."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from opentelemetry.sdk.trace.export import SpanExporter
+
+from fr_otel import runtime
+from fr_otel.agent.announcer import is_incident
+from fr_otel.agent.excuses import Relay
+from fr_otel.agent.farewell import Farewell
+from fr_otel.agent.hello import Hello
+from fr_otel.agent.identity import Identity
+from fr_otel.agent.incidents import Incidents, Outlook
+from fr_otel.agent.keeper import Keeper
+from fr_otel.agent.loop import Loop
+from fr_otel.agent.port import Port
+from fr_otel.agent.roster import Roster
+from fr_otel.agent.saving import Saving, is_near_threshold, longest_wait_s
+from fr_otel.agent.telemetry import Telemetry
+from fr_otel.agent.watch import Watch
+from fr_otel.config import Settings
+from fr_otel.diagnosis.diagnose import diagnose
+from fr_otel.evidence.run_format import NodeReport
+from fr_otel.evidence.run_writer import run_folder
+from fr_otel.export.otlp import Otlp
+from fr_otel.export.scrape import Collector
+from fr_otel.export.spans import Member
+from fr_otel.model.snapshot import Ending, Job, Limits, RankState
+from fr_otel.model.verdict import Verdict, VerdictKind
+from fr_otel.text import printable
+from fr_otel.wire import Message
+
+_CALM_TICK_S = 0.5
+_ALERT_TICK_S = 0.25
+_LEAVING_TICK_S = 0.05
+# When all its ranks have left, how long a node waits to hear what other nodes saw.
+_LAST_WORD_S = 1.2
+_LAST_PUSH_S = 2.5
+
+
+@dataclass(frozen=True, slots=True)
+class Hosting:
+    """How the pipeline is run: in the agent's process, or on a thread of a rank."""
+
+    settings: Settings
+    warnings: tuple[str, ...] = ()
+    restarted: bool = False
+    in_process: bool = False
+    span_exporter: SpanExporter | None = None
+    # In the user's own registry; then no port is opened.
+    collector: Collector | None = None
+
+
+class Node:
+    def __init__(self, loop: Loop, hosting: Hosting, first: Hello) -> None:
+        self.settings = settings = hosting.settings
+        self.due_at = 0.0
+        self.job: Job | None = None
+        self._hosting = hosting
+        self._first = first
+        self._said: set[str] = set()
+        self._name: tuple[str, str] | None = None
+        self._identity = identity = Identity(first, settings.stall_seconds, hosting.in_process)
+        self.roster = Roster(loop, settings, first, hosting.in_process, self._hurry)
+        self._farewell = Farewell()
+        self._relay = Relay(settings.stall_seconds, self.roster.ask_any)
+        started_ns = first.since_ns or time.time_ns()
+        own = hosting.span_exporter is not None or hosting.collector is not None
+        otlp = Otlp(
+            settings, identity.resource(*identity.provisional), runtime.say, hosting.span_exporter, own
+        )
+        self._telemetry = Telemetry(settings, otlp, identity.agent, first.world_size, started_ns)
+        self._keeper = Keeper(
+            settings, identity.agent, started_ns, lambda: loop.call_soon(self._folder_answered)
+        )
+        self._saving = Saving(self._keeper)
+        self._incidents = Incidents(self._telemetry, self._keeper)
+        self._collector = hosting.collector or Collector()
+        self._port = Port(loop, settings, self._collector, self._may_yield)
+        self._states: object = None
+        self._left_at: float | None = None
+        self._closing_at: float | None = None
+        self._flushed = False
+
+    def join(self, hello: Hello, send: Callable[[Message], None]) -> Watch:
+        self._telemetry.members[hello.rank] = Member(
+            hello.rank, self._identity.host, hello.pid, hello.local_rank
+        )
+        return self.roster.join(hello, send)
+
+    def receive(self, watch: Watch, message: Message, blob: bytes) -> None:
+        now = time.monotonic()
+        if message["type"] == "identity":
+            self._identity.hear(watch.rank, message["run"], message["attempt"])
+            self._hurry()
+        elif message["type"] == "heard":
+            self._relay.hear(message["excuse"], now)
+        else:
+            watch.receive(message, blob, now)
+            if message["type"] == "bye":
+                self._hurry()
+
+    def disconnected(self, watch: Watch) -> None:
+        watch.connected = False
+        self.roster.settle(watch, time.monotonic())
+
+    def _hurry(self) -> None:
+        self._farewell.notice(self.roster.watches.values(), time.monotonic())
+        self._flushed = False
+        self.due_at = min(self.due_at, time.monotonic() + 0.01)
+
+    def _folder_answered(self) -> None:
+        view = self._keeper.view
+        if view and view.verdict and self._incidents.announcer.is_pending(view.verdict):
+            self.due_at = min(self.due_at, time.monotonic() + 0.05)
+
+    def _may_yield(self, run: str) -> bool:
+        leaving = any(watch.departure for watch in self.roster.watches.values())
+        return self.all_left or (leaving and self._name is not None and self._name[0] == run)
+
+    @property
+    def all_left(self) -> bool:
+        return all(watch.departure for watch in self.roster.watches.values())
+
+    @property
+    def released(self) -> bool:
+        """Every rank has been let go, and the final state is out."""
+        return self._flushed and self.all_left and all(watch.acked for watch in self.roster.watches.values())
+
+    @property
+    def final(self) -> bool:
+        """No exit status is still to come that could change the verdict."""
+        watches = self.roster.watches.values()
+        return self.released and not any(
+            w.death or (w.process and w.departure and w.departure.reason != "stop") for w in watches
+        )
+
+    @property
+    def is_owed_a_scrape(self) -> bool:
+        return self._port.is_owed_a_scrape
+
+    def tick(self, now: float) -> None:
+        self.due_at = now + _CALM_TICK_S
+        watches = self.roster.watches
+        self.roster.observe(now)
+        leaving = any(watch.departure and not watch.acked for watch in watches.values())
+        name = self._identity.current(now, urgent=any(watch.departure for watch in watches.values()))
+        if name is None:
+            return
+        if name != self._name:
+            self._rename(name)
+        self._say_notes()
+        for watch in watches.values():
+            self._telemetry.take(watch, watch.ledger.release(now, final=watch.departure is not None), now)
+            watch.open = watch.ledger.open_records(watch.reported_at)
+        all_left = self.all_left
+        self._telemetry.expire(None if all_left else now)
+        job, incomplete = self._make_job(name, now)
+        local = diagnose(job)
+        outlook = self._incidents.outlook(job, local, now)
+        self._relay_excuses(job, now)
+        ranks = {rank.rank: rank for rank in job.ranks}
+        self._telemetry.export_stuck(watches.values(), ranks, bool(local.excuse or outlook.verdict.excuse))
+
+        settled = self._farewell.is_settled(watches.values(), now)
+        last = all_left and settled and self._has_heard_enough(local, outlook, now)
+        news = settled and self._incidents.act(outlook, watches.values(), now, last)
+        # What the rules act on goes out at once, and so does the end.
+        states = [(rank.rank, rank.ending, rank.ending and rank.state) for rank in job.ranks], last
+        changed, self._states = states != self._states, states
+        self._collector.reading = reading = self._telemetry.read(
+            job, outlook.verdict, watches, self._keeper.samples()
+        )
+        failed = any(rank.state is RankState.CRASHED for rank in job.ranks)
+        if changed or news or not last:
+            self._telemetry.push(reading, now, at_once=news or (changed and (failed or all_left)))
+            report = NodeReport(
+                self._identity.agent,
+                self._identity.host,
+                job,
+                time.time_ns(),
+                self._first.torch,
+                self._first.one_host,
+                incomplete,
+                all_left,
+            )
+            self._saving.save(
+                report, watches.values(), local, self._incidents.announcer.told, now, changed or news, last
+            )
+        if last and (changed or news):
+            self._closing_at = self._port.final_at = time.monotonic()
+        self._release(now, settled, last, outlook)
+        if leaving or (all_left and not self._flushed):
+            self.due_at = now + _LEAVING_TICK_S
+        elif not all_left and (
+            is_near_threshold(job) or not settled or self._incidents.announcer.is_pending(outlook.verdict)
+        ):
+            self.due_at = now + _ALERT_TICK_S
+
+    def _has_heard_enough(self, local: Verdict, outlook: Outlook, now: float) -> bool:
+        """At the end: whether there is no point in waiting for other nodes' reports, or for the leader."""
+        self._left_at = self._left_at or now
+        if now - self._left_at > _LAST_WORD_S or not (self.job and self.job.partial):
+            return True
+        told = self._incidents.announcer.told
+        if is_incident(local) and local.kind is not VerdictKind.STRAGGLER:
+            return bool(told and told.culprits) or (outlook.speaks and bool(outlook.verdict.culprits))
+        return told is None or not outlook.speaks or not is_incident(outlook.verdict)
+
+    def _release(self, now: float, settled: bool, last: bool, outlook: Outlook) -> None:
+        otlp = self._telemetry.otlp
+        if last:
+            otlp.hurry()
+        out = self._keeper.idle and otlp.drained
+        self._flushed = last and (out or now - (self._closing_at or now) > _LAST_PUSH_S)
+        told = settled and not self._incidents.announcer.is_pending(outlook.verdict)
+        self._farewell.release(
+            self.roster.watches.values(), now, self._flushed if self.all_left else told and out
+        )
+
+    def _make_job(self, name: tuple[str, str], now: float) -> tuple[Job, bool]:
+        settings = self.settings
+        ranks, incomplete = self.roster.snapshots(self._identity.host, self._identity.agent, now)
+        self.job = Job(
+            tuple(ranks),
+            self._first.world_size,
+            *name,
+            Limits(settings.stall_seconds, settings.init_limit_s),
+            partial=len(ranks) < self._first.world_size,
+            remote_excuse=self._relay.heard(now),
+            location=str(run_folder(settings.evidence_dir, name[0])),
+        )
+        return self.job, incomplete
+
+    def _relay_excuses(self, job: Job, now: float) -> None:
+        if job.partial:
+            early_s = job.limits.stall_s / 3
+            own = (rank.excuse for rank in job.ranks if rank.excuse and (rank.quiet_s or 0) >= early_s)
+            longest = max(own, key=lambda excuse: excuse.remaining_s, default=None)
+            self._relay.tick(longest, longest_wait_s(job) >= early_s, now)
+
+    def _rename(self, name: tuple[str, str]) -> None:
+        earlier, self._name = self._name, name
+        if self.job and earlier:
+            self._retire(self.job)
+        self._telemetry.name(*name, self._identity.resource(*name))
+        evidence = f"evidence in {printable(str(run_folder(self.settings.evidence_dir, name[0])))}"
+        if earlier is None:
+            exporters = self.settings.metrics_exporter
+            if self._hosting.collector:
+                metrics = "in your registry"
+            elif "prometheus" in exporters and "none" not in exporters:
+                metrics = self._port.open(name[0])
+            else:
+                metrics = "pushed" if self._telemetry.otlp.metrics else "off"
+            if self._port.server or not self._hosting.in_process or self._first.rank == 0:
+                runtime.say(
+                    f"run {name[0]}: traces {self._telemetry.otlp.traces_go}; metrics {metrics}; {evidence}"
+                )
+        elif earlier[0] != name[0]:
+            runtime.say(f"all ranks have arrived, and {earlier[0]} is now run {name[0]}: {evidence}")
+
+    def _retire(self, job: Job) -> None:
+        """Series under the provisional id must end like a finished run's, or they would look like a lost one's."""
+        ending = Ending(time.time_ns())
+        ranks = (
+            replace(r, state=RankState.ENDED, ending=ending, groups=(), records=(), counters=())
+            for r in job.ranks
+        )
+        reading = self._telemetry.read(replace(job, ranks=tuple(ranks)), Verdict(VerdictKind.HEALTHY), {}, ())
+        self._collector.inherit(reading)
+        if self._telemetry.otlp.metrics:
+            self._telemetry.otlp.metrics.put(reading, urgent=True)
+
+    def _say_notes(self) -> None:
+        notes = (note for watch in self.roster.watches.values() for note in watch.hello.notes)
+        speaks = not self._hosting.restarted and (not self._hosting.in_process or self._first.rank == 0)
+        for text in (*self._hosting.warnings, *notes) if speaks else ():
+            if text not in self._said:
+                self._said.add(text)
+                runtime.say(text)
+        lost = next((watch for watch in self.roster.watches.values() if watch.ledger.overrun), None)
+        if lost and "lost" not in self._said:
+            self._said.add("lost")
+            runtime.say(
+                f"rank {lost.rank} overran its Flight Recorder, so records are lost and counted in "
+                f"fr_records_lost_total; a TORCH_FR_BUFFER_SIZE above {lost.hello.ring_size} keeps more"
+            )
+
+    def close(self) -> None:
+        self._port.close()
+        self._telemetry.otlp.close()
+        self._keeper.close()
+        self.roster.close()

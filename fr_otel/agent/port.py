@@ -1,0 +1,152 @@
+"""The node's metrics port: getting one, giving it up to the next agent, and telling Prometheus of it."""
+
+import contextlib
+import errno
+import json
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from fr_otel import runtime
+from fr_otel.agent.loop import Loop
+from fr_otel.catalog import state as gauges
+from fr_otel.catalog.metric import Metric, Sample
+from fr_otel.config import Settings
+from fr_otel.evidence import files
+from fr_otel.export.otlp_metrics import Reading
+from fr_otel.export.scrape import Collector, MetricsServer
+from fr_otel.text import file_name, printable
+
+_PORTS_TRIED = 64
+_HANDOVER_S = 1.0
+_GAUGES = {metric.name: metric for metric in vars(gauges).values() if isinstance(metric, Metric)}
+
+
+class Port:
+    def __init__(
+        self, loop: Loop, settings: Settings, collector: Collector, may_yield: Callable[[str], bool]
+    ) -> None:
+        """`may_yield` takes the run of an agent that wants this port."""
+        self.server: MetricsServer | None = None
+        self.final_at: float | None = None
+        self._loop = loop
+        self._settings = settings
+        self._collector = collector
+        self._may_yield = may_yield
+        self._door: socket.socket | None = None
+        self._entry: Path | None = None
+
+    def open(self, run: str) -> str:
+        """Returns where the metrics are, in words."""
+        host, wanted = self._settings.prometheus_host, self._settings.prometheus_port
+        for port in range(wanted, min(65536, wanted + _PORTS_TRIED)):
+            try:
+                self.server = self._bind(host, port, run)
+                break
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    return f"not served: {printable(host)}:{port} (OTEL_EXPORTER_PROMETHEUS_HOST): {error.strerror}"
+        if self.server is None:
+            return f"not served: ports {wanted} to {port} are taken"
+        port = self.server.port
+        self._open_door(port)
+        name = socket.gethostname() if host.strip("[]") in ("0.0.0.0", "::") else host.strip("[]")
+        address = f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
+        if self._settings.discovery_dir:
+            self._entry = entry = Path(
+                self._settings.discovery_dir, f"fr-otel-{file_name(f'{socket.gethostname()}-{port}')}.json"
+            )
+            threading.Thread(target=_write_entry, args=(entry, address), daemon=True).start()
+        taken = f" (port {wanted} is taken)" if wanted not in (0, port) else ""
+        return f"at http://{printable(address)}/metrics{taken}"
+
+    def _bind(self, host: str, port: int, run: str) -> MetricsServer:
+        try:
+            return MetricsServer(host, port, self._collector)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or not self._ask_for(port, run):
+                raise
+        return MetricsServer(host, port, self._collector)
+
+    @staticmethod
+    def _door_path(port: int) -> Path:
+        return Path(runtime.socket_folder(), f"port-{port}.yield")
+
+    def _ask_for(self, port: int, run: str) -> bool:
+        """An agent whose job has ended gives its port up, along with a final state that is still unscraped."""
+        try:
+            with socket.socket(socket.AF_UNIX) as door:
+                door.settimeout(_HANDOVER_S)
+                door.connect(str(self._door_path(port)))
+                door.sendall(json.dumps(run).encode() + b"\n")
+                left = json.load(door.makefile("rb"))
+            if left:
+                samples = [
+                    Sample(_GAUGES[name], tuple(labels), value) for name, labels, value in left["samples"]
+                ]
+                self._collector.inherit(Reading(left["run"], left["attempt"], samples, 0, 0))
+        except (OSError, ValueError, KeyError):
+            return False
+        return True
+
+    def _open_door(self, port: int) -> None:
+        with contextlib.suppress(OSError):
+            path = self._door_path(port)
+            path.unlink(missing_ok=True)
+            door = socket.socket(socket.AF_UNIX)
+            door.bind(str(path))
+            door.listen()
+            self._door = door
+            self._loop.watch(door, lambda: self._answer(door))
+
+    def _answer(self, door: socket.socket) -> None:
+        with contextlib.suppress(OSError, ValueError), door.accept()[0] as caller:
+            caller.settimeout(_HANDOVER_S)
+            run = json.loads(caller.makefile("rb").readline(4096))
+            if not self._may_yield(run):
+                return
+            reading, left = self._collector.reading, None
+            if reading and reading.run != run and self.is_owed_a_scrape:
+                kept = [
+                    (s.metric.name, s.labels, s.value) for s in reading.samples if s.metric.name in _GAUGES
+                ]
+                left = {"run": reading.run, "attempt": reading.attempt, "samples": kept}
+            self.close()
+            caller.sendall(json.dumps(left).encode())
+
+    @property
+    def is_owed_a_scrape(self) -> bool:
+        return bool(self.server and self.server.is_owed_a_scrape(self.final_at or time.monotonic()))
+
+    def close(self) -> None:
+        server, door, entry = self.server, self._door, self._entry
+        self.server = self._door = self._entry = None
+        if door:
+            self._loop.forget(door)
+            with contextlib.suppress(OSError):
+                Path(door.getsockname()).unlink()
+            door.close()
+        if server:
+            server.stop()
+        if entry:
+            remover = threading.Thread(target=_remove_entry, args=(entry,), daemon=True)
+            remover.start()
+            remover.join(_HANDOVER_S / 2)
+
+
+def _write_entry(path: Path, address: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Prometheus runs as another user, and the entry holds only an address.
+        files.write(path, json.dumps([{"targets": [address]}]).encode(), 0o644)
+    except OSError as error:
+        runtime.say(
+            f"cannot write to {printable(str(path.parent))} (FR_OTEL_DISCOVERY_DIR): {error.strerror}"
+        )
+
+
+def _remove_entry(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

@@ -1,0 +1,71 @@
+"""What the kernel says of a rank's process. The agent is not its parent, so it cannot `wait` for it."""
+
+import contextlib
+import fcntl
+import os
+import struct
+from pathlib import Path
+
+# PIDFD_GET_INFO, from Linux 6.15: the exit status of a process that its parent has already reaped.
+_GET_INFO = 0xC040FF0B
+_INFO_EXIT = 1 << 3
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields after the name, so that the state is first."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+    except OSError:
+        return []
+
+
+class Process:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._born = _stat(pid)[19:20]
+        # Readable once the process has ended. Old kernels and some sandboxes have none; then it is polled.
+        self.descriptor: int | None = None
+        with contextlib.suppress(OSError, AttributeError):
+            self.descriptor = os.pidfd_open(pid)
+
+    def _fields(self) -> list[bytes]:
+        fields = _stat(self.pid)
+        return fields if fields[19:20] == self._born else []
+
+    @property
+    def stopped(self) -> bool:
+        return self._fields()[:1] in ([b"T"], [b"t"])
+
+    @property
+    def gone(self) -> bool:
+        return self._fields()[:1] in ([], [b"Z"], [b"X"])
+
+    def status(self) -> int | None:
+        """As `os.wait` gives it, for a process that is gone. None if its parent was quicker."""
+        fields = self._fields()
+        if fields[:1] == [b"Z"] and len(fields) > 49:
+            return int(fields[49])
+        if self.descriptor is not None:
+            with contextlib.suppress(OSError):
+                info = bytearray(struct.pack("Q56x", _INFO_EXIT))
+                fcntl.ioctl(self.descriptor, _GET_INFO, info)
+                mask, status = struct.unpack("Q52xi", info)
+                return int(status) if mask & _INFO_EXIT else None
+        return None
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def children_by_rank(launcher_pid: int) -> dict[int, int]:
+    """The pid of each of a launcher's children, by its RANK: the way to a rank that has not said hello."""
+    found = {}
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        if _stat(pid)[1:2] == [str(launcher_pid).encode()]:
+            with contextlib.suppress(OSError, ValueError):
+                for variable in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                    if variable.startswith(b"RANK="):
+                        found[int(variable[5:])] = pid
+    return found

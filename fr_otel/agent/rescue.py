@@ -1,0 +1,118 @@
+"""Reading a rank whose hook cannot answer: its recorder through torch's own server, its stack with py-spy."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from http.client import HTTPConnection, HTTPException
+from typing import TypeVar
+
+from fr_otel.agent.loop import Loop
+from fr_otel.agent.watch import Watch
+from fr_otel.model.record import Frame
+from fr_otel.model.snapshot import RankState
+from fr_otel.recorder.context import frames
+
+T = TypeVar("T")
+
+_EVERY_S = 2.0
+_TIMEOUT_S = 3.0
+_NO_PY_SPY = "its stack needs py-spy: install fr-otel's `stacks` extra"
+_PY_SPY_FAILED = "py-spy could not read its stack; that needs the right to ptrace (CAP_SYS_PTRACE)"
+
+
+def ask_worker_server(path: str, request: str) -> bytes | None:
+    connection = HTTPConnection("localhost")
+    try:
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(_TIMEOUT_S)
+        connection.sock.connect(path)
+        connection.request("POST", f"/handler/{request}", b"", {"Connection": "close"})
+        response = connection.getresponse()
+        return response.read() if response.status == 200 else None
+    except (OSError, HTTPException):
+        return None
+    finally:
+        connection.close()
+
+
+def find_py_spy() -> str | None:
+    return shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
+
+
+def spy_on(pid: int) -> tuple[Frame, ...] | str:
+    """The stack of the thread that holds the GIL, or else of the main one; or the reason that there is none."""
+    program = find_py_spy()
+    if program is None:
+        return _NO_PY_SPY
+    # --nonblocking only reads the process's memory. Without it py-spy stops the process, and resumes it.
+    command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    try:
+        threads = json.loads(subprocess.run(command, capture_output=True, timeout=10, check=True).stdout)
+        threads = [
+            t for t in threads if t["frames"] and not (t.get("thread_name") or "").startswith("fr-otel")
+        ]
+        thread = max(threads, key=lambda t: (t["owns_gil"], t.get("thread_name") == "MainThread"))
+        return frames((f["name"], f["filename"], f["line"]) for f in thread["frames"][:100])
+    except (OSError, subprocess.SubprocessError, ValueError, KeyError, TypeError):
+        return _PY_SPY_FAILED
+
+
+class Rescuer:
+    def __init__(self, loop: Loop, stall_s: float) -> None:
+        self._loop = loop
+        # Holding the GIL for a few seconds is ordinary, and reading a rank costs it some CPU.
+        self._after_s = max(0.0, min(5.0, stall_s - 3))
+        self._next_at: dict[object, float] = {}
+
+    def look_after(self, watch: Watch, now: float) -> None:
+        if watch.departure or not watch.unheard:
+            watch.notes = watch.notes if watch.departure else watch.hello.notes
+        elif now - watch.heard_at >= self._after_s:
+            heard_at = watch.heard_at
+
+            def show(found: tuple[Frame, ...] | str) -> None:
+                if watch.heard_at == heard_at and not watch.departure:
+                    watch.notes = (*watch.hello.notes, found) if isinstance(found, str) else watch.hello.notes
+                    if not isinstance(found, str):
+                        watch.see_stack(found, "py-spy", time.monotonic())
+
+            self.spy(watch.hello.pid, show, now)
+            if watch.state is RankState.SILENT and watch.hello.worker_socket:
+                self._read(watch, watch.hello.worker_socket, now)
+
+    def spy(self, pid: int, then: Callable[[tuple[Frame, ...] | str], None], now: float) -> None:
+        self._errand(("stack", pid), lambda: spy_on(pid), then, now)
+
+    def _read(self, watch: Watch, path: str, now: float) -> None:
+        requests = {recorder: dump.rescue for recorder, dump in watch.dumps.items() if dump.rescue}
+
+        def read() -> tuple[dict[str, bytes | None], bytes | None, float, int]:
+            taken = time.monotonic(), time.time_ns()
+            dumps = {recorder: ask_worker_server(path, request) for recorder, request in requests.items()}
+            return dumps, ask_worker_server(path, "wait_counter_values"), *taken
+
+        def take(result: tuple[dict[str, bytes | None], bytes | None, float, int]) -> None:
+            dumps, counters, taken_at, taken_ns = result
+            if watch.heard_at > taken_at or watch.departure:
+                return
+            for recorder, blob in dumps.items():
+                if blob:
+                    watch.rescued(recorder, blob, taken_at, taken_ns)
+            if counters:
+                watch.counters.update(counters.decode(errors="replace"), taken_at)
+
+        self._errand(("records", watch.rank), read, take, now)
+
+    def _errand(self, key: object, work: Callable[[], T], then: Callable[[T], None], now: float) -> None:
+        def done(result: T) -> None:
+            self._next_at[key] = time.monotonic() + _EVERY_S
+            then(result)
+
+        if now >= self._next_at.get(key, 0.0):
+            self._next_at[key] = float("inf")
+            self._loop.in_background(work, done)

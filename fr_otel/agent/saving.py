@@ -1,0 +1,80 @@
+"""How often a node's state and history are handed to the keeper: seldom, but for the moments that count."""
+
+from collections.abc import Iterable
+
+from fr_otel.agent.announcer import is_incident
+from fr_otel.agent.keeper import Keeper, Update
+from fr_otel.agent.watch import Watch
+from fr_otel.evidence.run_format import WRITE_EVERY_S, NodeHistory, NodeReport, RankHistory
+from fr_otel.model.record import Status
+from fr_otel.model.snapshot import Job, RankState
+from fr_otel.model.verdict import Verdict, VerdictKind
+
+_ALERT_EVERY_S = 0.4
+_HISTORY_EVERY_S = 30.0
+# Around the threshold, all nodes report often, so that the leader's verdict comes in time.
+_BEFORE_S, _AFTER_S = 2.5, 6.0
+_STARTING = (RankState.NOT_STARTED, RankState.INITIALIZING)
+
+
+def _waits_s(job: Job) -> list[float]:
+    return [
+        r.age_s or 0.0
+        for rank in job.ranks
+        for r in rank.records
+        if r.status is Status.OPEN and not rank.ending
+    ]
+
+
+def longest_wait_s(job: Job) -> float:
+    return max(_waits_s(job), default=0.0)
+
+
+def is_near_threshold(job: Job) -> bool:
+    stall_s, init_s = job.limits.stall_s, job.limits.init_s
+    marks = [(age_s, stall_s) for age_s in _waits_s(job)]
+    marks += (
+        (r.quiet_s or 0, init_s if r.state in _STARTING else stall_s) for r in job.ranks if not r.ending
+    )
+    return any(max(limit - _BEFORE_S, limit / 2) <= age <= limit + _AFTER_S for age, limit in marks)
+
+
+class Saving:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self._saved_at = self._history_at = 0.0
+        self._history_ends: object = None
+        self._troubled = False
+
+    def save(
+        self,
+        report: NodeReport,
+        watches: Iterable[Watch],
+        local: Verdict,
+        told: Verdict | None,
+        now: float,
+        urgent: bool,
+        last: bool,
+    ) -> None:
+        job, view = report.job, self._keeper.view
+        near = is_near_threshold(job)
+        alarmed = is_incident(local) and local.kind is not VerdictKind.STRAGGLER
+        troubled = near or alarmed
+        untold = told is None and (alarmed or bool(view and view.verdict and is_incident(view.verdict)))
+        quick = job.partial and (near or untold or bool(view and view.called))
+        # Ticks come every half second, a little early or late.
+        due = now - self._saved_at >= (_ALERT_EVERY_S if quick or report.finished else WRITE_EVERY_S - 0.3)
+        if not (urgent or due or troubled != self._troubled):
+            return
+        self._saved_at, self._troubled = now, troubled
+        if report.finished or (urgent and alarmed) or now - self._history_at >= _HISTORY_EVERY_S:
+            self._save_history(watches, now)
+        may_lead = not report.finished or (alarmed and not (told and told.culprits))
+        self._keeper.update(Update(report, job.partial, troubled, told, may_lead, last))
+
+    def _save_history(self, watches: Iterable[Watch], now: float) -> None:
+        history = NodeHistory(tuple(RankHistory(w.rank, tuple(w.ledger.history)) for w in watches))
+        ends = [rank.records[-1:] for rank in history.ranks]
+        if ends != self._history_ends and any(ends):
+            self._history_at, self._history_ends = now, ends
+            self._keeper.add("history", lambda writer: writer.write_history(history))

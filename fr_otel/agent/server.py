@@ -1,0 +1,118 @@
+"""The agent's end of the connections to its ranks' hooks."""
+
+import math
+import socket
+import time
+import traceback
+from collections.abc import Callable
+
+from fr_otel import runtime, wire
+from fr_otel.agent.hello import Hello, read_hello
+from fr_otel.agent.loop import Loop
+from fr_otel.agent.node import Hosting, Node
+from fr_otel.agent.watch import Watch
+from fr_otel.text import printable
+
+_READ_BYTES = 1 << 20
+
+
+class Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.decoder = wire.Decoder()
+        self.watch: Watch | None = None
+        self._unsent = b""
+
+    def send(self, message: wire.Message) -> None:
+        """Commands are small and are repeated if they matter, so a rank that reads none misses some."""
+        data = self._unsent or wire.encode(message)
+        try:
+            sent = self.socket.send(data, socket.MSG_NOSIGNAL)
+        except OSError:
+            return
+        finishing, self._unsent = bool(self._unsent), data[sent:]
+        if finishing and not self._unsent:
+            self.send(message)
+
+
+class Server:
+    def __init__(self, loop: Loop, hosting: Hosting) -> None:
+        self.node: Node | None = None
+        self._loop = loop
+        self._hosting = hosting
+        self._said: set[str] = set()
+
+    def listen(self, listener: socket.socket) -> None:
+        def accept() -> None:
+            try:
+                sock, _ = listener.accept()
+            except OSError:
+                return
+            if runtime.peer_is_this_user(sock):
+                self.add(sock)
+            else:
+                sock.close()
+
+        listener.setblocking(False)
+        self._loop.watch(listener, accept)
+
+    def add(self, sock: socket.socket) -> None:
+        connection = Connection(sock)
+        self._loop.watch(sock, lambda: self._read(connection))
+
+    def run(self, until: Callable[[], bool], timeout_s: float = math.inf) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not until() and (now := time.monotonic()) < deadline:
+            due_at = self.node.due_at if self.node else now + 0.25
+            try:
+                self._loop.turn(min(due_at, deadline) - now)
+                if self.node and time.monotonic() >= self.node.due_at:
+                    self.node.tick(time.monotonic())
+            except Exception as error:
+                self._complain("the agent's work", error)
+
+    def _read(self, connection: Connection) -> None:
+        try:
+            data = connection.socket.recv(_READ_BYTES)
+            frames = connection.decoder.feed(data)
+        except BlockingIOError:
+            return
+        except OSError:
+            data, frames = b"", []
+        except wire.WireError as error:
+            data, frames = b"", []
+            self._complain("reading from a rank", error)
+        for message, blob in frames:
+            try:
+                self._dispatch(connection, message, blob)
+            except Exception as error:
+                self._complain("reading from a rank", error)
+        if not data:
+            self._loop.forget(connection.socket)
+            connection.socket.close()
+            if self.node and connection.watch:
+                self.node.disconnected(connection.watch)
+
+    def _dispatch(self, connection: Connection, message: wire.Message, blob: bytes) -> None:
+        if self.node and connection.watch:
+            self.node.receive(connection.watch, message, blob)
+        elif message["type"] == "hello":
+            hello = read_hello(message)
+            # A node that is ending closes its socket, and the rank then starts the next agent.
+            if self.node and self.node.all_left:
+                connection.socket.shutdown(socket.SHUT_RDWR)
+            else:
+                connection.watch = self._node_of(hello).join(hello, connection.send)
+
+    def _node_of(self, hello: Hello) -> Node:
+        if self.node is None:
+            self.node = Node(self._loop, self._hosting, hello)
+        return self.node
+
+    def _complain(self, what: str, error: Exception) -> None:
+        if self._hosting.settings.strict:
+            traceback.print_exception(error)
+        if what not in self._said:
+            self._said.add(what)
+            runtime.say(f"{what} failed, so some telemetry is lost: {printable(repr(error), 300)}")

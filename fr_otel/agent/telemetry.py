@@ -1,0 +1,203 @@
+"""What one node sends out: spans for its records, metrics for its state, and verdicts as logs."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from opentelemetry.sdk.resources import Resource
+
+from fr_otel.agent.watch import Watch
+from fr_otel.catalog import activity
+from fr_otel.catalog import attributes as names
+from fr_otel.catalog.metric import Sample
+from fr_otel.config import Settings
+from fr_otel.diagnosis.stacks import users_frames
+from fr_otel.export.ids import Ids, OpKey, op_key
+from fr_otel.export.otlp import Otlp
+from fr_otel.export.otlp_logs import Log
+from fr_otel.export.otlp_metrics import Reading
+from fr_otel.export.pace_metrics import pace_samples
+from fr_otel.export.spans import GroupInfo, Member, Span
+from fr_otel.export.state_metrics import state_samples
+from fr_otel.export.step_tracer import StepTracer
+from fr_otel.export.totals import Totals, counter_samples
+from fr_otel.export.tracer import Tracer
+from fr_otel.model.record import Frame, Kind, Record, Status
+from fr_otel.model.snapshot import Job, RankSnapshot, RankState
+from fr_otel.model.verdict import Verdict, VerdictKind
+from fr_otel.recorder.groups import Group
+from fr_otel.text import rank_ranges
+
+_MOST_STALLS = 16
+_MOST_ABSENT = 64
+_GONE = (RankState.ENDED, RankState.CANCELLED, RankState.CRASHED, RankState.LOST)
+_DOING = {
+    RankState.SILENT: "holds the GIL",
+    RankState.STOPPED: "stopped",
+    RankState.CRASHED: "crashed",
+    RankState.CANCELLED: "cancelled",
+    RankState.ENDED: "ended",
+    RankState.LOST: "no data",
+    RankState.NOT_STARTED: "not started",
+}
+
+
+class Telemetry:
+    def __init__(self, settings: Settings, otlp: Otlp, agent: str, world_size: int, started_ns: int) -> None:
+        self.otlp = otlp
+        self.members: dict[int, Member] = {}
+        self._settings = settings
+        self._agent = agent
+        self._world_size = world_size
+        self._started_ns = started_ns
+        self._counting_since_ns = time.time_ns()
+        self._totals = Totals()
+        self._pushed_at = 0.0
+        self.name("", "", otlp.resource)
+
+    def name(self, run: str, attempt: str, resource: Resource) -> None:
+        settings = self._settings
+        self.otlp.resource = resource
+        self._ids = ids = Ids(run, attempt, settings.sample_ratio)
+        self._steps = (
+            StepTracer(ids, self.members, self._world_size, self._emit) if settings.step_traces else None
+        )
+        self._tracer = Tracer(ids, self.members, self._emit, settings.stall_seconds, self._in_step_trace)
+
+    def _in_step_trace(self, record: Record) -> bool:
+        return self._steps is not None and record.step is not None
+
+    def _emit(self, span: Span, urgent: bool) -> None:
+        if self.otlp.traces:
+            self.otlp.traces.put(span, urgent)
+            self._totals.add_exemplar(span)
+
+    def take(self, watch: Watch, ended: Sequence[tuple[Record, Group]], now: float) -> None:
+        rank, steps = watch.rank, self._steps
+        for number, start_ns, began_at in watch.new_steps:
+            self._totals.add_step(rank, number, began_at)
+            if steps:
+                steps.begin(rank, number, start_ns, now)
+        watch.new_steps.clear()
+        count, pace = self._totals.add, watch.tracker.add
+        trace = self._tracer.add if self.otlp.traces else None
+        infos: dict[Group, tuple[GroupInfo, int]] = {}
+        for record, group in ended:
+            if group not in infos:
+                infos[group] = GroupInfo(group.desc, group.ranks), len(group.ranks or ())
+            info, size = infos[group]
+            count(rank, record, size if record.kind is Kind.COLLECTIVE else 2)
+            pace(record, size)
+            if trace:
+                trace(rank, record, info, now)
+            if steps:
+                steps.add(rank, record, info)
+
+    def expire(self, now: float | None) -> None:
+        self._tracer.expire(now)
+        if self._steps:
+            self._steps.expire(now)
+
+    def export_stuck(
+        self, watches: Iterable[Watch], ranks: Mapping[int, RankSnapshot], excused: bool
+    ) -> None:
+        """Ops beyond the threshold, and those that a rank left unfinished at its clean end."""
+        stall_s = self._settings.stall_seconds
+        ops: dict[OpKey, tuple[GroupInfo, list[tuple[int, Record, tuple[Frame, ...]]]]] = {}
+        due: dict[OpKey, bool] = {}
+        for watch in watches:
+            rank = ranks.get(watch.rank)
+            for record, group in watch.open if rank and rank.records_current else ():
+                assert rank
+                key = op_key(watch.rank, record, group.ranks)[0]
+                ops.setdefault(key, (GroupInfo(group.desc, group.ranks), []))[1].append(
+                    (rank.rank, record, rank.stack)
+                )
+                overdue = (record.age_s or 0) >= stall_s and not (group.idle or excused or rank.excuse)
+                if overdue or rank.state is RankState.ENDED:
+                    # An earlier agent had it beyond the threshold.
+                    due[key] = record.start_ns + (stall_s + 1) * 1e9 < watch.hello.sent_until_ns
+        for key, quietly in due.items():
+            self._tracer.stuck(ops[key][1], ops[key][0], quietly)
+
+    def explain_stalls(self, job: Job, verdict: Verdict, with_absent: bool) -> None:
+        """Give stuck traces their roots, and a span for each rank that they wait for."""
+        ranks = {rank.rank: rank for rank in job.ranks}
+        for stall in verdict.stalls[:_MOST_STALLS]:
+            record = stall.record
+            if not (stall.members and stall.waiting and self._is_stuck(record)):
+                continue
+            desc = next((g.desc for rank in job.ranks for g in rank.groups if g.key == record.group), "")
+            unseen = () if job.partial else stall.unseen
+            late = [*stall.absent, *unseen][:_MOST_ABSENT] if with_absent else []
+            owner = ranks.get(min(stall.members))
+            gone = not job.partial and (
+                owner is None or all(rank.state in _GONE for rank in job.ranks if rank.node == owner.node)
+            )
+            self._tracer.explain_stall(
+                stall.waiting[0],
+                record,
+                GroupInfo(desc, stall.members),
+                [_absent(number, ranks.get(number)) for number in late],
+                with_absent and gone,
+            )
+
+    def _is_stuck(self, record: Record) -> bool:
+        waited = record.status is Status.OPEN and (record.age_s or 0) >= self._settings.stall_seconds
+        return waited and bool(record.group)
+
+    def trace_of(self, verdict: Verdict) -> int | None:
+        """The trace of the op nearest to the cause, if that has been exported."""
+        for stall in verdict.stalls if self.otlp.traces else ():
+            if stall.waiting and (self._is_stuck(stall.record) or stall.record.status is Status.FAILED):
+                return self._tracer.trace_id(stall.waiting[0], stall.record, stall.members or None)
+        return None
+
+    def log(self, verdict: Verdict, lines: Sequence[str], trace_id: int | None) -> None:
+        if self.otlp.logs:
+            severity = (
+                "WARN" if verdict.kind is VerdictKind.STRAGGLER else "ERROR" if verdict.alarming else "INFO"
+            )
+            attributes = {
+                names.VERDICT: verdict.kind.value,
+                names.CONFIDENCE: verdict.confidence.value,
+                names.CULPRITS: rank_ranges(verdict.culprits)[:2000],
+                names.WAITING: rank_ranges(verdict.waiting)[:2000],
+            }
+            self.otlp.logs.put(Log(time.time_ns(), severity, "\n".join(lines), attributes, trace_id), True)
+
+    def read(
+        self, job: Job, verdict: Verdict, watches: Mapping[int, Watch], more: Iterable[Sample]
+    ) -> Reading:
+        def trace_id_of(rank: int, record: Record) -> int | None:
+            group = watches[rank].ledger.groups.by_key.get(record.group) if rank in watches else None
+            return self._tracer.trace_id(rank, record, group.ranks) if group and self.otlp.traces else None
+
+        agent, now_ns = self._agent, time.time_ns()
+        samples = state_samples(
+            job,
+            verdict,
+            agent=agent,
+            started_s=self._started_ns / 1e9,
+            now_s=now_ns / 1e9,
+            trace_id_of=trace_id_of,
+        )
+        samples += pace_samples(job, verdict, agent=agent)
+        samples += self._totals.samples(agent)
+        for rank in job.ranks:
+            samples += counter_samples(rank.rank, rank.counters)
+        samples += (Sample(activity.RECORDS_LOST, (str(w.rank),), w.ledger.lost) for w in watches.values())
+        samples += (*self.otlp.samples(agent), *more)
+        return Reading(job.run or "", job.attempt or "", samples, self._counting_since_ns, now_ns)
+
+    def push(self, reading: Reading, now: float, at_once: bool) -> None:
+        if self.otlp.metrics and (at_once or now - self._pushed_at >= self._settings.push_interval_ms / 1000):
+            self._pushed_at = now
+            self.otlp.metrics.put(reading)
+
+
+def _absent(number: int, rank: RankSnapshot | None) -> tuple[Member, str, tuple[Frame, ...]]:
+    if rank is None:
+        return Member(number), _DOING[RankState.LOST], ()
+    own = users_frames(rank.stack)
+    doing = ", ".join(filter(None, (_DOING.get(rank.state), f"in {own[0].function}" if own else None)))
+    return Member(number, rank.host, rank.pid), doing, rank.stack

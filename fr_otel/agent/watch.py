@@ -1,0 +1,212 @@
+"""Everything that the agent knows of one rank."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fr_otel.agent.counters import Counters
+from fr_otel.agent.endings import Departure
+from fr_otel.agent.excuses import Excuses
+from fr_otel.agent.hello import Hello
+from fr_otel.agent.processes import Process
+from fr_otel.config import Settings
+from fr_otel.model.pace import Pace
+from fr_otel.model.record import Frame, Record
+from fr_otel.model.snapshot import Ending, RankSnapshot, RankState
+from fr_otel.recorder import untrusted
+from fr_otel.recorder.context import frames
+from fr_otel.recorder.groups import Group
+from fr_otel.recorder.ledger import Ledger
+from fr_otel.recorder.pace import PaceTracker
+from fr_otel.wire import Message
+
+# A rank that has stood still for this long is where its last report says, and its stack means something.
+_STILL_S = 1.0
+# For how long a read of a silent rank's recorder vouches for its records.
+_RESCUE_HOLDS_S = 5.0
+
+
+class LastDump(NamedTuple):
+    data: bytes
+    # The worker server's request for this recorder's whole ring, if it has one that is safe.
+    rescue: str | None
+    rescued_at: float = 0.0
+
+
+class Watch:
+    def __init__(
+        self, hello: Hello, settings: Settings, send: Callable[[Message], None], process: Process | None
+    ) -> None:
+        now = time.monotonic()
+        self.hello = hello
+        self.rank = hello.rank
+        self.send = send
+        self.process = process
+        self.ledger = Ledger(settings.idle_groups, hello.since_ns, hello.sent_until_ns)
+        self.counters = Counters()
+        self.excuses = Excuses(hello.rank, settings)
+        self.tracker = PaceTracker()
+        self.dumps: dict[str, LastDump] = {}
+        self.new_steps: list[tuple[int, int, float]] = []
+        self.departure: Departure | None = None
+        # Its exit status and when it was seen, until its last messages have been read.
+        self.death: tuple[int | None, float, int] | None = None
+        self.notes = hello.notes
+        self.connected = True
+        self.acked = False
+        self.heard_at = self.progress_at = now
+        self.reported_at = 0.0
+        self.unread = 0
+        self.open: list[tuple[Record, Group]] = []
+        self._silent_s = min(2.0, max(1.25, settings.stall_seconds / 2))
+        self._initialized = self._current = self._recorded = False
+        self._state = RankState.INITIALIZING
+        self._stack: tuple[Frame, ...] = ()
+        self._stack_source = "hook"
+        self._stack_since = now
+        self._stack_before: tuple[tuple[Frame, ...], float] = ((), now)
+        self._hook_stack: tuple[Frame, ...] = ()
+        self._pace: tuple[Pace | None, float] = None, 0.0
+
+    def receive(self, message: Message, blob: bytes, now: float) -> None:
+        self.heard_at = now
+        kind = message["type"]
+        if kind == "news":
+            self._news(message)
+        elif kind == "report":
+            self._report(message, now)
+        elif kind == "dump":
+            recorder, rescue = str(message["recorder"])[:40], message.get("rescue")
+            self._absorb(recorder, blob, float(message["taken_at"]), int(message["taken_ns"]))
+            self.dumps[recorder] = LastDump(blob, str(rescue) if rescue else None)
+        elif kind == "bye":
+            # The last report shows the rank on its way out, which says nothing.
+            if self.departure is None and now - self._stack_since < 0.5:
+                self._stack, self._stack_since = self._stack_before
+            self.leave(RankState.ENDED, now, min(int(message["at_ns"]), time.time_ns())).hear_bye(message)
+
+    def _absorb(self, recorder: str, blob: bytes, taken_at: float, taken_ns: int) -> bool:
+        return self.ledger.absorb(recorder, untrusted.entries(untrusted.decode(blob)), taken_at, taken_ns)
+
+    def _news(self, news: Message) -> None:
+        ledger = self.ledger
+        ledger.context.sites += frames(news.get("sites", ()))
+        for event in news.get("groups", ()):
+            ledger.groups.apply(event)
+        for number, start_ns, began_at in news.get("steps", ()):
+            ledger.context.add_step(int(number), int(start_ns))
+            self.new_steps.append((int(number), int(start_ns), float(began_at)))
+        for before_ns, after_ns, site in news.get("calls", ()):
+            ledger.context.add_call(int(before_ns), int(after_ns), int(site))
+        if "stamps" in news:
+            ledger.probing = True
+            ledger.add_stamps(news["stamps"])
+        ledger.add_own_ops(news.get("ops", ()))
+
+    def _report(self, report: Message, now: float) -> None:
+        ledger = self.ledger
+        self.reported_at = min(now, float(report["at"]))
+        self.progress_at = min(now, float(report["progress_at"]))
+        self.unread = int(report["unread"])
+        self._initialized = bool(report.get("initialized", self._initialized))
+        self._current = bool(report.get("current", self._current))
+        self._recorded = bool(report.get("recorded", self._recorded))
+        ledger.probing = bool(report.get("probe", ledger.probing))
+        ledger.context.sites += frames(report.get("sites", ()))
+        if "open_ops" in report:
+            ledger.set_own_open(report["open_ops"])
+        if "expected" in report:
+            self.excuses.set_blocks(report["expected"])
+        if "stack" in report:
+            self._hook_stack = frames(report["stack"])
+        self.see_stack(self._hook_stack, "hook", now)
+        if "counters" in report:
+            self.counters.update(report["counters"], now)
+        if self._current:
+            ledger.confirm(self.reported_at)
+
+    def see_stack(self, stack: tuple[Frame, ...], source: str, now: float) -> None:
+        self._stack_source = source
+        if stack != self._stack:
+            self._stack_before = self._stack, self._stack_since
+            self._stack, self._stack_since = stack, now
+            self.excuses.see_stack(stack, now)
+
+    def rescued(self, recorder: str, blob: bytes, taken_at: float, taken_ns: int) -> None:
+        """A dump that was read past the hook."""
+        if self._absorb(recorder, blob, taken_at, taken_ns):
+            self.progress_at = max(self.progress_at, min(taken_at, self.heard_at + self._silent_s))
+        self.dumps[recorder] = self.dumps[recorder]._replace(data=blob, rescued_at=taken_at)
+
+    def leave(self, state: RankState, now: float, at_ns: int) -> Departure:
+        if self.departure is None:
+            self.departure = Departure(state, Ending(at_ns, state_before=self._state), now)
+        return self.departure
+
+    def observe(self, now: float, listening_since: float) -> RankState:
+        """`listening_since`: before then the agent itself was held up, so the silence was not the rank's."""
+        if self.departure:
+            return self.departure.state
+        silence_s = now - max(self.heard_at, listening_since)
+        if self.process and silence_s > 0.75 and self.process.stopped:
+            self._state = RankState.STOPPED
+        elif self.process and silence_s > self._silent_s:
+            self._state = RankState.SILENT
+        else:
+            self._state = RankState.RUNNING if self._initialized else RankState.INITIALIZING
+        return self._state
+
+    @property
+    def state(self) -> RankState:
+        return self.departure.state if self.departure else self._state
+
+    @property
+    def unheard(self) -> bool:
+        return self._state in (RankState.SILENT, RankState.STOPPED)
+
+    def _records_current(self, now: float) -> bool:
+        if self.departure and self.departure.reason:
+            return True
+        if self.unheard:
+            rescues = [dump.rescued_at for dump in self.dumps.values()]
+            fresh = bool(rescues) and min(rescues) > max(self.heard_at, now - _RESCUE_HOLDS_S)
+            return fresh and self._state is RankState.SILENT
+        if self.departure:
+            # It may have entered another op, and been aborted in it, since its last report.
+            still = self._current and self.reported_at - self.progress_at >= _STILL_S
+            return still and (bool(self.open) or self.state is RankState.CANCELLED)
+        return True
+
+    def snapshot(self, host: str, agent: str, now: float) -> RankSnapshot:
+        ledger, departure = self.ledger, self.departure
+        until = departure.at if departure else now
+        recorded = self._recorded and self.hello.ring_size > 0
+        groups, records = ledger.view(self.open, recorded)
+        quiet_s = max(0.0, until - self.progress_at)
+        waited_s = (self.open[0][0].age_s or 0.0) if self.open else 0.0
+        # What the hook saw before it fell silent is not where the rank is now.
+        shows_stack = max(quiet_s, waited_s) >= _STILL_S and self.unheard == (self._stack_source != "hook")
+        if now - self._pace[1] >= 1 and not (departure and self._pace[1] > departure.at):
+            self._pace = self.tracker.pace(time.time_ns()), now
+        return RankSnapshot(
+            self.rank,
+            self.state,
+            host,
+            self.hello.pid,
+            agent,
+            groups,
+            records,
+            self._records_current(until),
+            self.hello.records_p2p or ledger.probing or "gloo" not in self.dumps or len(self.dumps) > 1,
+            quiet_s,
+            max(0.0, until - self.heard_at),
+            self._stack if shows_stack else (),
+            self._stack_source if shows_stack and self._stack else None,
+            max(0.0, until - self._stack_since) if shows_stack and self._stack else None,
+            None if departure else self.excuses.current(self.counters, self.progress_at, now),
+            departure.ending if departure else None,
+            self.counters.at(until),
+            ledger.context.step,
+            self._pace[0],
+            self.notes,
+        )

@@ -1,0 +1,125 @@
+"""The model's records to JSON and back, by their type hints. What comes back has had every type checked.
+
+A field that has its default is left out, and an unknown one is ignored. So a field may be added, with a
+default, without a new format version; renaming one, or changing a default, needs a migration.
+"""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Callable
+from enum import Enum
+from functools import cache, lru_cache
+from typing import Any, TypeVar
+
+from fr_otel.text import parse_rank_ranges, printable, rank_ranges
+
+T = TypeVar("T")
+Convert = Callable[[Any], Any]
+
+_REQUIRED = dataclasses.MISSING
+# Sorted lists of numbers that are longer than this, such as a group's members, are stored as ranges.
+_LONG = 16
+
+
+def encode(value: object) -> Any:
+    return _encoder(type(value))(value)
+
+
+def decode(kind: type[T], data: Any) -> T:
+    """Raises ValueError where `data` is not a `kind`."""
+    try:
+        decoded: T = _decoder(kind)(data)  # type: ignore[arg-type]
+    except (TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(printable(str(error), 100)) from None
+    return decoded
+
+
+def _fields(kind: Any) -> list[tuple[str, Any, Any]] | None:
+    """Name, type and default, for a dataclass or a named tuple."""
+    if dataclasses.is_dataclass(kind):
+        defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    elif hasattr(kind, "_fields"):
+        defaults = {name: kind._field_defaults.get(name, _REQUIRED) for name in kind._fields}
+    else:
+        return None
+    hints = typing.get_type_hints(kind)
+    return [(name, hints[name], default) for name, default in defaults.items()]
+
+
+def _optional(kind: Any) -> Any:
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        (inner,) = (part for part in typing.get_args(kind) if part is not type(None))
+        return inner
+    return None
+
+
+@lru_cache(maxsize=256)
+def _long_numbers(numbers: tuple[int, ...]) -> Any:
+    rising = numbers[0] >= 0 and all(a < b for a, b in zip(numbers, numbers[1:], strict=False))
+    return rank_ranges(numbers) if rising and numbers[-1] < 1 << 20 else numbers
+
+
+@cache
+def _encoder(kind: Any) -> Convert:
+    if inner := _optional(kind):
+        convert = _encoder(inner)
+        return lambda value: None if value is None else convert(value)
+    if kind == tuple[int, ...]:
+        return lambda value: _long_numbers(value) if len(value) > _LONG else value
+    if typing.get_origin(kind) is tuple:
+        parts = [_encoder(part) for part in typing.get_args(kind) if part is not ...]
+        if typing.get_args(kind)[-1] is ...:
+            return lambda value: list(map(parts[0], value))
+        return lambda value: [part(item) for part, item in zip(parts, value, strict=True)]
+    if (fields := _fields(kind)) is None:
+        if kind is float:
+            return lambda value: round(value, 9) if math.isfinite(value) else 0.0
+        return (lambda value: value.value) if issubclass(kind, Enum) else lambda value: value
+    table = [(name, _encoder(hint), default) for name, hint, default in fields]
+    return lambda value: {
+        name: convert(item) for name, convert, default in table if (item := getattr(value, name)) != default
+    }
+
+
+def _checked(data: Any, *kinds: type) -> Any:
+    if type(data) not in kinds:
+        raise ValueError(f"found {type(data).__name__} where {kinds[0].__name__} belongs")
+    return data
+
+
+def _number(data: Any, *kinds: type) -> Any:
+    if not -(1 << 63) < _checked(data, *kinds) < 1 << 63:
+        raise ValueError("a number is out of range")
+    return data
+
+
+_ranges = lru_cache(maxsize=4096)(parse_rank_ranges)
+_PLAIN: dict[type, Convert] = {
+    bool: lambda data: _checked(data, bool),
+    int: lambda data: _number(data, int),
+    float: lambda data: float(_number(data, float, int)),
+    str: lambda data: printable(_checked(data, str), 2000),
+}
+
+
+@cache
+def _decoder(kind: Any) -> Convert:
+    if inner := _optional(kind):
+        convert = _decoder(inner)
+        return lambda data: None if data is None else convert(data)
+    if typing.get_origin(kind) is tuple:
+        parts = [_decoder(part) for part in typing.get_args(kind) if part is not ...]
+        if typing.get_args(kind)[-1] is not ...:
+            return lambda data: tuple(p(item) for p, item in zip(parts, _checked(data, list), strict=True))
+        ranged = kind == tuple[int, ...]
+        return lambda data: (
+            _ranges(data) if ranged and type(data) is str else tuple(map(parts[0], _checked(data, list)))
+        )
+    if (fields := _fields(kind)) is None:
+        return _PLAIN.get(kind) or (lambda data: kind(_checked(data, str)))
+    table = {name: _decoder(hint) for name, hint, _ in fields}
+    return lambda data: kind(
+        **{name: table[name](item) for name, item in _checked(data, dict).items() if name in table}
+    )

@@ -1,0 +1,98 @@
+"""What a run's folder holds. docs/evidence.md describes it; every later release must open it."""
+
+from dataclasses import dataclass
+
+from fr_otel.model.record import Record
+from fr_otel.model.snapshot import Job
+from fr_otel.model.verdict import Verdict
+
+FORMAT = 1
+MAKER = "fr-otel"
+
+RUN_FILE = "run.json"
+ATTEMPT_PREFIX = "attempt-"
+ATTEMPT_FILE = "attempt.json"
+NODES = "nodes"
+HISTORY = "history"
+VERDICTS = "verdicts"
+DUMPS = "dumps"
+INCIDENT_FILE = "incident.json.gz"
+SUFFIX = ".json.gz"
+# Only agents read these, and only while the attempt runs.
+LEADER_PREFIX = "leader-"
+BULLETIN_FILE = "bulletin.json"
+ATTENTION_FILE = "attention"
+
+# How often a node rewrites its file, at the least.
+WRITE_EVERY_S = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class RunHead:
+    maker: str
+    format: int
+    run: str
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptHead:
+    attempt: str
+    world_size: int
+    started_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class NodeReport:
+    agent: str
+    host: str
+    # This node's ranks.
+    job: Job
+    written_ns: int
+    torch: str = ""
+    # The ranks met on a loopback address, so the job has no other host.
+    one_host: bool = False
+    # Some of the node's ranks do not report, and that is no sign of trouble: they never started fr-otel.
+    incomplete: bool = False
+    # All its ranks have ended; the file will not change again.
+    finished: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RankHistory:
+    rank: int
+    records: tuple[Record, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class NodeHistory:
+    ranks: tuple[RankHistory, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class SavedVerdict:
+    """One message that the job's log got."""
+
+    time_ns: int
+    verdict: Verdict
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Incident:
+    """The whole job when its stall was announced. The file is removed when the stall clears."""
+
+    time_ns: int
+    job: Job
+
+
+@dataclass(frozen=True, slots=True)
+class Bulletin:
+    """The leader's word to the other agents, and to whichever of them succeeds it."""
+
+    term: int
+    serial: int
+    verdict: Verdict | None = None
+    # The incident that the job's log has been told of and that has not cleared.
+    told: Verdict | None = None
+    attentive: bool = False
+    resigned: bool = False
