@@ -4,6 +4,7 @@ Where all wait for all, the rank that waits least came last. It is the source on
 time waiting in another group, so ranks are compared by their waits in all groups together.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import median
@@ -44,7 +45,7 @@ def with_stragglers(scene: Scene, healthy: Verdict) -> Verdict:
     if not named:
         return healthy
     culprits = tuple(sorted(finding.lag.rank for finding in named))
-    waits_for = _who_waits_for_whom(groups, culprits)
+    waits_for = _who_waits_for_whom(groups, culprits, worst)
     return replace(
         healthy,
         kind=VerdictKind.STRAGGLER,
@@ -57,29 +58,26 @@ def with_stragglers(scene: Scene, healthy: Verdict) -> Verdict:
 
 
 def _findings(scene: Scene, peers: Peers) -> Iterator[_Finding]:
-    first = next(iter(peers.lanes))
-    elapsed = peers.sums(first, peers.lanes[first].elapsed_us)
-    for waits, least in _comparisons(scene, peers, elapsed):
-        found = late_ranks(waits, elapsed, least)
+    for waits, least in _comparisons(scene, peers):
+        found = late_ranks(waits, peers.elapsed_us, least)
         ahead = frozenset(waits.keys() - found.keys())
         if not found or not ahead:
             continue
         usual_here = median(_recent_wait(peers, rank) for rank in ahead)
         for rank, late in found.items():
-            lag = _lag(peers, rank, late, elapsed, ahead)
+            lag = _lag(peers, rank, late, ahead)
             if peers.basis is not Basis.ARRIVAL:
                 # It must come last here. Waiting less in other groups may only mean faster links.
-                if usual_here - _recent_wait(peers, rank) < late.share / 4 * sum(elapsed[-_RECENT_BLOCKS:]):
+                if usual_here - _recent_wait(peers, rank) < late.share / 4 * _recent_us(peers):
                     continue
                 if lag.step_delay_s is None and lag.slot and late.share < LEAST_DELAY_S * lag.slot.per_s:
                     continue
-            sure = peers.whole and peers.basis is not Basis.ARRIVAL
+            # Out of sight there may be a slower rank, for which this one waits too.
+            sure = peers.whole and not scene.job.partial and peers.basis is not Basis.ARRIVAL
             yield _Finding(lag, ahead, sure, peers.paces[rank].lanes.index(peers.lanes[rank]))
 
 
-def _comparisons(
-    scene: Scene, peers: Peers, elapsed: Sequence[int]
-) -> Iterator[tuple[Mapping[int, Sequence[float]], float]]:
+def _comparisons(scene: Scene, peers: Peers) -> Iterator[tuple[Mapping[int, Sequence[float]], float]]:
     """Sets of ranks with their waits in each block, and the least share that counts among them."""
     pace = next(iter(peers.paces.values()))
     least = least_share(pace)
@@ -96,12 +94,18 @@ def _comparisons(
         if node := scene.ranks[rank].node:
             after_us = (peers.paces[rank].origin_ns - pace.origin_ns) // 1000
             # One step of each block is sampled, and stands for the others.
-            arrivals = zip(peers.at_ends(rank, lane.arrived_us), elapsed, strict=True)
+            arrivals = zip(peers.at_ends(rank, lane.arrived_us), peers.elapsed_us, strict=True)
             waits = [-(at + after_us) * time / (pace.step_s * 1e6) for at, time in arrivals]
             nodes.setdefault(node, {})[rank] = waits
     for on_one_clock in nodes.values():
         if len(on_one_clock) > 1:
             yield on_one_clock, max(LEAST_SHARE, LEAST_DELAY_S / pace.step_s)
+
+
+def _recent_us(peers: Peers) -> float:
+    """The time of the latest blocks, had none of them been unusual."""
+    recent = peers.elapsed_us[-_RECENT_BLOCKS:]
+    return median(recent) * len(recent)
 
 
 def _recent_wait(peers: Peers, rank: int) -> float:
@@ -110,7 +114,7 @@ def _recent_wait(peers: Peers, rank: int) -> float:
     return sum(recent[:-1]) + recent[-2 if len(recent) > 1 else 0]
 
 
-def _lag(peers: Peers, rank: int, late: Late, elapsed: Sequence[int], ahead: Iterable[int]) -> Lag:
+def _lag(peers: Peers, rank: int, late: Late, ahead: Iterable[int]) -> Lag:
     pace, lane = peers.paces[rank], peers.lanes[rank]
     steps = dict(zip((lane.first_seq, *lane.seqs), lane.steps, strict=False))
     since_step = steps.get(peers.seqs[late.since], -1)
@@ -125,7 +129,7 @@ def _lag(peers: Peers, rank: int, late: Late, elapsed: Sequence[int], ahead: Ite
         peers.basis,
         late.share,
         step_s and late.share * step_s,
-        sum(elapsed[late.since :]) / 1e6,
+        sum(peers.elapsed_us[late.since :]) / 1e6,
         since_step if since_step >= 0 else None,
         late.since <= 1,
         peers.group,
@@ -159,20 +163,24 @@ def _like(slot: Slot, pace: Pace) -> Slot | None:
     return min(same, key=lambda other: other.group != slot.group, default=None)
 
 
-def _who_waits_for_whom(groups: Sequence[Peers], culprits: Sequence[int]) -> dict[int, int]:
-    """From the culprits outward, through the groups that they hold up."""
+def _who_waits_for_whom(groups: Sequence[Peers], culprits: Sequence[int], share: float) -> dict[int, int]:
+    """From the culprits outward: first through the groups where the waits show, then through any."""
     groups_of: dict[int, list[Peers]] = {}
     for peers in sorted(groups, key=lambda peers: len(peers.lanes)):
         for rank in peers.lanes:
             groups_of.setdefault(rank, []).append(peers)
     waits_for: dict[int, int] = {}
-    done: set[int] = set()
-    reached = list(culprits)
-    for source in reached:
-        for peers in groups_of[source]:
-            if id(peers) not in done:
+    reached, sources = list(culprits), set(culprits)
+    for least in (share / 4, -math.inf):
+        done: set[int] = set()
+        for source in reached:
+            for peers in groups_of[source]:
+                if id(peers) in done:
+                    continue
                 done.add(id(peers))
-                fresh = [rank for rank in peers.lanes if rank not in waits_for and rank not in culprits]
-                waits_for.update(dict.fromkeys(fresh, source))
-                reached += fresh
+                bar = _recent_wait(peers, source) + least * _recent_us(peers)
+                for rank in peers.lanes:
+                    if rank not in waits_for and rank not in sources and _recent_wait(peers, rank) >= bar:
+                        waits_for[rank] = source
+                        reached.append(rank)
     return waits_for

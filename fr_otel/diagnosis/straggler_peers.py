@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 from fr_otel.diagnosis.scene import Scene
@@ -14,7 +15,7 @@ LEAST_SHARE = 0.05
 LEAST_DELAY_S = 0.0015
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Peers:
     """Members of one group that do like work, with their lanes cut at the marks that all of them have."""
 
@@ -26,6 +27,11 @@ class Peers:
     seqs: tuple[int, ...]
     # Every member of the group is here.
     whole: bool
+
+    @cached_property
+    def elapsed_us(self) -> Sequence[int]:
+        rank, lane = next(iter(self.lanes.items()))
+        return self.sums(rank, lane.elapsed_us)
 
     def sums(self, rank: int, column: Sequence[int]) -> Sequence[int]:
         """One of a rank's columns, added up for each common block."""
@@ -62,6 +68,9 @@ def comparable_lanes(scene: Scene, rank: RankSnapshot) -> list[Lane]:
     if pace.basis is Basis.GPU and any(lane.exchanges for lane in lanes):
         # The device's work is not timed, so a group of experts with more tokens would seem late to the rest.
         lanes = [lane for lane in lanes if lane.exchanges]
+    if pace.basis is Basis.ARRIVAL and stage_of(rank.rank, pace) not in ("", "first"):
+        # A later stage begins its step in the bubble, where being late costs nothing.
+        return []
     if pace.partners:
         # Pipeline stages differ by design. A group holds several if its members send to each other.
         partners = set(pace.partners)

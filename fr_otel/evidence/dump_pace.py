@@ -37,11 +37,11 @@ def with_paces(job: Job, whole_history: Callable[[], Job]) -> Job:
 def _cycles(records: Sequence[Record]) -> list[int | None]:
     """Which pass through the job's loop each record is in, counted by the rarest op that recurs."""
     kinds = [(record.op, record.payload.size_bytes or 0, record.group) for record in records]
-    recurring = [(count, kind) for kind, count in Counter(kinds).items() if count >= _FEWEST_CYCLES]
+    recurring = [(count, kind) for kind, count in Counter(kinds).items() if count >= 3]
+    passes, marker = min(recurring, default=(0, None))
     # A pass may be found to begin anywhere, and next to an all_to_all it matters where.
-    if not recurring or any(record.op == "all_to_all" for record in records):
+    if passes < _FEWEST_CYCLES or any(record.op == "all_to_all" for record in records):
         return [None] * len(records)
-    marker = min(recurring)[1]
     cycles: list[int | None] = []
     cycle = 0
     for kind in kinds:

@@ -16,6 +16,7 @@ _FACTOR = 1.25
 _MARGIN_NS = 50_000_000
 # An upper bound may be a whole tick of the watchdog, or a poll, too long.
 _LOOSE_MARGIN_NS = 2_500_000_000
+_LONGEST_QUEUE_NS = 600_000_000_000
 _DECAY = 0.999
 _MOST_KINDS = 4096
 
@@ -43,13 +44,18 @@ class SlowOps:
         if len(self._peaks) > _MOST_KINDS or len(self._last_ends) > _MOST_KINDS:
             self._peaks.clear()
             self._last_ends.clear()
+        stream = key.group, key.channel
+        last_end = self._last_ends.get(stream)
         longest = end = 0
         for _, record in records:
             duration = record.duration_ns or 0
             longest = max(longest, duration)
-            end = max(end, record.start_ns + duration)
-        stream = key.group, key.channel
-        cycle = end - self._last_ends.get(stream, end)
+            start = record.start_ns
+            # The host runs ahead, but the device begins an op only after the group's last.
+            if record.source is DurationSource.GPU and last_end and 0 < last_end - start < _LONGEST_QUEUE_NS:
+                start = last_end
+            end = max(end, start + duration)
+        cycle = end - (last_end or end)
         self._last_ends[stream] = end
         # all_to_all sizes differ between ranks and steps.
         kind = (stream, record.op, None if record.op == "all_to_all" else record.payload.size_bytes)
@@ -61,7 +67,10 @@ class SlowOps:
         if peaks.seen <= _WARM_UP:
             # The first few include the job's start, and say nothing of what is usual.
             if peaks.seen > _WARM_UP // 2:
-                peaks.cycle_ns, peaks.duration_ns = max(peaks.cycle_ns, cycle), max(peaks.duration_ns, longest)
+                peaks.cycle_ns, peaks.duration_ns = (
+                    max(peaks.cycle_ns, cycle),
+                    max(peaks.duration_ns, longest),
+                )
             return longest >= stall_ns or (not whole and cycle >= stall_ns)
         margin = _LOOSE_MARGIN_NS if record.source is DurationSource.UPPER_BOUND else _MARGIN_NS
         if whole:

@@ -31,6 +31,9 @@ def adds(share, *ranks, where="load", since=0, until=math.inf, every=1):
     return extra
 
 
+_NO_EXTRA = adds(0)
+
+
 @dataclass(frozen=True)
 class Run:
     # ddp, fsdp, tp_dp, pipeline (two or more stages of `size // stages` replicas) or moe.
@@ -38,7 +41,7 @@ class Run:
     size: int = 4
     steps: int = 100
     step_s: float = 0.2
-    extra: Callable[[int, int, str], float] = adds(0)
+    extra: Callable[[int, int, str], float] = _NO_EXTRA
     # The standard deviation of a rank's work in one step, as a share of the step.
     noise: float = 0.01
     timing: str = "host"
@@ -63,7 +66,7 @@ class Run:
 
 
 def _step(run, rank, own):
-    """One step: numbers are shares of work, tuples are (group, op, shape, blocks, peer), None waits for all."""
+    """One step: numbers are work, tuples are (group, op, shape, blocks, peer), and None waits for all."""
 
     def op(group, name, *shape, blocks=True, peer=None):
         return own[group], name, shape, blocks, peer
@@ -206,7 +209,7 @@ def jobs_of(run, records=None, every=None):
         ranks = []
         for rank, own in records.items():
             for record in own[len(own) * done // run.steps : len(own) * step // run.steps]:
-                trackers[rank].add(record, len(groups[record.group][1]))
+                trackers[rank].add(record, len(groups.get(record.group, ("", ()))[1]))
             node = f"node-{rank // run.per_node}"
             pace = trackers[rank].pace(0)
             ranks.append(
