@@ -40,9 +40,11 @@ def socket_folder() -> str:
     raise OSError(f"no private folder for sockets could be made in {', '.join(filter(None, parents))}")
 
 
-def peer_is_this_user(connection: socket.socket) -> bool:
+def pid_of_peer(connection: socket.socket) -> int | None:
+    """The process at the other end, or None if it is another user's."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3I"))
-    return bool(struct.unpack("3I", credentials)[1] == os.geteuid())
+    pid, user, _ = struct.unpack("3I", credentials)
+    return int(pid) if user == os.geteuid() else None
 
 
 def note_agent_starts(lock_fd: int, count: int = 1) -> None:

@@ -7,6 +7,8 @@ ends of the socket are then the same release.
 import contextlib
 import importlib.util
 import os
+import signal
+import socket
 import sys
 
 
@@ -21,15 +23,20 @@ def _load_package() -> None:
 
 
 def _boot(path: str, listener_fd: int, lock_fd: int, launcher_pid: int) -> None:
-    # The rank must not have a child that it does not know, nor its cores and its folder be held by one.
+    # The rank must not have a child that it does not know, nor share its cores with the agent.
     if os.fork():
         os._exit(0)
+    # A scheduler signals every process of a job at once, and the ranks' endings are yet to be reported.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, os.sched_getaffinity(launcher_pid))
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(os.path.abspath(__file__))]
     _load_package()
     from fr_otel import runtime
+    from fr_otel.agent.doorman import Doorman
 
+    doorman = Doorman(socket.socket(fileno=listener_fd))
     try:
         from fr_otel.agent.main import serve
     except Exception as error:
@@ -40,7 +47,7 @@ def _boot(path: str, listener_fd: int, lock_fd: int, launcher_pid: int) -> None:
             "Install fr-otel's dependencies, or set FR_OTEL_AGENT_PYTHON to a Python that has them"
         )
         os._exit(1)
-    serve(path, listener_fd, lock_fd)
+    serve(path, doorman, lock_fd)
     # Threads that wait on a hung file system or receiver must not keep it.
     os._exit(0)
 

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from fr_otel import runtime
@@ -10,6 +11,7 @@ from fr_otel.agent.announcer import Announcer, News, is_incident
 from fr_otel.agent.keeper import Keeper
 from fr_otel.agent.telemetry import Telemetry
 from fr_otel.agent.watch import Watch
+from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.diagnosis.explain import explain
 from fr_otel.evidence import kept_dumps
 from fr_otel.evidence.run_format import Incident, SavedVerdict
@@ -50,10 +52,13 @@ class Incidents:
             self.announcer.told = view.told
         self._leading = view.leading
         if view.job and view.verdict and len(view.job.ranks) > len(job.ranks):
-            # The folder lags a little behind this node, where a crash may just have happened.
-            if verdict.kind is not VerdictKind.CRASHED or not verdict.culprits or view.verdict.culprits:
+            if verdict.kind is not VerdictKind.CRASHED or self.announcer.told or view.verdict.culprits:
                 return Outlook(view.job, view.verdict, True)
-        elif not view.leading and view.verdict and (view.verdict.culprits or not verdict.culprits):
+            # The folder lags a little behind this node, where a crash has just happened.
+            ranks = {rank.rank: rank for rank in (*view.job.ranks, *job.ranks)}
+            whole = replace(view.job, ranks=tuple(ranks.values()))
+            return Outlook(whole, diagnose(whole), True)
+        if not view.leading and view.verdict and (view.verdict.culprits or not verdict.culprits):
             return Outlook(job, view.verdict, False)
         return Outlook(job, verdict, view.leading)
 

@@ -4,13 +4,13 @@ import contextlib
 import gc
 import logging
 import os
-import signal
 import socket
 import time
 import warnings
 from pathlib import Path
 
 from fr_otel import config, runtime
+from fr_otel.agent.doorman import Doorman
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.node import Hosting
 from fr_otel.agent.server import Server
@@ -23,18 +23,14 @@ _LAST_WORDS_S = 1.5
 _LAST_STATUS_S = 5.0
 
 
-def serve(path: str, listener_fd: int, lock_fd: int) -> None:
+def serve(path: str, doorman: Doorman, lock_fd: int) -> None:
     settings, problems = config.load(os.environ)
     _keep_quiet(settings.strict)
     restarted = runtime.agent_starts_since(lock_fd, time.time() - 10**8) > 1
     loop = Loop()
     hosting = Hosting(settings, (*problems, *config.unknown_names(os.environ)), restarted=restarted)
     server = Server(loop, hosting)
-    listener = socket.socket(fileno=listener_fd)
-    server.listen(listener)
-    # A scheduler signals every process of a job at once, and the ranks' endings are yet to be reported.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)
+    server.listen(doorman)
     # Dumps become many small objects without cycles; looking for cycles among them is most of their cost.
     gc.freeze()
     gc.set_threshold(100_000, 20, 20)
@@ -45,8 +41,8 @@ def serve(path: str, listener_fd: int, lock_fd: int) -> None:
     # The next attempt on this node may have the same key, and gets an agent of its own.
     for suffix in (".sock", ".lock"):
         Path(path + suffix).unlink(missing_ok=True)
-    loop.forget(listener)
-    listener.close()
+    server.closed = True
+    doorman.close_door()
     os.close(lock_fd)
     if node is not None:
         server.run(lambda: node.released)

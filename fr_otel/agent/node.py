@@ -16,6 +16,7 @@ from fr_otel.agent.incidents import Incidents, Outlook
 from fr_otel.agent.keeper import Keeper
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.port import Port
+from fr_otel.agent.processes import Process
 from fr_otel.agent.roster import Roster
 from fr_otel.agent.saving import Saving, is_near_threshold, longest_wait_s
 from fr_otel.agent.telemetry import Telemetry
@@ -84,11 +85,11 @@ class Node:
         self._closing_at: float | None = None
         self._flushed = False
 
-    def join(self, hello: Hello, send: Callable[[Message], None]) -> Watch:
+    def join(self, hello: Hello, send: Callable[[Message], None], process: Process | None) -> Watch:
         self._telemetry.members[hello.rank] = Member(
             hello.rank, self._identity.host, hello.pid, hello.local_rank
         )
-        return self.roster.join(hello, send)
+        return self.roster.join(hello, send, process)
 
     def receive(self, watch: Watch, message: Message, blob: bytes) -> None:
         now = time.monotonic()
@@ -104,7 +105,7 @@ class Node:
 
     def disconnected(self, watch: Watch) -> None:
         watch.connected = False
-        self.roster.settle(watch, time.monotonic())
+        self.roster.take_deaths(time.monotonic())
 
     def _hurry(self) -> None:
         self._farewell.notice(self.roster.watches.values(), time.monotonic())
@@ -134,7 +135,7 @@ class Node:
         """No exit status is still to come that could change the verdict."""
         watches = self.roster.watches.values()
         return self.released and not any(
-            w.death or (w.process and w.departure and w.departure.reason != "stop") for w in watches
+            w.process and w.departure and w.departure.reason != "stop" for w in watches
         )
 
     @property
@@ -293,4 +294,3 @@ class Node:
         self._port.close()
         self._telemetry.otlp.close()
         self._keeper.close()
-        self.roster.close()

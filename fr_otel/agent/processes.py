@@ -4,17 +4,30 @@ import contextlib
 import fcntl
 import os
 import struct
-from pathlib import Path
+import time
+from typing import NamedTuple
 
 # PIDFD_GET_INFO, from Linux 6.15: the exit status of a process that its parent has already reaped.
 _GET_INFO = 0xC040FF0B
 _INFO_EXIT = 1 << 3
 
 
+class Death(NamedTuple):
+    # As `os.wait` gives it. None if the process's parent was quicker.
+    status: int | None
+    at: float
+    at_ns: int
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
 def _stat(pid: int) -> list[bytes]:
     """The fields after the name, so that the state is first."""
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+        return _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
     except OSError:
         return []
 
@@ -22,6 +35,7 @@ def _stat(pid: int) -> list[bytes]:
 class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
+        self.death: Death | None = None
         self._born = _stat(pid)[19:20]
         # Readable once the process has ended. Old kernels and some sandboxes have none; then it is polled.
         self.descriptor: int | None = None
@@ -40,8 +54,7 @@ class Process:
     def gone(self) -> bool:
         return self._fields()[:1] in ([], [b"Z"], [b"X"])
 
-    def status(self) -> int | None:
-        """As `os.wait` gives it, for a process that is gone. None if its parent was quicker."""
+    def _status(self) -> int | None:
         fields = self._fields()
         if fields[:1] == [b"Z"] and len(fields) > 49:
             return int(fields[49])
@@ -53,10 +66,10 @@ class Process:
                 return int(status) if mask & _INFO_EXIT else None
         return None
 
-    def close(self) -> None:
-        descriptor, self.descriptor = self.descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
+    def note_death(self) -> None:
+        self.death = Death(self._status(), time.monotonic(), time.time_ns())
+        if self.descriptor is not None:
+            os.close(self.descriptor)
 
 
 def children_by_rank(launcher_pid: int) -> dict[int, int]:
@@ -65,7 +78,7 @@ def children_by_rank(launcher_pid: int) -> dict[int, int]:
     for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
         if _stat(pid)[1:2] == [str(launcher_pid).encode()]:
             with contextlib.suppress(OSError, ValueError):
-                for variable in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                for variable in _read(f"/proc/{pid}/environ").split(b"\0"):
                     if variable.startswith(b"RANK="):
                         found[int(variable[5:])] = pid
     return found

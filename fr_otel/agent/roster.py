@@ -28,7 +28,6 @@ class Roster:
     ) -> None:
         self.watches: dict[int, Watch] = {}
         self.expected = () if in_process else first.local_ranks
-        self._loop = loop
         self._settings = settings
         self._first = first
         self._in_process = in_process
@@ -38,57 +37,34 @@ class Roster:
         self._latecomers: dict[int, int] | None = None
         self._their_stacks: dict[int, tuple[Frame, ...]] = {}
 
-    def join(self, hello: Hello, send: Callable[[Message], None]) -> Watch:
-        process = None if self._in_process else Process(hello.pid)
+    def join(self, hello: Hello, send: Callable[[Message], None], process: Process | None) -> Watch:
         watch = Watch(hello, self._settings, send, process)
         if earlier := self.watches.get(hello.rank):
             watch.ledger.lost = earlier.ledger.lost
-            self._let_go(earlier)
         self.watches[hello.rank] = watch
-        if process and process.descriptor is not None:
-            self._loop.watch(process.descriptor, lambda: self._died(watch))
         return watch
 
-    def _let_go(self, watch: Watch) -> None:
-        process, watch.process = watch.process, None
-        if process:
-            if process.descriptor is not None:
-                self._loop.forget(process.descriptor)
-            process.close()
-
-    def _died(self, watch: Watch) -> None:
-        """What the rank sent before it died is read first, so this waits until its connection has closed."""
-        process = watch.process
-        if process is None:
-            return
-        status, at, at_ns = process.status(), time.monotonic(), time.time_ns()
-        # Its parent reaped it between the two ways of asking.
-        status = process.status() if status is None else status
-        self._let_go(watch)
-        if watch.hello.worker_socket:
-            Path(watch.hello.worker_socket).unlink(missing_ok=True)
-        watch.death = status, at, at_ns
-        self.settle(watch, at)
-
-    def settle(self, watch: Watch, now: float) -> None:
-        if watch.death is None or (watch.connected and now - watch.death[1] < 0.5):
-            return
-        (status, at, at_ns), watch.death = watch.death, None
-        if watch.departure is None:
-            watch.ledger.lost += watch.unread
-        # With no status and no last word, nothing says that it failed; `_judge_unknown` may find otherwise.
-        watch.leave(RankState.CANCELLED, at, at_ns).hear_status(status, at)
-        self._on_death()
+    def take_deaths(self, now: float) -> None:
+        for watch in self.watches.values():
+            death = watch.process.death if watch.process else None
+            # What it sent before it died is read first.
+            if death is None or (watch.connected and now - max(death.at, watch.heard_at) < 0.5):
+                continue
+            watch.process = None
+            if watch.hello.worker_socket:
+                Path(watch.hello.worker_socket).unlink(missing_ok=True)
+            if watch.departure is None:
+                watch.ledger.lost += watch.unread
+            # With no status and no last word nothing says that it failed, unless the others outlive it.
+            watch.leave(RankState.CANCELLED, death.at, death.at_ns).hear_status(death.status, death.at)
+            self._on_death()
 
     def observe(self, now: float) -> None:
         if now - self._observed_at > _HELD_UP_S:
             self._listening_since = now
         self._observed_at = now
+        self.take_deaths(now)
         for watch in self.watches.values():
-            process = watch.process
-            if process and process.descriptor is None and process.gone:
-                self._died(watch)
-            self.settle(watch, now)
             lives = watch.process is not None or self._in_process
             if lives and not (watch.connected or watch.departure) and now - watch.heard_at > _GAVE_UP_S:
                 watch.leave(RankState.ENDED, now, time.time_ns()).reason = "stop"
@@ -151,7 +127,3 @@ class Roster:
             stack=stack,
             stack_source="py-spy" if stack else None,
         )
-
-    def close(self) -> None:
-        for watch in self.watches.values():
-            self._let_go(watch)

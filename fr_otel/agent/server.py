@@ -7,9 +7,11 @@ import traceback
 from collections.abc import Callable
 
 from fr_otel import runtime, wire
+from fr_otel.agent.doorman import Doorman
 from fr_otel.agent.hello import Hello, read_hello
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.node import Hosting, Node
+from fr_otel.agent.processes import Process
 from fr_otel.agent.watch import Watch
 from fr_otel.text import printable
 
@@ -17,9 +19,10 @@ _READ_BYTES = 1 << 20
 
 
 class Connection:
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, process: Process | None) -> None:
         sock.setblocking(False)
         self.socket = sock
+        self.process = process
         self.decoder = wire.Decoder()
         self.watch: Watch | None = None
         self._unsent = b""
@@ -39,26 +42,23 @@ class Connection:
 class Server:
     def __init__(self, loop: Loop, hosting: Hosting) -> None:
         self.node: Node | None = None
+        self.closed = False
         self._loop = loop
         self._hosting = hosting
         self._said: set[str] = set()
 
-    def listen(self, listener: socket.socket) -> None:
-        def accept() -> None:
-            try:
-                sock, _ = listener.accept()
-            except OSError:
-                return
-            if runtime.peer_is_this_user(sock):
-                self.add(sock)
-            else:
-                sock.close()
+    def listen(self, doorman: Doorman) -> None:
+        def attend() -> None:
+            while doorman.arrivals:
+                self.add(*doorman.arrivals.popleft())
+            if self.node:
+                self.node.roster.take_deaths(time.monotonic())
 
-        listener.setblocking(False)
-        self._loop.watch(listener, accept)
+        doorman.notify = lambda: self._loop.call_soon(attend)
+        doorman.notify()
 
-    def add(self, sock: socket.socket) -> None:
-        connection = Connection(sock)
+    def add(self, sock: socket.socket, process: Process | None = None) -> None:
+        connection = Connection(sock, process)
         self._loop.watch(sock, lambda: self._read(connection))
 
     def run(self, until: Callable[[], bool], timeout_s: float = math.inf) -> None:
@@ -100,10 +100,10 @@ class Server:
         elif message["type"] == "hello":
             hello = read_hello(message)
             # A node that is ending closes its socket, and the rank then starts the next agent.
-            if self.node and self.node.all_left:
+            if self.closed:
                 connection.socket.shutdown(socket.SHUT_RDWR)
             else:
-                connection.watch = self._node_of(hello).join(hello, connection.send)
+                connection.watch = self._node_of(hello).join(hello, connection.send, connection.process)
 
     def _node_of(self, hello: Hello) -> Node:
         if self.node is None:

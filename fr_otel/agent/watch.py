@@ -41,6 +41,7 @@ class Watch:
         self.hello = hello
         self.rank = hello.rank
         self.send = send
+        # Until its death has been taken into account.
         self.process = process
         self.ledger = Ledger(settings.idle_groups, hello.since_ns, hello.sent_until_ns)
         self.counters = Counters()
@@ -49,8 +50,6 @@ class Watch:
         self.dumps: dict[str, LastDump] = {}
         self.new_steps: list[tuple[int, int, float]] = []
         self.departure: Departure | None = None
-        # Its exit status and when it was seen, until its last messages have been read.
-        self.death: tuple[int | None, float, int] | None = None
         self.notes = hello.notes
         self.connected = True
         self.acked = False
@@ -109,6 +108,7 @@ class Watch:
         self.progress_at = min(now, float(report["progress_at"]))
         self.unread = int(report["unread"])
         self._initialized = bool(report.get("initialized", self._initialized))
+        self._state = RankState.RUNNING if self._initialized else RankState.INITIALIZING
         self._current = bool(report.get("current", self._current))
         self._recorded = bool(report.get("recorded", self._recorded))
         ledger.probing = bool(report.get("probe", ledger.probing))

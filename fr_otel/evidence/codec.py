@@ -11,6 +11,7 @@ import typing
 from collections.abc import Callable
 from enum import Enum
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from fr_otel.text import parse_rank_ranges, printable, rank_ranges
@@ -24,7 +25,8 @@ _LONG = 16
 
 
 def encode(value: object) -> Any:
-    return _encoder(type(value))(value)
+    kind: Any = type(value)
+    return _encoder(kind)(value)
 
 
 def decode(kind: type[T], data: Any) -> T:
@@ -57,7 +59,7 @@ def _optional(kind: Any) -> Any:
 
 @lru_cache(maxsize=256)
 def _long_numbers(numbers: tuple[int, ...]) -> Any:
-    rising = numbers[0] >= 0 and all(a < b for a, b in zip(numbers, numbers[1:], strict=False))
+    rising = numbers[0] >= 0 and all(a < b for a, b in pairwise(numbers))
     return rank_ranges(numbers) if rising and numbers[-1] < 1 << 20 else numbers
 
 

@@ -95,10 +95,10 @@ class Reporter:
 
     def _send_news(self, now: float) -> None:
         probe = self.probe
-        queues = {"steps": steps.marks, "calls": self._sites.calls}
+        queues: dict[str, deque[Any]] = {"steps": steps.marks, "calls": self._sites.calls}
         if probe:
             probe.sweep()
-            queues |= {"stamps": probe.stamps, "ops": probe.own_ops}  # type: ignore[arg-type]
+            queues |= {"stamps": probe.stamps, "ops": probe.own_ops}
         while True:
             news: Message = {name: _take(rows) for name, rows in queues.items() if rows}
             if self._groups.has_news:

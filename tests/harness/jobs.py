@@ -56,7 +56,11 @@ class Job:
         self.launchers = []
         env = env or {}
         sends = any(name.startswith("OTEL_EXPORTER_OTLP") and name.endswith("ENDPOINT") for name in env)
-        silent = {"OTEL_TRACES_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none", "OTEL_METRICS_EXPORTER": "prometheus"}
+        silent = {
+            "OTEL_TRACES_EXPORTER": "none",
+            "OTEL_LOGS_EXPORTER": "none",
+            "OTEL_METRICS_EXPORTER": "prometheus",
+        }
         merged = {
             **clean_environ(),
             "FR_OTEL": "1",
@@ -114,7 +118,9 @@ class Job:
 
     def wait(self, timeout=120):
         """The launchers' exit code, the worst if there are several."""
-        self.until(lambda: all(launcher.poll() is not None for launcher in self.launchers), "the end", timeout)
+        self.until(
+            lambda: all(launcher.poll() is not None for launcher in self.launchers), "the end", timeout
+        )
         return max((launcher.poll() for launcher in self.launchers), key=abs)
 
     def succeeds(self):
@@ -173,7 +179,9 @@ class Job:
         shutil.rmtree(self.tmp, ignore_errors=True)
 
 
-def start_job(folder, workload="plain", *, fault=None, culprit=2, steps=10, args=(), env=None, script=None, **how):
+def start_job(
+    folder, workload="plain", *, fault=None, culprit=2, steps=10, args=(), env=None, script=None, **how
+):
     """Run tests/jobs/train.py, or `script` with `args`. `how` is passed to `Job.torchrun`."""
     command = [JOBS / script, *args] if script else [JOBS / "train.py", workload, f"--steps={steps}", *args]
     if fault:

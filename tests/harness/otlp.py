@@ -16,7 +16,11 @@ _REQUESTS = {
     "metrics": ExportMetricsServiceRequest,
     "logs": ExportLogsServiceRequest,
 }
-_SERVICES = {"traces": "trace.v1.TraceService", "metrics": "metrics.v1.MetricsService", "logs": "logs.v1.LogsService"}
+_SERVICES = {
+    "traces": "trace.v1.TraceService",
+    "metrics": "metrics.v1.MetricsService",
+    "logs": "logs.v1.LogsService",
+}
 
 
 def _values(attributes):
@@ -95,7 +99,10 @@ class Receiver:
             self._grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
         port = self._grpc.add_insecure_port("127.0.0.1:0")
         self._grpc.start()
-        return {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}", "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
+        return {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
+        }
 
     def _handler(receiver):
         class Handler(BaseHTTPRequestHandler):
@@ -106,7 +113,9 @@ class Receiver:
                 status, reply = answer if isinstance(answer, tuple) else (answer or 200, b"")
                 if not answer:
                     body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
-                    receiver._keep(signal, body, {name.lower(): value for name, value in self.headers.items()})
+                    receiver._keep(
+                        signal, body, {name.lower(): value for name, value in self.headers.items()}
+                    )
                 self.send_response(status)
                 self.send_header("Content-Type", "application/x-protobuf")
                 self.send_header("Content-Length", str(len(reply)))

@@ -5,6 +5,7 @@ rendezvous, the variables, watching the ranks, and ending them. Tests of start-u
 """
 
 import atexit
+import faulthandler
 import multiprocessing
 import os
 import runpy
@@ -49,6 +50,7 @@ def _become_a_rank(args, env):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         multiprocessing.process._parent_process = None
         atexit._clear()
+        faulthandler.disable()
         os.environ.clear()
         os.environ.update(env)
         status = _run_script([arg for arg in args[1:] if arg != "-u"])

@@ -52,7 +52,16 @@ BEFORE_A_STEP = {
     "function": save_checkpoint,
     "compile": _compile_slowly,
 }
-FAULTS = (*BEFORE_A_STEP, "late", "no_init", "checkpoint", "skip", "wrong_op", "wrong_shape", "opposite_order")
+FAULTS = (
+    *BEFORE_A_STEP,
+    "late",
+    "no_init",
+    "checkpoint",
+    "skip",
+    "wrong_op",
+    "wrong_shape",
+    "opposite_order",
+)
 
 
 class Fault:

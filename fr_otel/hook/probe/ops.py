@@ -1,7 +1,6 @@
 """The ops that the probe has seen start, until it sees them end."""
 
 import contextlib
-import sys
 import threading
 import time
 import weakref
@@ -10,8 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from fr_otel.hook.groups import Groups
-from fr_otel.hook.guard import hide_own_frame, never_compiled, never_traced, swallow
-from fr_otel.hook.recorders import c10d
 from fr_otel.hook.sites import Sites
 
 _MOST_UNFINISHED = 4096
