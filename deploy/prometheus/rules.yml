@@ -2,8 +2,7 @@
 #
 # The rules of the first group build on each other and on their own last results, so keep their order
 # and the group's interval. They work with any scrape interval up to a minute, and with pushed metrics.
-# To make the links yours, replace `http://localhost:16686` (Jaeger), `http://localhost:3000` (Grafana)
-# and `docs/runbooks.md`.
+# To make the links yours, replace `http://localhost:3000` (Grafana) and `docs/runbooks.md`.
 groups:
   - name: fr-otel
     interval: 5s
@@ -284,7 +283,7 @@ groups:
       # ---- Who disagrees. The ops compared are the newest that a group's members share in each slot.
       - record: rank:fr_recent_sequence
         expr: |
-          max by (run, attempt, rank, group, slot, op, fingerprint) (
+          max by (run, attempt, rank, group, slot, op, dtype, call, fingerprint) (
             (
               fr_recent_op_sequence > 0 and on (run, attempt, rank, job, instance) rank:fr_source
               or last_over_time(fr_recent_op_sequence[10m]) > 0
@@ -294,7 +293,7 @@ groups:
           )
       - record: group:fr_votes
         expr: |
-          count by (run, attempt, group, slot, fingerprint) (
+          count by (run, attempt, group, slot, call, fingerprint) (
             rank:fr_recent_sequence
             == on (run, attempt, group, slot) group_left max by (run, attempt, group, slot) (rank:fr_recent_sequence)
           )
@@ -316,17 +315,23 @@ groups:
               or attempt:fr_ranks_reporting < attempt:fr_world_size
             )
           )
-      # On a tie, the right side is the one that does what a sibling group did in agreement.
+      # On a tie, the right side is the one that does what a sibling group did in agreement: the very same,
+      # or else the same but for the size, as in another stage of a pipeline.
+      - record: group:fr_agreed_votes
+        expr: |
+          count by (run, attempt, group, call, fingerprint) (
+            group by (run, attempt, rank, group, call, fingerprint) (
+              last_over_time(fr_recent_op_sequence[10m]) > 0 and on (run, attempt) rank:fr_disputed_sequence
+            )
+          ) > 1
+          unless on (run, attempt, group) rank:fr_disputed_sequence
       - record: group:fr_backed_votes
         expr: |
-          group:fr_votes
-          and on (run, attempt, group, slot) rank:fr_disputed_sequence
-          and on (run, attempt, fingerprint) (
-            count by (run, attempt, group, fingerprint) (
-              group by (run, attempt, rank, group, fingerprint) (last_over_time(fr_recent_op_sequence[10m]) > 0)
-            ) > 1
-            unless on (run, attempt, group) rank:fr_disputed_sequence
+          (
+            group:fr_votes and on (run, attempt, fingerprint) group:fr_agreed_votes
+            or on (run, attempt, group, slot) group:fr_votes and on (run, attempt, call) group:fr_agreed_votes
           )
+          and on (run, attempt, group, slot) rank:fr_disputed_sequence
       - record: rank:fr_mismatched
         expr: |
           topk by (run, attempt, rank) (1,
@@ -447,7 +452,7 @@ groups:
             The others wait for rank {{ $labels.rank }}{{ with $labels.op }} in {{ . }}{{ end }}{{ with $labels.group }}
             on group {{ . }}{{ end }}, and it waits for nobody.
             Its state: {{ $labels.state }}{{ if eq $labels.state "silent" }} (it holds the GIL){{ end }}.
-          trace_url: &trace "{{ with $labels.trace_id }}http://localhost:16686/trace/{{ . }}{{ end }}"
+          trace_url: &trace "{{ with $labels.trace_id }}http://localhost:3000/d/fr-otel-trace?var-trace_id={{ . }}{{ end }}"
           dashboard_url: &dashboard "http://localhost:3000/d/fr-otel-run?var-run={{ urlquery $labels.run }}&var-attempt={{ urlquery $labels.attempt }}"
           runbook_url: docs/runbooks.md#trainingrankblocking
 
@@ -497,22 +502,26 @@ groups:
       - alert: TrainingCollectiveMismatch
         expr: |
           (
-            rank:fr_culprit{finding="mismatch"} * on (run, attempt, rank) group_left (group, op) rank:fr_mismatched
+            rank:fr_culprit{finding="mismatch"} * on (run, attempt, rank) group_left (group, op, dtype) rank:fr_mismatched
             or finding:fr_confirmed{finding="mismatch", rank=""}
             * on (run, attempt) group_left (group) topk by (run, attempt) (1, rank:fr_disputed_sequence)
           )
           * on (run, attempt, group) group_left (trace_id) group:fr_stall_seconds{peer=""}
           or on (run, attempt, rank) rank:fr_culprit{finding="mismatch"}
           or on (run, attempt, rank) finding:fr_confirmed{finding="mismatch"}
-        labels: *critical
+        labels:
+          <<: *critical
+          dtype: ""
         annotations:
           summary: >-
             {{ $labels.run }}: {{ with $labels.rank }}rank {{ . }} on {{ $labels.host }} disagrees with the
             others{{ else }}ranks disagree{{ end }} on a collective
           description: >-
             The op, its size or its dtype differs{{ with $labels.group }} on group {{ . }}{{ end }}.
-            {{- with $labels.op }} This rank issued {{ . }}.{{ end }}
-            {{- if not $labels.rank }} Neither side has a majority.{{ end }}
+            {{- with $labels.op }} This rank issued {{ . }}{{ with $labels.dtype }} of {{ . }}{{ end }}.{{ end }}
+            {{- if not $labels.rank }} Neither side has a majority. Look at ranks
+            {{- range printf "topk(8, group by (rank) (rank:fr_disputed_sequence{run=%q, attempt=%q}))" $labels.run $labels.attempt | query | sortByLabel "rank" }}
+            {{ .Labels.rank }}{{ end }}.{{ end }}
           trace_url: *trace
           dashboard_url: *dashboard
           runbook_url: docs/runbooks.md#trainingcollectivemismatch
@@ -618,6 +627,7 @@ groups:
       - alert: TrainingExporterStale
         expr: |
           group by (run, attempt) (attempt:fr_state{state="stale"})
+          and on (run, attempt) last_over_time(fr_rank_state{state!~"not_started|initializing"}[10m])
           unless on (run, attempt) (
             last_over_time(fr_agent_heartbeat_time_seconds[10m]) and on (job, instance) (last_over_time(up[15m]) unless up)
           )
@@ -651,70 +661,48 @@ groups:
           dashboard_url: *dashboard
           runbook_url: docs/runbooks.md#trainingexporterlosingdata
 
-      # ---- Stragglers. Where all wait for all, the rank that waits least came last. Only durations are
-      # compared, so clocks need not agree. A group that carries sends and recvs spans pipeline stages.
-      - record: rank:fr_sync_wait:rate1m
+      # ---- Stragglers. Where all wait for all, the rank that waits least came last. It is the source only if
+      # it did not spend that time waiting elsewhere. Only durations are compared, so clocks need not agree.
+      - record: rank:fr_group_wait:rate1m
+        expr: max by (run, attempt, rank, group, stage, basis) (rate(fr_pace_group_wait_seconds_total[1m]))
+      - record: rank:fr_wait:rate1m
         expr: |
-          sum by (run, attempt, rank, group) (
-            max by (run, attempt, rank, group, op) (
-              rate(fr_collective_wait_seconds_total{op=~"all_reduce|all_gather|reduce_scatter|barrier", group!="_other"}[1m])
-            )
-          )
-          unless on (run, attempt, group) fr_collectives_total{op=~"send|recv"}
-      - record: rank:fr_collective_seconds:rate1m
-        expr: max by (run, attempt, rank) (rate(fr_rank_collective_seconds_total[1m]))
-      # The rank that waits least in a group, and any close to it, if it is well below the others' median.
-      - record: rank:fr_last_to_arrive
+          rank:fr_group_wait:rate1m * 0 + on (run, attempt, rank, basis) group_left
+          max by (run, attempt, rank, basis) (rate(fr_pace_wait_seconds_total[1m]))
+      # By how much a rank waits less than the median of the group's other members.
+      - record: rank:fr_lateness_ratio
         expr: |
-          group by (run, attempt, rank, group) (
-            rank:fr_sync_wait:rate1m + 0.05 < on (run, attempt, group) group_left quantile by (run, attempt, group) (0.5,
-              rank:fr_sync_wait:rate1m unless bottomk by (run, attempt, group) (1, rank:fr_sync_wait:rate1m)
-            )
-            and rank:fr_sync_wait:rate1m - 0.02 < on (run, attempt, group) group_left
-            min by (run, attempt, group) (rank:fr_sync_wait:rate1m)
+          quantile by (run, attempt, group, stage, basis) (0.5,
+            rank:fr_wait:rate1m unless bottomk by (run, attempt, group, stage, basis) (1, rank:fr_wait:rate1m)
           )
-      # It is the source only if it did not spend that time waiting elsewhere. Stages of a pipeline differ
-      # by design, so a rank that sends or receives is judged in its busiest group, and never in the world.
+          - on (run, attempt, group, stage, basis) group_right rank:fr_wait:rate1m
+          > on (run, attempt, rank) group_left max by (run, attempt, rank) (fr_pace_threshold_ratio > 0)
+      # It must come last in that very group, and with no more than half of the members.
+      # Its own agent also sees what durations cannot show, such as a late host on NCCL without timing.
       - record: rank:fr_straggler_ratio
         expr: |
           max by (run, attempt, rank) (
-            quantile by (run, attempt, group) (0.5,
-              (rank:fr_sync_wait:rate1m unless rank:fr_last_to_arrive) * 0
-              + on (run, attempt, rank) group_left rank:fr_collective_seconds:rate1m
-            )
-            - on (run, attempt, group) group_right ()
-            (rank:fr_last_to_arrive * on (run, attempt, rank) group_left rank:fr_collective_seconds:rate1m)
-            > 0.05
-            unless on (run, attempt, rank, group) (
-              (
-                sum by (run, attempt, rank, group) (fr_collectives_total{op!~"send|recv"})
-                < on (run, attempt, rank) group_left
-                max by (run, attempt, rank) (sum by (run, attempt, rank, group) (fr_collectives_total{op!~"send|recv"}))
-                or rank:fr_last_to_arrive and on (run, attempt, group)
-                count by (run, attempt, group) (rank:fr_sync_wait:rate1m) == on (run, attempt) group_left attempt:fr_world_size
+            rank:fr_lateness_ratio < 4 * (
+              quantile by (run, attempt, group, stage, basis) (0.5,
+                rank:fr_group_wait:rate1m unless rank:fr_lateness_ratio
               )
-              and on (run, attempt, rank) fr_collectives_total{op=~"send|recv"}
+              - on (run, attempt, group, stage, basis) group_right rank:fr_group_wait:rate1m
             )
+            and on (run, attempt, group, stage, basis)
+            2 * count by (run, attempt, group, stage, basis) (rank:fr_lateness_ratio)
+            <= count by (run, attempt, group, stage, basis) (rank:fr_wait:rate1m)
+            or fr_straggler_cost_ratio > 0 and on (run, attempt, rank, job, instance) rank:fr_source
           )
           * on (run, attempt, rank) group_left (host) topk by (run, attempt, rank) (1, rank:fr_state{state="running"})
-          unless on (run, attempt, rank) max_over_time(rank:fr_excused[2m])
+          unless on (run, attempt, rank) max_over_time(rank:fr_excused[75s])
       # It must last longer than the rate's window, through which a single hiccup passes.
       - alert: TrainingStraggler
-        expr: |
-          rank:fr_straggler_ratio
-          or (
-            group by (run, attempt, rank, host) (rank:fr_state{state="running"}) * 0
-            and on (run, attempt, rank) (
-              fr_verdict_culprit{verdict="straggler"} > 0 and on (run, attempt, agent) agent:fr_source
-            )
-          )
+        expr: rank:fr_straggler_ratio
         for: 90s
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.run }}: rank {{ $labels.rank }} on {{ $labels.host }} slows the job down"
-          description: >-
-            It keeps coming last{{ if gt $value 0.0 }}, and the others lose {{ humanizePercentage $value }} of their
-            time{{ end }}.
+          description: It keeps coming last, and the others lose {{ humanizePercentage $value }} of their time.
           dashboard_url: *dashboard
           runbook_url: docs/runbooks.md#trainingstraggler

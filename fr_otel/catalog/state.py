@@ -179,9 +179,10 @@ FINAL_SEQUENCE = Metric("fr_final_op_sequence", "gauge", _OP, "That op's number,
 RECENT = Metric(
     "fr_recent_op_sequence",
     "gauge",
-    ("rank", "group", "slot", "op", "dtype", "fingerprint"),
+    ("rank", "group", "slot", "op", "dtype", "call", "fingerprint"),
     "The numbers of the 4 collectives up to where a stalled or failed rank stands, in up to 4 groups. "
-    "slot is 0 to 3 in turn. fingerprint is a hash of all that the members must agree on.",
+    "slot is 0 to 3 in turn. fingerprint is a hash of all that the members must agree on, "
+    "and call one of all but the size.",
 )
 RECENT_SIZE = Metric(
     "fr_recent_op_elements",

@@ -6,12 +6,14 @@ coherent report, and series that have gone stale, or linger after a push, never 
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from fr_otel.catalog import state as gauges
 from fr_otel.catalog.metric import RUN_LABELS
 from fr_otel.evidence.prometheus_api import Labels, Points, Prometheus, quoted
+from fr_otel.evidence.prometheus_pace import read_paces
 from fr_otel.evidence.prometheus_ranks import METRICS, Report, Series, snapshots
 from fr_otel.model.errors import InputError
 from fr_otel.model.snapshot import Job, Limits
@@ -82,12 +84,15 @@ def read_prometheus(url: str, *, run: str | None = None, now_s: float | None = N
     ]
     try:
         ranks = snapshots(reports, limits)
+        if ranks and not any((r.age_s or 0) >= limits.stall_s for rank in ranks for r in rank.records):
+            newest = max(heard, key=lambda one: one.at_s)
+            paces = read_paces(server, scope, min(newest.at_s, oldest_s), newest.interval_s)
+            ranks = tuple(replace(rank, pace=paces.get(rank.rank)) for rank in ranks)
     except (ValueError, OverflowError) as error:
         raise InputError(f"{server.url} holds metrics that fr-otel did not write: {error}") from None
     world_size = int(largest(gauges.WORLD_SIZE.name, 0))
     if not ranks or not all(0 <= n <= _MOST_RANKS for n in (world_size, ranks[0].rank, ranks[-1].rank)):
         raise InputError(f"{server.url} has no usable {gauges.STATE.name} for run {printable(run, 100)}")
-    # A node that has never reported may be one that Prometheus does not scrape, so it is not blamed.
     unseen = world_size > len(ranks)
     notes = ("some ranks have never reported; check that every node is scraped or pushes",) if unseen else ()
     return Job(ranks, world_size or None, run, attempt or None, limits, location=server.url, notes=notes)

@@ -44,8 +44,10 @@ def wait_samples(
     for wait in waits.of.get(snapshot.rank, ()):
         first.setdefault((wait.record.group, wait.record.kind, wait.record.peer), wait)
     own = list(first.values())[:MOST_WAITS]
-    for wait in own:
-        yield from _wait(waits, snapshot, wait, trace_id_of)
+    for index, wait in enumerate(own):
+        # Ops issued at one tick of the clock must differ in age, for a reader to tell their order.
+        age_s = (waited_s(snapshot, wait.record) or 0) + (len(own) - 1 - index) * 1e-6
+        yield from _wait(waits, snapshot, wait, age_s, trace_id_of)
     yield from _routes(waits, snapshot)
     if snapshot.state in DEAD or not snapshot.records_current or snapshot.rank in waits.frozen:
         yield from _unfinished(snapshot, set(groups) - {wait.record.group for wait in own})
@@ -62,10 +64,11 @@ def _route(rank: int, kind: Kind, peer: int | None) -> str:
     return f"{rank}>{peer}" if kind is Kind.SEND else f"{peer}>{rank}"
 
 
-def _wait(waits: Waits, snapshot: RankSnapshot, wait: Wait, trace_id_of: TraceIdOf) -> Iterator[Sample]:
+def _wait(
+    waits: Waits, snapshot: RankSnapshot, wait: Wait, age_s: float, trace_id_of: TraceIdOf
+) -> Iterator[Sample]:
     rank, record = snapshot.rank, wait.record
     stall_s = waits.scene.job.limits.stall_s
-    age_s = waited_s(snapshot, record) or 0
     if snapshot.state not in DEAD and age_s < min(BRIEF_S, stall_s / 2):
         return
     collective = record.kind is Kind.COLLECTIVE
@@ -134,10 +137,10 @@ def _recent(scene: Scene, snapshot: RankSnapshot, group: str) -> Iterator[Sample
             continue
         size, dtype = comparable_size(record), comparable_dtype(record)
         # Equal on all members that agree, and on sibling groups that do the same at that point.
-        claim = (view.desc, len(view.ranks or ()), record.seq, record.op, dtype, size)
-        fingerprint = f"{zlib.crc32(repr(claim).encode()):08x}"
+        call = (view.desc, len(view.ranks or ()), record.seq, record.op, dtype)
+        hashes = (f"{zlib.crc32(ascii(claim).encode()):08x}" for claim in (call, (*call, size)))
         where = (str(snapshot.rank), label(group), str(record.seq % RECENT_OPS))
-        yield Sample(gauges.RECENT, (*where, label(record.op), label(dtype), fingerprint), record.seq)
+        yield Sample(gauges.RECENT, (*where, label(record.op), label(dtype), *hashes), record.seq)
         elements = size[0] if isinstance(size, tuple) else size
         if isinstance(elements, int) and 0 < elements < 1 << 63:
             yield Sample(gauges.RECENT_SIZE, where, elements)

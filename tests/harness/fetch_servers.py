@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.harness.servers import BIN, SERVERS, find
+from tests.harness.servers import ALERTMANAGER_TEMPLATES, BIN, SERVERS, find
 
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 MIRROR = "http://deb.debian.org/debian"
@@ -122,6 +122,13 @@ PROGRAMS = {
 }
 
 
+def _relocate(program):
+    """Debian's Alertmanager wants templates in a folder that only root can make, and has no flag for it."""
+    fixed, relative = b"/usr/share/prometheus/alertmanager", ALERTMANAGER_TEMPLATES.encode()
+    assert len(fixed) == len(relative)
+    program.write_bytes(program.read_bytes().replace(fixed, relative))
+
+
 def fetch(name, work):
     """Puts the program in place and returns nothing, or returns why each source failed."""
     reasons = []
@@ -129,6 +136,8 @@ def fetch(name, work):
         staged = work / f"staged-{name}"
         try:
             shutil.copyfile(source.fetch(work), staged)
+            if name == "alertmanager":
+                _relocate(staged)
             staged.chmod(0o755)
             # A program built for a newer libc fails here, not in a test.
             _run(staged, "--help")

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.harness.servers import REPO, program
+from tests.harness.servers import ALERTMANAGER_TEMPLATES, REPO, program
 
 RULES = REPO / "deploy/prometheus/rules.yml"
 ALERTMANAGER_CONFIG = REPO / "deploy/alertmanager/alertmanager.yml"
@@ -46,7 +46,7 @@ def _answers(url):
 @contextlib.contextmanager
 def _serving(command, log, ready_url):
     with open(log, "wb") as output:
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output)
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, cwd=log.parent)
     try:
         deadline = time.monotonic() + 120
         while not _answers(ready_url):
@@ -60,12 +60,14 @@ def _serving(command, log, ready_url):
 
 
 @contextlib.contextmanager
-def http_server(answer):
+def http_server(answer, headers_to=None):
     """Serves `answer(method, path, body) -> (status, headers, body)` and yields the address."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             sent = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+            if headers_to is not None:
+                headers_to.append(self.headers)
             status, headers, body = answer(self.command, self.path, sent)
             with contextlib.suppress(ConnectionError):
                 self.send_response(status)
@@ -208,6 +210,10 @@ def alertmanager(tmp_path, *, group_wait_s=None, group_interval_s=None):
     """Runs the shipped configuration. Only the webhooks' addresses change, and the waits where given."""
     binary = program("alertmanager")
     folder = Path(tempfile.mkdtemp(prefix="alertmanager-", dir=tmp_path))
+    (folder / ALERTMANAGER_TEMPLATES).mkdir(parents=True)
+    for name in ("default.tmpl", "email.tmpl"):
+        # A webhook uses neither.
+        (folder / ALERTMANAGER_TEMPLATES / name).touch()
     pager = Pager()
     with http_server(pager._take) as webhook:
         config = yaml.safe_load(ALERTMANAGER_CONFIG.read_text())

@@ -4,11 +4,12 @@ import json
 import re
 import subprocess
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from tests.harness.prometheus import RULES
 from tests.harness.servers import program
-from tests.harness.simulated import finished
+from tests.harness.simulated import EPOCH_S, finished
 
 EVALUATION_S = 5
 
@@ -68,6 +69,8 @@ class Seen(NamedTuple):
     labels: dict
     first_s: float
     last_s: float
+    # It fired at every evaluation in between.
+    unbroken: bool
 
 
 def _values(points):
@@ -79,22 +82,23 @@ def _values(points):
     return " ".join(parts)
 
 
-def replay(tmp_path, deliveries, end_s, selectors):
-    """Plays every (story, transport) in one Prometheus. For each selector: the series, and when they existed."""
+def _deliver(deliveries, end_s):
     series = {}
     for story, transport in deliveries:
-        nodes = {}
-
-        def nodes_at(at_s, story=story, nodes=nodes):
-            return nodes[at_s] if at_s in nodes else nodes.setdefault(at_s, story.nodes(at_s))
-
-        for name, at_s, value in transport.deliver(story, nodes_at, end_s):
+        for name, at_s, value in transport.deliver(story, cache(story.nodes), end_s):
             series.setdefault(name, {})[at_s] = value
-    queries = [
-        f"{edge}_over_time(timestamp({selector})[{end_s}s:{EVALUATION_S}s])"
-        for selector in selectors
-        for edge in ("min", "max")
-    ]
+    return series
+
+
+def named(alert):
+    return alert.labels["alertname"], int(alert.labels["rank"]) if "rank" in alert.labels else None
+
+
+def alerts_by_run(tmp_path, deliveries, end_s):
+    """Plays every (story, transport) in one Prometheus. For each run: the alerts that ever fired."""
+    series = _deliver(deliveries, end_s)
+    firing = f'timestamp(ALERTS{{alertstate="firing"}})[{end_s}s:{EVALUATION_S}s]'
+    queries = [f"{edge}_over_time({firing})" for edge in ("min", "max", "count")]
     test = {
         "interval": "1s",
         "input_series": [{"series": name, "values": _values(points)} for name, points in series.items()],
@@ -111,15 +115,32 @@ def replay(tmp_path, deliveries, end_s, selectors):
     done = subprocess.run([program("promtool"), "test", "rules", path], capture_output=True, text=True)
     results = list(map(_parse, re.findall(r"^\s+got: ?(.*)$", done.stdout + done.stderr, re.M)))
     assert len(results) == len(queries), (done.stdout + done.stderr)[-3000:]
-    return [
-        [Seen(dict(labels), first_s, lasts[labels]) for labels, first_s in firsts.items()]
-        for firsts, lasts in zip(results[::2], results[1::2], strict=True)
-    ]
+    firsts, lasts, counts = results
+    found = {story.run: [] for story, _ in deliveries}
+    for key, first_s in firsts.items():
+        labels = {name: value for name, value in key if name != "alertstate"}
+        unbroken = counts[key] > (lasts[key] - first_s) / EVALUATION_S
+        found[labels["run"]].append(Seen(labels, first_s, lasts[key], unbroken))
+    return found
 
 
 def _parse(line):
     label = r'(\w+)=("(?:[^"\\]|\\.)*")'
     return {
-        tuple((name, json.loads(text)) for name, text in re.findall(label, match["labels"])): float(match["value"])
+        tuple((name, json.loads(text)) for name, text in re.findall(label, match["labels"])): float(
+            match["value"]
+        )
         for match in re.finditer(rf"\{{(?P<labels>(?:{label}(?:, )?)*)\}} (?P<value>[-+.\dE]+)", line)
     }
+
+
+def history(path, deliveries, end_s):
+    """Writes what was delivered as an OpenMetrics file for `prometheus(history=...)`, from `EPOCH_S` on."""
+    lines = (
+        f"{name} {value} {EPOCH_S + at_s}\n"
+        for name, points in _deliver(deliveries, end_s).items()
+        for at_s, value in sorted(points.items())
+        if value != "stale"
+    )
+    path.write_text("".join(lines) + "# EOF\n")
+    return path

@@ -7,6 +7,8 @@ from pathlib import Path
 REPO = Path(__file__).resolve().parents[2]
 SERVERS = REPO / ".servers"
 BIN = SERVERS / "bin"
+# Where the fetched Alertmanager looks for its templates, from its working directory.
+ALERTMANAGER_TEMPLATES = "root/share/prometheus/alertmanager"
 
 
 def find(name):

@@ -50,7 +50,11 @@ class Layout:
     def groups(self, rank):
         """{description: (key, members)}"""
         found = {"default_pg": ("0", range(self.world))}
-        for name, size, stride in (("tp", self.tp, 1), ("pp", self.pp, self.tp), ("dp", self.dp, self.tp * self.pp)):
+        for name, size, stride in (
+            ("tp", self.tp, 1),
+            ("pp", self.pp, self.tp),
+            ("dp", self.dp, self.tp * self.pp),
+        ):
             first = rank - rank // stride % size * stride
             if size > 1:
                 found[name] = (f"{name}{first}", range(first, first + size * stride, stride))
@@ -62,12 +66,20 @@ class Layout:
         stage = rank // self.tp % self.pp
 
         def collective(name, elements):
-            return [Record(groups[name][0], "all_reduce", 0, payload=payload(elements))] if name in groups else []
+            return (
+                [Record(groups[name][0], "all_reduce", 0, payload=payload(elements))]
+                if name in groups
+                else []
+            )
 
         def message(kind, toward):
             if not 0 <= stage + toward < self.pp:
                 return []
-            return [Record(groups["pp"][0], kind.value, 0, kind, peer=rank + toward * self.tp, payload=payload(64))]
+            return [
+                Record(
+                    groups["pp"][0], kind.value, 0, kind, peer=rank + toward * self.tp, payload=payload(64)
+                )
+            ]
 
         forward = message(Kind.RECV, -1) + collective("tp", 16) + message(Kind.SEND, 1)
         backward = message(Kind.RECV, 1) + collective("tp", 32) + message(Kind.SEND, -1)
@@ -126,7 +138,15 @@ class Layout:
             node = self.node_of(rank)
             found.append(
                 RankSnapshot(
-                    rank, RankState.RUNNING, node, 4000 + rank, node, groups, tuple(records), quiet_s=0.1, data_age_s=0.2
+                    rank,
+                    RankState.RUNNING,
+                    node,
+                    4000 + rank,
+                    node,
+                    groups,
+                    tuple(records),
+                    quiet_s=0.1,
+                    data_age_s=0.2,
                 )
             )
         return found
@@ -144,7 +164,9 @@ def aged(snapshot, since_s, now_s):
     """The rank when nothing has moved since `since_s`."""
     age_s = now_s - since_s
     records = tuple(
-        r._replace(start_ns=ns(since_s), age_s=age_s) if r.status is Status.OPEN else r._replace(start_ns=ns(since_s - 1))
+        r._replace(start_ns=ns(since_s), age_s=age_s)
+        if r.status is Status.OPEN
+        else r._replace(start_ns=ns(since_s - 1))
         for r in snapshot.records
     )
     stack = () if age_s < 2 else IN_TORCH if waiting(snapshot) else OWN_CODE
@@ -164,7 +186,9 @@ def failed_in_op(snapshot, at_s, error):
         for r in snapshot.records
     )
     exception = f"RuntimeError: [gloo/transport/tcp/pair.cc:547] {error}"
-    return ended(replace(snapshot, records=records), RankState.CRASHED, at_s + 0.01, exit_code=1, exception=exception)
+    return ended(
+        replace(snapshot, records=records), RankState.CRASHED, at_s + 0.01, exit_code=1, exception=exception
+    )
 
 
 @dataclass
@@ -220,7 +244,11 @@ class Story:
         return {
             "".join(
                 [s.metric.name, "{", shared]
-                + [f",{name}={quoted(value)}" for name, value in zip(s.metric.labels, s.labels, strict=True) if value]
+                + [
+                    f",{name}={quoted(value)}"
+                    for name, value in zip(s.metric.labels, s.labels, strict=True)
+                    if value
+                ]
                 + ["}"]
             ): s.value
             for s in samples + self.activity(ranks, at_s)

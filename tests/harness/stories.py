@@ -3,9 +3,11 @@
 from dataclasses import replace
 from functools import lru_cache
 
+from fr_otel.catalog import pace
+from fr_otel.catalog.metric import Sample
 from fr_otel.model.record import Kind, Record, Status
 from fr_otel.model.snapshot import Excuse, ExcuseKind, GroupView, RankState
-from tests.harness.simulated import OWN_CODE, Story, aged, ended, failed_in_op, payload, waiting
+from tests.harness.simulated import OWN_CODE, Story, aged, ended, failed_in_op, ns, payload, waiting
 
 ONSET_S = 40
 
@@ -21,6 +23,29 @@ def running(layout, at_s):
 
 def healthy(layout):
     return Story(layout, lambda at_s: running(layout, at_s))
+
+
+def straggling(layout, culprit, share=0.15):
+    """Its tensor-parallel peers wait for it, and all others in the data-parallel groups of those."""
+    delayed = set(layout.groups(culprit).get("tp", ("", [culprit]))[1])
+
+    def counters(ranks, at_s):
+        for rank in (snapshot.rank for snapshot in ranks):
+            groups = layout.groups(rank)
+            lost = {
+                "tp": share * (rank in delayed and rank != culprit),
+                "dp": share * (rank not in delayed and not delayed.isdisjoint(groups["dp"][1])),
+            }
+            # No two ranks wait quite as long, nor does one rank from moment to moment.
+            waits = {
+                groups[name][0]: (0.04 + rank % 3 / 500 + lost[name]) * at_s + (at_s + rank) % 4 / 100
+                for name in lost.keys() & groups.keys()
+            }
+            yield from (Sample(pace.GROUP_WAIT, (str(rank), key, "", "gpu"), s) for key, s in waits.items())
+            yield Sample(pace.WAIT, (str(rank), "gpu"), sum(waits.values()))
+            yield Sample(pace.THRESHOLD, (str(rank),), 0.05)
+
+    return replace(healthy(layout), activity=lambda ranks, at_s: list(counters(ranks, at_s)))
 
 
 def hang(layout, edits, change=lambda rank, at_s: rank, until_s=float("inf")):
@@ -125,7 +150,32 @@ def expected_wait(layout, rank, seconds, also=()):
         excuse = Excuse(ExcuseKind.EXPECTED, "checkpoint", rank, ONSET_S + seconds + 60 - at_s)
         return replace(snapshot, excuse=excuse) if snapshot.rank == rank else snapshot
 
-    return hang(layout, dict.fromkeys((rank, *also), _stop), change, float("inf") if also else ONSET_S + seconds)
+    return hang(
+        layout, dict.fromkeys((rank, *also), _stop), change, float("inf") if also else ONSET_S + seconds
+    )
+
+
+def catching_up(layout, after_s):
+    """Rank 0's expected wait ends after that long. It and its partner then compute for 20 s, awaited."""
+    before = expected_wait(layout, 0, 600)
+    ends_s = ONSET_S + after_s - 25
+    moved = layout.snapshots(2 * ONSET_S, dict.fromkeys((0, 1), lambda ops: ops[:1]))
+
+    def ranks_at(at_s):
+        if at_s < ends_s:
+            return before.ranks_at(at_s)
+        if at_s >= ends_s + 20:
+            return running(layout, at_s)
+        ranks = before.ranks_at(at_s)
+        for rank in (0, 1):
+            now = aged(moved[rank], ends_s, at_s)
+            since_s = ONSET_S if rank else ends_s
+            op = now.records[-1]._replace(start_ns=ns(since_s), duration_ns=ns(ends_s) - ns(since_s))
+            # An excuse lasts until the rank has been seen to go on.
+            ranks[rank] = replace(now, records=(*now.records[:-1], op), excuse=ranks[rank].excuse)
+        return ranks
+
+    return Story(layout, ranks_at)
 
 
 def idle_listener(layout):
@@ -197,10 +247,11 @@ def misses_new_group(layout, culprit):
 def then(story, at_s, ending):
     """From `at_s` on, each rank is `ending(its snapshot at that moment)`, unless that is None."""
     final = {rank.rank: ending(rank) for rank in story.ranks_at(at_s)}
-    return replace(
-        story,
-        ranks_at=lambda now_s: [now_s >= at_s and final[rank.rank] or rank for rank in story.ranks_at(now_s)],
-    )
+
+    def ranks_at(now_s):
+        return [(now_s >= at_s and final[rank.rank]) or rank for rank in story.ranks_at(now_s)]
+
+    return replace(story, ranks_at=ranks_at)
 
 
 def clean_end(layout):
@@ -242,7 +293,9 @@ def crash(layout, culprit, **how):
 
     def ending(rank):
         if rank.rank == culprit:
-            return ended(rank, RankState.CRASHED, at_s - 0.9, **(how or {"exception": "ValueError: bad batch"}))
+            return ended(
+                rank, RankState.CRASHED, at_s - 0.9, **(how or {"exception": "ValueError: bad batch"})
+            )
         if rank.node == layout.node_of(culprit):
             return _terminated(rank, at_s)
         return layout.backend == "gloo" and failed_in_op(rank, at_s, "Connection closed by peer")
@@ -271,7 +324,9 @@ def times_out(story, after_s):
 
     def ending(rank):
         if waiting(rank) and rank.rank % story.layout.per_node == 0:
-            return failed_in_op(rank, at_s, f"Timed out waiting {after_s}000ms for recv operation to complete")
+            return failed_in_op(
+                rank, at_s, f"Timed out waiting {after_s}000ms for recv operation to complete"
+            )
         return _terminated(rank, at_s + 0.5)
 
     return then(story, at_s, ending)
@@ -281,7 +336,9 @@ def node_lost(layout, node):
     gone = [rank for rank in range(layout.world) if layout.node_of(rank) == node]
     story = sleep(layout, *gone)
     if layout.backend == "gloo":
-        story = then(story, ONSET_S + 1, lambda rank: failed_in_op(rank, ONSET_S + 1, "Connection closed by peer"))
+        story = then(
+            story, ONSET_S + 1, lambda rank: failed_in_op(rank, ONSET_S + 1, "Connection closed by peer")
+        )
     return replace(story, agent_killed_s={node: ONSET_S})
 
 

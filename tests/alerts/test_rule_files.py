@@ -1,0 +1,75 @@
+"""The shipped files, checked by their own validators and against the catalog and the docs."""
+
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from fr_otel.catalog import activity, pace, state
+from fr_otel.catalog.metric import RUN_LABELS
+from tests.harness.prometheus import ALERTMANAGER_CONFIG, RULES
+from tests.harness.servers import REPO, program
+
+ALL_RULES = [rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]]
+ALERTS = sorted({rule["alert"] for rule in ALL_RULES if "alert" in rule})
+RECORDED = {rule["record"] for rule in ALL_RULES if "record" in rule}
+CATALOG = {metric.name: metric for part in (activity, pace, state) for metric in part.METRICS}
+UNIT_TESTS = sorted(RULES.parent.glob("tests/*.yml"))
+
+
+def passes(*command):
+    done = subprocess.run([program(command[0]), *command[1:]], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_promtool_accepts_the_rules():
+    passes("promtool", "check", "rules", "--lint-fatal", RULES)
+
+
+def test_amtool_accepts_the_configuration():
+    passes("amtool", "check-config", ALERTMANAGER_CONFIG)
+
+
+@pytest.mark.parametrize("path", UNIT_TESTS, ids=lambda path: path.stem)
+def test_the_promtool_tests_pass(path):
+    passes("promtool", "test", "rules", path)
+
+
+@pytest.mark.parametrize("alert", ALERTS)
+def test_each_alert_is_tested_silent_firing_and_on_a_look_alike(alert):
+    fires = {}
+    for test in (test for path in UNIT_TESTS for test in yaml.safe_load(path.read_text())["tests"]):
+        if kind := re.match(rf"{alert} (is silent|fires|ignores)\b", test["name"]):
+            checks = [check for check in test["alert_rule_test"] if check["alertname"] == alert]
+            fires.setdefault(kind[1], set()).add(any(check["exp_alerts"] for check in checks))
+    assert fires == {"is silent": {False}, "fires": {True}, "ignores": {False}}
+
+
+@pytest.mark.parametrize("alert", ALERTS)
+def test_each_alert_links_to_its_own_runbook_and_is_documented(alert):
+    links = {rule["annotations"]["runbook_url"] for rule in ALL_RULES if rule.get("alert") == alert}
+    assert links == {f"docs/runbooks.md#{alert.lower()}"}
+    assert f"\n## {alert}\n" in (REPO / "docs/runbooks.md").read_text()
+    assert f"`{alert}`" in (REPO / "docs/alerts.md").read_text()
+
+
+def test_every_name_and_label_that_is_selected_is_in_the_catalog_or_recorded():
+    text = "\n".join(path.read_text() for path in (RULES, *UNIT_TESTS))
+    selectors = re.findall(r"\b((?:\w+:)?fr_[\w:]*\w)(?:\{([^}]*)\})?", text)
+    assert {name for name, _ in selectors} - RECORDED - CATALOG.keys() == set()
+    for name, matchers in selectors:
+        if name in CATALOG:
+            labels = set(re.findall(r'(\w+)(?:=~?|![=~])"', matchers))
+            assert labels <= {*RUN_LABELS, *CATALOG[name].labels}, name
+
+
+def test_no_rule_depends_on_the_name_of_the_scrape_job():
+    assert not re.search(r"\b(job|instance)(=|!=|!~)", RULES.read_text())
+
+
+def test_alertmanager_names_only_alerts_that_exist():
+    patterns = re.findall(r'alertname =~? "([^"]+)"', ALERTMANAGER_CONFIG.read_text())
+    for pattern in patterns:
+        matched = [alert for alert in ALERTS if re.fullmatch(pattern, alert)]
+        assert len(matched) == (len(ALERTS) if "*" in pattern else pattern.count("|") + 1), pattern
