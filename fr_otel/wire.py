@@ -29,6 +29,8 @@ Message = dict[str, Any]
 
 # Among the calls in `news`, in place of the instant at which a call returned: a backward pass begins or ends.
 BACKWARD = 0
+# In place of its site: it ends.
+NO_BACKWARD = -2
 
 _HEADER = struct.Struct("!II")
 _MOST_JSON = 64 << 20

@@ -171,7 +171,7 @@ def _who_waits_for_whom(groups: Sequence[Peers], culprits: Sequence[int], share:
             groups_of.setdefault(rank, []).append(peers)
     waits_for: dict[int, int] = {}
     reached, sources = list(culprits), set(culprits)
-    for least in (share / 4, -math.inf):
+    for least in (share * 0.6, share / 4, -math.inf):
         done: set[int] = set()
         for source in reached:
             for peers in groups_of[source]:

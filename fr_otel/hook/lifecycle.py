@@ -188,8 +188,8 @@ class _Rank:
                 session.groups, session.sites if self._settings.call_sites else None
             )
             kernels.install(session.reporter.probe)
-        if self._settings.call_sites and (not session.reporter.probe or session.groups.backends != {"gloo"}):
-            sites.watch_methods(session.sites)
+        if self._settings.call_sites:
+            sites.watch(session.sites, not session.reporter.probe or session.groups.backends != {"gloo"})
 
     def _watch_for_exit(self) -> None:
         if self._pid == os.getpid():

@@ -16,7 +16,7 @@ from typing import Any
 
 from fr_otel.hook.guard import hide_own_frame, never_compiled, never_traced
 from fr_otel.hook.recorders import c10d
-from fr_otel.wire import BACKWARD
+from fr_otel.wire import BACKWARD, NO_BACKWARD
 
 WireFrame = tuple[str, str, int]
 
@@ -89,22 +89,23 @@ class Sites:
 
 # Set while a session wants the wrapped methods to take notes.
 watching: Sites | None = None
-_wrapped = False
+_wrapped: set[str] = set()
 
 
-def watch_methods(sites: Sites) -> None:
-    """Note the site of every op that Python code issues. The probe, where it runs, does that itself."""
-    global watching, _wrapped
+def watch(sites: Sites, methods: bool) -> None:
+    """Note backward passes and, with `methods`, each op that Python issues, as the probe does itself."""
+    global watching
     watching = sites
-    if not _wrapped:
-        _wrapped = True
+    autograd: Any = sys.modules["torch.autograd"]
+    if "backward" not in _wrapped and hasattr(autograd, "_engine_run_backward"):
+        _wrapped.add("backward")
+        autograd._engine_run_backward = _noting_backward(autograd._engine_run_backward)
+    if methods and "methods" not in _wrapped:
+        _wrapped.add("methods")
         group_type = c10d().ProcessGroup
         for name in _METHODS.split():
             if hasattr(group_type, name):
                 setattr(group_type, name, _noting(name, getattr(group_type, name)))
-        autograd: Any = sys.modules["torch.autograd"]
-        if hasattr(autograd, "_engine_run_backward"):
-            autograd._engine_run_backward = _noting_backward(autograd._engine_run_backward)
 
 
 def _noting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,7 +131,7 @@ def _noting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 @never_compiled
 def _note_backward(begins: bool) -> None:
     if sites := watching:
-        site = sites.here() if begins else None
+        site = sites.here() if begins else NO_BACKWARD
         sites.calls.append((time.time_ns(), BACKWARD, -1 if site is None else site))
 
 

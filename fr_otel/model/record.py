@@ -74,6 +74,8 @@ class Record(NamedTuple):
     site: Frame | None = None
     # How long an open op had waited when the snapshot was taken. None in dump files, which hold no time.
     age_s: float | None = None
+    # The same number for all that one backward pass of the rank issued; None outside one, or where not known.
+    backward: int | None = None
 
     @property
     def name(self) -> str:

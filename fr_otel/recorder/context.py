@@ -6,7 +6,7 @@ from typing import Any
 
 from fr_otel.model.record import Frame
 from fr_otel.text import printable
-from fr_otel.wire import BACKWARD
+from fr_otel.wire import BACKWARD, NO_BACKWARD
 
 _KEPT = 8192
 
@@ -24,7 +24,7 @@ class Context:
         self._steps: list[int] = []
         self._call_starts: list[int] = []
         self._calls: list[tuple[int, int]] = []
-        # From each of these instants on: the site of the backward pass in progress, or -1.
+        # From each of these instants on: the site of the backward pass in progress, or NO_BACKWARD.
         self._backward_edges: list[int] = []
         self._backwards: list[int] = []
 
@@ -44,6 +44,13 @@ class Context:
     def step_at(self, time_ns: int) -> int | None:
         place = bisect_right(self._step_starts, time_ns)
         return self._steps[place - 1] if place else None
+
+    def backward_at(self, time_ns: int) -> int | None:
+        """A number for the backward pass that was in progress, unlike that of the passes around it."""
+        place = bisect_right(self._backward_edges, time_ns)
+        if not place or self._backwards[place - 1] == NO_BACKWARD:
+            return None
+        return self._backward_edges[place - 1] // 1000 % 1_000_000_000
 
     def site(self, number: int | None) -> Frame | None:
         return self.sites[number] if number is not None and 0 <= number < len(self.sites) else None

@@ -203,6 +203,8 @@ class Ledger:
             stamp.error,
             self.context.step_at(entry.start_ns),
             self.context.site(stamp.site),
+            None,
+            self.context.backward_at(entry.start_ns),
         )
         self._ended.append((record, group))
 
@@ -231,6 +233,7 @@ class Ledger:
             coalesced=entry.coalesced,
             step=self.context.step_at(entry.start_ns),
             site=self.context.site_at(entry.start_ns),
+            backward=self.context.backward_at(entry.start_ns),
         )
 
     def confirm(self, now: float) -> None:

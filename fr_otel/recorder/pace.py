@@ -88,6 +88,7 @@ class PaceTracker:
         self._after_exchange = exchange
 
         marks = None
+        run: object
         overlapped = False
         if kind is _COLLECTIVE:
             marks = self._groups.get(group) or self._new_group(group)
@@ -97,9 +98,12 @@ class PaceTracker:
             if shapes and len(shapes[0]) == 1 and (op == "all_reduce" or source is _GPU):
                 # Flat buffers are DDP's buckets and FSDP's shards. The rank works on while they wait, so one
                 # delay shows in each of them, and only the longest wait of such a run counts.
-                whole_step = source is _GPU and step is not None
-                run = step if whole_step else (step, record.site)
-                overlapped = run == marks.run and (whole_step or payload.size_bytes != marks.run_size)
+                if source is _GPU and step is not None:
+                    run, bounded = (step, None), True
+                else:
+                    run, bounded = (step, record.backward or record.site), record.backward is not None
+                # Where nothing else says that a run has ended, it begins anew when its first size comes back.
+                overlapped = run == marks.run and (bounded or payload.size_bytes != marks.run_size)
                 if source is _GPU and step is None and op != "all_reduce":
                     wait_ns = 0  # Only the step tells where a run of shards ends.
                 elif overlapped:

@@ -1,6 +1,6 @@
 from fr_otel.model.record import Frame
 from fr_otel.recorder.context import Context
-from fr_otel.wire import BACKWARD
+from fr_otel.wire import BACKWARD, NO_BACKWARD
 
 S = 10**9
 FORWARD, LOSS = Frame("forward", "model.py", 7), Frame("train", "train.py", 30)
@@ -37,5 +37,13 @@ def test_an_op_issued_during_backward_has_its_line_unless_it_has_its_own():
     noted.add_call(10 * S, BACKWARD, 1)
     noted.add_call(12 * S, 13 * S, 0)
     assert [noted.site_at(at * S) for at in (11, 12, 14)] == [LOSS, FORWARD, LOSS]
-    noted.add_call(15 * S, BACKWARD, -1)
+    noted.add_call(15 * S, BACKWARD, NO_BACKWARD)
     assert noted.site_at(16 * S) is None
+
+
+def test_ops_of_one_backward_pass_share_a_number():
+    noted = context()
+    for at, site in ((10, 1), (20, NO_BACKWARD), (30, 1)):
+        noted.add_call(at * S, BACKWARD, site)
+    before, first, same, between, second = (noted.backward_at(at * S) for at in (5, 11, 19, 25, 31))
+    assert before is between is None and first == same != second

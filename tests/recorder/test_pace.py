@@ -59,6 +59,12 @@ def test_the_same_flat_op_in_each_layer_counts_each_time():
     assert pace_of(steps(10, *layers)).waited_s == pytest.approx(0.3)
 
 
+def test_buckets_of_one_size_count_once_in_each_backward_pass():
+    records = steps(10, *((start, 10, (100,)) for start in (0, 20, 50, 70)))
+    records = [record._replace(backward=1 + index // 2) for index, record in enumerate(records)]
+    assert pace_of(records).waited_s == pytest.approx(0.2)
+
+
 def test_a_failed_op_is_no_wait():
     records = [*steps(10, (0, 10, (8, 8))), op(11, 1000, 5000, status=Status.FAILED)]
     assert pace_of(records).waited_s == pytest.approx(0.1)
