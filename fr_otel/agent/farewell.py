@@ -1,4 +1,4 @@
-"""When a rank that is leaving may go. A container dies with its last rank, so that one waits for the final push."""
+"""When a leaving rank may go. A container dies with its last rank, so that one waits for the final push."""
 
 from collections.abc import Collection
 

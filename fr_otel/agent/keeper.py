@@ -1,4 +1,4 @@
-"""The thread that keeps the evidence, and through it learns of other nodes. A file system may hang for good."""
+"""The thread that keeps the evidence, and through it learns of other nodes. A file system may hang."""
 
 import threading
 import time
@@ -170,7 +170,7 @@ class Keeper:
         told = update.told if was_leading else bulletin.told
         job, verdict = (self.view.job, self.view.verdict) if self.view and was_leading else (None, None)
         attentive = called or update.troubled or bool(verdict and verdict.stalls)
-        # However large the job, reading takes no more than half of the time, and a twentieth when all is calm.
+        # However large the job, reading takes at most half of the time, and a twentieth when all is calm.
         pause_s = 2 * self._read_took_s if attentive else max(_CALM_READ_S, 20 * self._read_took_s)
         if job is None or update.report.finished or now - self._read_at >= pause_s:
             reports, notes = run_reader.read_nodes(writer.attempt)

@@ -264,7 +264,7 @@ class Node:
             runtime.say(f"all ranks have arrived, and {earlier[0]} is now run {name[0]}: {evidence}")
 
     def _retire(self, job: Job) -> None:
-        """Series under the provisional id must end like a finished run's, or they would look like a lost one's."""
+        """Series under the provisional id must end like a finished run's, or the run would look lost."""
         ending = Ending(time.time_ns())
         ranks = (
             replace(r, state=RankState.ENDED, ending=ending, groups=(), records=(), counters=())

@@ -47,7 +47,8 @@ class Port:
                 break
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
-                    return f"not served: {printable(host)}:{port} (OTEL_EXPORTER_PROMETHEUS_HOST): {error.strerror}"
+                    where = f"{printable(host)}:{port} (OTEL_EXPORTER_PROMETHEUS_HOST and _PORT)"
+                    return f"not served: {where}: {error.strerror}"
         if self.server is None:
             return f"not served: ports {wanted} to {port} are taken"
         port = self.server.port
@@ -75,7 +76,7 @@ class Port:
         return Path(runtime.socket_folder(), f"port-{port}.yield")
 
     def _ask_for(self, port: int, run: str) -> bool:
-        """An agent whose job has ended gives its port up, along with a final state that is still unscraped."""
+        """An agent whose job has ended gives its port up, with its final state if that is unscraped."""
         try:
             with socket.socket(socket.AF_UNIX) as door:
                 door.settimeout(_HANDOVER_S)

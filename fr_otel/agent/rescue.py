@@ -45,7 +45,7 @@ def find_py_spy() -> str | None:
 
 
 def spy_on(pid: int) -> tuple[Frame, ...] | str:
-    """The stack of the thread that holds the GIL, or else of the main one; or the reason that there is none."""
+    """The stack of the thread that holds the GIL, or else of the main one; or why there is none."""
     program = find_py_spy()
     if program is None:
         return _NO_PY_SPY

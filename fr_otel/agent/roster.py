@@ -55,6 +55,7 @@ class Roster:
                 Path(watch.hello.worker_socket).unlink(missing_ok=True)
             if watch.departure is None:
                 watch.ledger.lost += watch.unread
+                watch.read_last_op(death.at)
             # With no status and no last word nothing says that it failed, unless the others outlive it.
             watch.leave(RankState.CANCELLED, death.at, death.at_ns).hear_status(death.status, death.at)
             self._on_death()

@@ -1,6 +1,7 @@
 """The agent's end of the connections to its ranks' hooks."""
 
 import math
+import os
 import socket
 import time
 import traceback
@@ -26,6 +27,27 @@ class Connection:
         self.decoder = wire.Decoder()
         self.watch: Watch | None = None
         self._unsent = b""
+        self._last_op: int | None = None
+
+    def receive(self) -> bytes:
+        if self.watch:
+            return self.socket.recv(_READ_BYTES)
+        data, descriptors, *_ = socket.recv_fds(self.socket, _READ_BYTES, 1)
+        for descriptor in descriptors:
+            self.take_last_op()
+            self._last_op = descriptor
+        return data
+
+    def take_last_op(self) -> bytes:
+        descriptor, self._last_op = self._last_op, None
+        if descriptor is None:
+            return b""
+        try:
+            return os.pread(descriptor, wire.LAST_OP_BYTES, 0)
+        except OSError:
+            return b""
+        finally:
+            os.close(descriptor)
 
     def send(self, message: wire.Message) -> None:
         """Commands are small and are repeated if they matter, so a rank that reads none misses some."""
@@ -74,7 +96,7 @@ class Server:
 
     def _read(self, connection: Connection) -> None:
         try:
-            data = connection.socket.recv(_READ_BYTES)
+            data = connection.receive()
             frames = connection.decoder.feed(data)
         except BlockingIOError:
             return
@@ -91,7 +113,9 @@ class Server:
         if not data:
             self._loop.forget(connection.socket)
             connection.socket.close()
+            last_op = connection.take_last_op()
             if self.node and connection.watch:
+                connection.watch.last_op = last_op
                 self.node.disconnected(connection.watch)
 
     def _dispatch(self, connection: Connection, message: wire.Message, blob: bytes) -> None:

@@ -18,7 +18,7 @@ from fr_otel.recorder.context import frames
 from fr_otel.recorder.groups import Group
 from fr_otel.recorder.ledger import Ledger
 from fr_otel.recorder.pace import PaceTracker
-from fr_otel.wire import Message
+from fr_otel.wire import NO_OP, Message
 
 # A rank that has stood still for this long is where its last report says, and its stack means something.
 _STILL_S = 1.0
@@ -52,6 +52,9 @@ class Watch:
         self.departure: Departure | None = None
         self.notes = hello.notes
         self.connected = True
+        # What its probe had noted when its connection closed.
+        self.last_op = b""
+        self._died_in_an_op: bool | None = None
         self.acked = False
         self.heard_at = self.progress_at = now
         self.reported_at = 0.0
@@ -143,6 +146,13 @@ class Watch:
             self.departure = Departure(state, Ending(at_ns, state_before=self._state), now)
         return self.departure
 
+    def read_last_op(self, now: float) -> None:
+        """For a rank that died without a word."""
+        note = self.last_op.partition(b"\0")[0].decode(errors="replace")
+        if note:
+            self._died_in_an_op = note != NO_OP
+            self.ledger.add_last_op(note, now)
+
     def observe(self, now: float, listening_since: float) -> RankState:
         """`listening_since`: before then the agent itself was held up, so the silence was not the rank's."""
         if self.departure:
@@ -209,4 +219,5 @@ class Watch:
             ledger.context.step,
             self._pace[0],
             self.notes,
+            in_distributed=self._died_in_an_op,
         )

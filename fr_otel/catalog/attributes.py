@@ -37,7 +37,7 @@ SEQ = _declare(
     "collective.seq",
     "span",
     "int",
-    "The collective's number in its group. For a send or recv, its number between the two ranks; 0 if unknown.",
+    "The collective's number in its group. For a send or recv, its number between its two ranks, or 0.",
 )
 BACKEND = _declare("collective.backend", "span", "string", "`gloo`, `nccl`, `nccl2`, `xccl` and so on.")
 PEER = _declare("collective.peer", "span", "int", "The global rank at the other end of a send or recv.")
@@ -52,8 +52,8 @@ DURATION_SOURCE = _declare(
     "collective.duration_source",
     "span",
     "string",
-    "`gpu`: the device's events. `host`: from the call until the host saw the end. `upper_bound`: the end was "
-    "noticed later. `unknown`: the span has no length. `pending`: it had not ended.",
+    "`gpu`: the device's events. `host`: from the call until the host saw the end. `upper_bound`: the end "
+    "was noticed later. `unknown`: the span has no length. `pending`: it had not ended.",
 )
 STATE = _declare(
     "collective.state",

@@ -142,8 +142,8 @@ def _check_format(path: Path) -> None:
         return  # An attempt's folder, copied alone.
     if found > layout.FORMAT:
         raise InputError(
-            f"{printable(str(path.parent))} has format {found}, and this release reads up to {layout.FORMAT}: "
-            "upgrade fr-otel"
+            f"{printable(str(path.parent))} has format {found}, and this release reads up to "
+            f"{layout.FORMAT}: upgrade fr-otel"
         )
 
 

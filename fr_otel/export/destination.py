@@ -77,7 +77,8 @@ _listener = _Listener()
 _importing = threading.Lock()
 # Only these words are passed on: the rest of a message may quote a header.
 _CAUSE = re.compile(
-    r"(?:code|status)\D{0,12}([45]\d\d)\b|StatusCode\.([A-Z_]+)|(timed out|[Tt]imeout|refused|SSL|resolve|Not Found)"
+    r"(?:code|status)\D{0,12}([45]\d\d)\b|StatusCode\.([A-Z_]+)"
+    r"|(timed out|[Tt]imeout|refused|SSL|resolve|Not Found)"
 )
 _UNSUPPORTED = ("404", "405", "501", "UNIMPLEMENTED", "Not Found")
 

@@ -1,4 +1,4 @@
-"""The three OTLP signals of one node, each on a thread of its own so that a slow receiver holds up nothing."""
+"""The three OTLP signals of one node, each on its own thread so that a slow receiver holds up nothing."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -64,7 +64,7 @@ class Span(NamedTuple):
 
 
 def _name(span: Span) -> str:
-    """Jaeger shows one service for the job, so the name is what tells ranks apart. It holds no sequence number."""
+    """Jaeger shows one service for the job, so the name tells ranks apart. It holds no sequence number."""
     record, member = span.record, span.member
     if record is None:
         return f"rank {member.rank} step" if member else "step"
@@ -123,7 +123,8 @@ def _op_attributes(span: Span, record: Record) -> dict[str, Any]:
 
 def _error_type(span: Span) -> str:
     exception, colon, _ = span.message.partition(": ")
-    return exception if span.state is State.FAILED and colon and exception.isidentifier() else span.state.value
+    raised = span.state is State.FAILED and colon and exception.isidentifier()
+    return exception if raised else span.state.value
 
 
 def render(span: Span, resource: Resource) -> ReadableSpan:

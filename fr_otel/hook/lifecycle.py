@@ -1,4 +1,4 @@
-"""Starts a session when the process becomes a rank, and ends it when it stops being one. Owns fork and exit."""
+"""Starts a session when the process becomes a rank, and ends it when the rank leaves. Owns fork and exit."""
 
 import atexit
 import contextlib
@@ -185,7 +185,7 @@ class _Rank:
             and not recorders.has_recorder_per_backend()
         ):
             session.reporter.probe = Probe(
-                session.groups, session.sites if self._settings.call_sites else None
+                session.groups, session.sites if self._settings.call_sites else None, session.last_op
             )
             kernels.install(session.reporter.probe)
         if self._settings.call_sites:

@@ -29,7 +29,7 @@ class Poller:
         self._counters: dict[str, list[int]] = {}
         self._dumped_at = 0.0
         self._checked_at = 0.0
-        # torch changes the status a moment before or after the entry, so one more dump follows the last change.
+        # torch changes the status a moment before or after the entry, so one more dump follows a change.
         self._dumps_owed = 1
         self._forced = True
         self.changed_at = 0.0

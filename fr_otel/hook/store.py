@@ -1,6 +1,6 @@
 """All use of the job's store, on a thread of its own: any call may block for as long as the job hangs.
 
-Ranks agree there on the attempt's id, once. Later it carries only excuses, between nodes that share no folder.
+Ranks agree there on the attempt's id, once. Later it carries excuses between nodes that share no folder.
 """
 
 import json

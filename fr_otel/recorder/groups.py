@@ -110,7 +110,7 @@ class GroupTable:
                 del self._by_name[gone.name]
 
     def resolve(self, name: str, desc: str, start_ns: int) -> Group:
-        """The group that had this name when an entry was made. One built outside torch's tables has no ranks."""
+        """The group that had this name when an entry was made. One outside torch's tables has no ranks."""
         group = self._by_name.get(name)
         if group is None:
             return self._add(name, printable(name, 200) or "unnamed", desc)

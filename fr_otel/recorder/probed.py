@@ -1,5 +1,6 @@
 """What the gloo probe sends: stamps for the recorder's entries, and whole ops that have no entry."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,9 @@ _DTYPES = {
     "complex64": "ComplexFloat",
     "complex128": "ComplexDouble",
 }
+_LAST_OP = re.compile(
+    r"(.*)\t([a-z_]+)\t([1-9]\d{0,17})\t(\d{1,19})\t(None|\d{1,9})\t(-1|\d{1,18})\t(.*)\n", re.A
+)
 _MOST_STAMPS = 100_000
 # One call becomes several entries only where it takes a list with an element for each rank.
 _MOST_ENTRIES_A_CALL = 1 << 14
@@ -46,7 +50,7 @@ def _source(duration_ns: int | None, exact: bool) -> DurationSource:
 
 
 class Stamps:
-    """Stamps by (group name, op_id), until their entries come. One that two dumps did not claim is dropped."""
+    """Stamps by (group name, op_id), until their entries come. One that two dumps leave is dropped."""
 
     def __init__(self) -> None:
         self._new: dict[tuple[str, int], Stamp] = {}
@@ -102,3 +106,19 @@ def own_record(row: Mapping[str, Any], group: Group, context: Context, is_open: 
         step=context.step_at(start_ns),
         site=context.site(row["site"]),
     )
+
+
+def last_op_record(note: str, groups: Mapping[str, Group], context: Context) -> tuple[Record, Group] | None:
+    """From the note that `wire` describes. None where it does not give a numbered op of a known group."""
+    match = _LAST_OP.fullmatch(note)
+    group = groups.get(match[1]) if match else None
+    if match is None or group is None:
+        return None
+    op, seq, start_ns, site, elements, dtype = match.groups()[1:]
+    row = {"op": op, "seq": seq, "start_ns": start_ns, "site": None if site == "None" else int(site)}
+    if elements == "-1":
+        return own_record(row, group, context, is_open=True), group
+    record = own_record({**row, "shape": [elements], "dtype": dtype}, group, context, is_open=True)
+    part, dtypes = record.payload.output_shapes, record.payload.output_dtypes
+    whole = ((len(group.ranks or ()), *part[0]),) if op == "all_gather" else part
+    return record._replace(payload=make_payload(part, whole, dtypes, dtypes)), group

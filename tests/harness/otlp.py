@@ -1,4 +1,4 @@
-"""An OTLP receiver on loopback, gRPC and HTTP, that decodes with the official classes and keeps everything."""
+"""An OTLP receiver on loopback, gRPC and HTTP, that decodes with the official classes and keeps it all."""
 
 import gzip
 import threading
