@@ -1,0 +1,44 @@
+"""The arguments that say which job a command is about."""
+
+import argparse
+import os
+
+from fr_otel import config
+from fr_otel.model.errors import InputError
+
+_MOST_RANKS = 1 << 20
+
+
+def _world_size(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 1 <= int(text[:20]) <= _MOST_RANKS):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {_MOST_RANKS}")
+    return int(text)
+
+
+def add_source_arguments(parser: argparse.ArgumentParser, prometheus: bool = True) -> None:
+    parser.add_argument(
+        "path",
+        metavar="PATH",
+        nargs="?",
+        help="a folder or archive of dumps, a run's folder, or FR_OTEL_DIR (the default) for its newest run",
+    )
+    parser.set_defaults(prometheus=None)
+    if prometheus:
+        parser.add_argument("--prometheus", metavar="URL", help="read the job from this Prometheus instead")
+    parser.add_argument("--run", metavar="NAME", help="which run, where there are several")
+    parser.add_argument(
+        "--world-size",
+        type=_world_size,
+        metavar="N",
+        help="the number of ranks, for dumps that do not state it",
+    )
+
+
+def target_of(args: argparse.Namespace) -> str:
+    """What to give to `load_job`."""
+    url: str | None = args.prometheus
+    if url is None:
+        return config.load(os.environ)[0].evidence_dir if args.path is None else str(args.path)
+    if args.path is not None:
+        raise InputError("give either PATH or --prometheus, not both")
+    return url if "://" in url else f"http://{url}"

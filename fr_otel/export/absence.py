@@ -1,0 +1,25 @@
+"""What the span of a rank that has not entered an op says about it."""
+
+from fr_otel.diagnosis.stacks import users_frames
+from fr_otel.export.spans import Member
+from fr_otel.model.record import Frame
+from fr_otel.model.snapshot import RankSnapshot, RankState
+
+_DOING = {
+    RankState.SILENT: "holds the GIL",
+    RankState.STOPPED: "stopped",
+    RankState.CRASHED: "crashed",
+    RankState.CANCELLED: "cancelled",
+    RankState.ENDED: "ended",
+    RankState.LOST: "no data",
+    RankState.NOT_STARTED: "not started",
+}
+
+
+def absence(number: int, rank: RankSnapshot | None) -> tuple[Member, str, tuple[Frame, ...]]:
+    """The rank, a word on its state, and its stack."""
+    if rank is None:
+        return Member(number), _DOING[RankState.LOST], ()
+    own = users_frames(rank.stack)
+    doing = ", ".join(filter(None, (_DOING.get(rank.state), f"in {own[0].function}" if own else None)))
+    return Member(number, rank.host, rank.pid), doing, rank.stack

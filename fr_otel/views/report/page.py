@@ -1,0 +1,110 @@
+"""Puts the report together: the verdict first, then the evidence for it."""
+
+import base64
+import hashlib
+from collections.abc import Iterator
+from importlib.resources import files
+
+from fr_otel import __version__
+from fr_otel.model.verdict import VerdictKind
+from fr_otel.text import printable
+from fr_otel.views.overview import Overview, split_label
+from fr_otel.views.report import graph, stacks, tables, timeline
+from fr_otel.views.report.markup import Markup, hint, join, tag
+
+_MOST_CELLS = 16_384
+_NUMBERED_CELLS = 64
+
+_NEXT = {
+    VerdictKind.ABSENT: "Find what holds up the named rank's own code. The others only wait.",
+    VerdictKind.UNRESPONSIVE: "Check the named rank's process and host: is it stopped, swapping, or gone?",
+    VerdictKind.CRASHED: "Read the log of the rank that failed first. The others' errors follow from it.",
+    VerdictKind.MISMATCH: "Find the branch or the input that differs between the sides.",
+    VerdictKind.DEADLOCK: "Make every rank issue these ops in the same order.",
+    VerdictKind.ALL_WAITING: "Check the network and the devices of the group's hosts.",
+    VerdictKind.STRAGGLER: "Compare the named rank's data, host and device with its peers'.",
+}
+
+
+def _asset(name: str) -> Markup:
+    return Markup((files(__package__) / name).read_text(encoding="utf-8"))
+
+
+def _verdict(view: Overview) -> Markup:
+    kind = view.verdict.kind
+    title, _, situation = view.lines[0].partition("  ")
+    rows: list[Markup] = []
+    for label, text in map(split_label, view.lines[1:]):
+        if label is None:
+            rows.append(tag("p", text, class_="cause"))
+        else:
+            rows.append(tag("p", tag("span", label, class_="label"), tag("span", text), class_="row"))
+    if kind in _NEXT and (view.verdict.culprits or kind in (VerdictKind.ALL_WAITING, VerdictKind.MISMATCH)):
+        rows.append(tag("p", tag("span", "next", class_="label"), tag("span", _NEXT[kind]), class_="row"))
+    tones = {VerdictKind.HEALTHY: "good", VerdictKind.PAUSED: "calm", VerdictKind.UNKNOWN: "unsure"}
+    tone = "slow" if kind is VerdictKind.STRAGGLER else tones.get(kind, "bad")
+    return tag(
+        "section",
+        tag("h1", tag("span", title, class_="badge"), " ", situation),
+        tag("p", f"verdict: {kind.value}, {view.verdict.confidence.value}", class_="kind"),
+        *rows,
+        _grid(view),
+        id="verdict",
+        class_=tone,
+    )
+
+
+def _grid(view: Overview) -> Markup:
+    numbered = len(view.roles) <= _NUMBERED_CELLS
+    cells = []
+    for rank, role in enumerate(view.roles[:_MOST_CELLS]):
+        snapshot = view.scene.ranks.get(rank)
+        host = f" on {printable(snapshot.host, 80)}" if snapshot and snapshot.host else ""
+        text = f"{rank} {role.mark}" if numbered else role.mark
+        cells.append(tag("i", text, class_=role.name.lower(), title=f"rank {rank}{host}: {view.label(role)}"))
+    legend = [
+        tag("span", tag("i", role.mark, class_=role.name.lower()), f" {count:,} {view.label(role)}")
+        for role, count in view.counts()
+    ]
+    return join(
+        [
+            tag("div", *cells, class_="grid numbered" if numbered else "grid"),
+            hint(f"The first {_MOST_CELLS:,} ranks.") if len(view.roles) > _MOST_CELLS else None,
+            tag("p", *legend, class_="legend"),
+        ]
+    )
+
+
+def _sections(view: Overview) -> Iterator[tuple[str, str, Markup]]:
+    yield "timeline", "Timeline", timeline.section(view)
+    yield "graph", "Who waits for whom", graph.section(view)
+    yield "stacks", "Stacks", stacks.section(view)
+    yield "ranks", "Ranks", tables.ranks(view)
+    yield "groups", "Groups", tables.groups(view)
+    yield "collectives", "Collectives", tables.collectives(view)
+    yield "counters", "Wait counters", tables.counters(view)
+
+
+def render(view: Overview) -> str:
+    script = join([_asset("timeline.js"), _asset("filter.js")])
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    # Should escaping ever fail, the browser still runs no other script and fetches nothing.
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    sections = list(_sections(view))
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", view.lines[0]),
+        tag("style", _asset("report.css")),
+    )
+    body = tag(
+        "body",
+        tag("nav", tag("b", "fr-otel"), *(tag("a", title, href=f"#{key}") for key, title, _ in sections)),
+        _verdict(view),
+        *(tag("section", tag("h2", title), content, id=key) for key, title, content in sections),
+        tag("footer", f"Made by fr-otel {__version__}."),
+        tag("script", script),
+    )
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"

@@ -1,0 +1,64 @@
+"""The report's stacks: each distinct one once, with the ranks that have it."""
+
+from fr_otel.diagnosis import wording
+from fr_otel.diagnosis.stacks import users_frames, without_ours
+from fr_otel.model.record import Frame
+from fr_otel.text import printable
+from fr_otel.views.overview import Overview
+from fr_otel.views.report.markup import Markup, hint, join, tag
+
+_MOST_STACKS = 100
+_MOST_FRAMES = 200
+_OPENED = 3
+
+
+def _stack_of(view: Overview, rank: int) -> tuple[str, tuple[Frame, ...]]:
+    snapshot = view.scene.ranks.get(rank)
+    if snapshot is None:
+        return "", ()
+    if snapshot.ending and snapshot.ending.traceback:
+        return "raised in", snapshot.ending.traceback
+    if snapshot.stack:
+        return "last seen in" if snapshot.ending else "in", snapshot.stack
+    if (record := view.current_op(rank)) and record.site:
+        return "unfinished op issued from", (record.site,)
+    if view.verdict.stalls and snapshot.records and (site := snapshot.records[-1].site):
+        return "last op issued from", (site,)
+    return "", ()
+
+
+def _frames(stack: tuple[Frame, ...]) -> Markup:
+    own = set(users_frames(stack))
+    rows = [
+        tag(
+            "li",
+            tag("b", printable(frame.function, 200)),
+            f" {printable(frame.file, 300)}:{frame.line}",
+            class_="own" if frame in own else None,
+        )
+        for frame in stack[:_MOST_FRAMES]
+    ]
+    rest = len(stack) - len(rows)
+    return tag("ol", *rows, tag("li", f"and {rest} more") if rest else None)
+
+
+def section(view: Overview) -> Markup:
+    same: dict[tuple[str, tuple[Frame, ...], str], list[int]] = {}
+    for rank in view.by_interest():
+        how, stack = _stack_of(view, rank)
+        if stack := tuple(without_ours(stack)):
+            same.setdefault((how, stack, view.roles[rank].name.lower()), []).append(rank)
+    if not same:
+        if view.scene.from_files:
+            return hint("These dumps hold no stacks. A job that runs with FR_OTEL=1 keeps every rank's.")
+        return hint("No stacks. They are taken when a rank stands still, and kept in the run's folder.")
+    parts = [hint("Ranks with the same stack are shown together. The innermost frame comes first.")]
+    for index, ((how, stack, role), ranks) in enumerate(list(same.items())[:_MOST_STACKS]):
+        title = tag("span", wording.ranks(ranks), class_=f"chip {role}")
+        summary = tag("summary", title, f" {how} {wording.stack(stack, callers=0)}")
+        parts.append(tag("details", summary, _frames(stack), open="" if index < _OPENED else None))
+    if len(same) > _MOST_STACKS:
+        parts.append(
+            hint(f"And {len(same) - _MOST_STACKS:,} more; `fr-otel diagnose --json` lists them all.")
+        )
+    return join(parts)

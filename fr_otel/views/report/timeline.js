@@ -1,0 +1,287 @@
+// Draws ranks against time on a canvas, only the part in view. Times are µs since the first op.
+(() => {
+  "use strict";
+  const byId = (id) => document.getElementById(id);
+  if (!byId("timeline-data")) return;
+  const data = JSON.parse(byId("timeline-data").textContent);
+  const scroller = byId("rows"), canvas = scroller.firstChild, tip = byId("tip");
+  const pen = canvas.getContext("2d");
+  const AXIS = 24, TALLEST = 520, OPS_IN_VIEW = 24;
+  // No red or orange: those are for trouble.
+  const COLOURS = ["#3b6fb6", "#1b8a80", "#7d5bb5", "#5a8a2a", "#2389b0", "#a1569b", "#66738a"];
+  const SOURCES = { gpu: "timed by the GPU", host: "timed by the host", upper_bound: "an upper bound" };
+
+  const colours = new Map();
+  for (const kind of data.kinds) {
+    if (!["done", "bound"].includes(kind.state) || colours.has(kind.op)) continue;
+    colours.set(kind.op, COLOURS[Math.min(colours.size, COLOURS.length - 1)]);
+  }
+  let last = 1, firstStuck = Infinity;
+  for (const row of data.rows) {
+    const flat = row.ops;
+    row.ops = [];
+    for (let i = 0, start = 0; i < flat.length; i += 5) {
+      start += flat[i];
+      const op = { start, length: flat[i + 1], kind: data.kinds[flat[i + 2]], seq: flat[i + 3], step: flat[i + 4] };
+      row.ops.push(op);
+      if (op.kind.state === "stuck") {
+        row.stuck = op;
+        firstStuck = Math.min(firstStuck, start);
+      }
+      last = Math.max(last, start + op.length, start);
+    }
+  }
+  const hangs = firstStuck < Infinity || data.rows.some((row) => "absent" in row);
+  const whole = [-0.01 * last, last * (hangs ? 1.3 : 1.01)];
+  const median = (values) => values.sort((a, b) => a - b)[values.length >> 1];
+
+  // The last few ops of a usual rank; in a hang, with room to read what each rank waits in.
+  function ending() {
+    const used = data.rows.filter((row) => row.ops.length);
+    const from = Math.min(firstStuck, median(used.map((row) => row.ops.at(-Math.min(OPS_IN_VIEW, row.ops.length)).start)));
+    const ends = used.map((row) => row.ops.at(-1)).map((op) => op.start + Math.max(op.length, 0));
+    const stuck = used.filter((row) => row.stuck).map((row) => row.stuck.start);
+    const to = stuck.length ? Math.max(...stuck) : median(ends);
+    const span = Math.max(to - from, 10);
+    return [from - 0.02 * span, to + (hangs ? 0.9 : 0.02) * span];
+  }
+
+  let [from, to] = ending();
+  let rows, rowHeight, width, height, left, style, pointed = null, drag = null, queued = false;
+  const xOf = (time) => left + ((time - from) / (to - from)) * (width - left);
+  const timeAt = (x) => from + ((x - left) / (width - left)) * (to - from);
+  const yOf = (index) => AXIS + index * rowHeight - scroller.scrollTop;
+  const colour = (name) => style[name] ??= getComputedStyle(canvas).getPropertyValue("--" + name);
+
+  function lengthOf(us) {
+    const [scale, unit] = us < 1e3 ? [1, "µs"] : us < 1e6 ? [1e3, "ms"] : us < 1e9 ? [1e6, "s"] : [6e7, "min"];
+    return `${Number((us / scale).toPrecision(3))} ${unit}`;
+  }
+
+  function clock(time, digits, withDate) {
+    const us = Math.round(data.originMs * 1000 + time), date = new Date(Math.floor(us / 1e6) * 1000);
+    if (isNaN(date)) return lengthOf(time);
+    const fraction = digits ? "." + String(us % 1e6).padStart(6, "0").slice(0, digits) : "";
+    return date.toISOString().replace("T", " ").slice(withDate ? 0 : 11, 19) + fraction;
+  }
+
+  const nameOf = (op) => op.kind.op + (data.numbered && op.seq ? ` #${op.seq}` : "");
+  const isPointed = (op) =>
+    pointed && (op === pointed || (op.seq && op.seq === pointed.seq && op.kind.lane && op.kind.lane === pointed.kind.lane));
+
+  // Where an op is drawn. An unfinished op that the rank does not wait in is only a mark.
+  function extent(op) {
+    const x = xOf(op.start);
+    if (op.kind.state === "stuck") return [x, op.length < 0 ? width + 9 : Math.max(x + 2, xOf(op.start + op.length))];
+    if (op.kind.state === "open" && hangs) return [x, x + 2];
+    return [x, Math.max(x + 2, xOf(op.start + Math.max(op.length, 0)) - 1)];
+  }
+
+  function label(text, x, end, y, fill) {
+    x = Math.max(x, left) + 5;
+    if (rowHeight < 13 || end - x < 30) return;
+    const fits = Math.floor((end - x - 3) / 6.7);
+    pen.fillStyle = fill;
+    pen.fillText(text.length > fits ? text.slice(0, fits - 1) + "…" : text, x, y + rowHeight / 2);
+  }
+
+  function drawOps(row, y) {
+    const gap = rowHeight > 8 ? 2 : 0, top = y + gap, tall = Math.max(rowHeight - 2 * gap, 1);
+    let covered = -Infinity, textFrom = left;
+    for (const op of row.ops) {
+      if (op.start > to) break;
+      let [x, end] = extent(op);
+      const state = op.kind.state, usual = state === "done" || state === "bound";
+      if (end < left || (usual && end < covered + 0.5 && end - x < 3 && !isPointed(op))) continue;
+      [x, end] = [Math.max(x, left - 2), Math.min(end, width + 2)];
+      covered = usual ? end : -Infinity;
+      pen.globalAlpha = state === "bound" ? 0.5 : 1;
+      pen.fillStyle = usual ? colours.get(op.kind.op) : colour({ stuck: "waiting", failed: "culprit", open: "text" }[state]);
+      const inset = row.stuck && op !== row.stuck && op.start >= row.stuck.start ? 0.75 * tall : 0;
+      pen.fillRect(x, top + inset, end - x, tall - inset);
+      pen.globalAlpha = 1;
+      if (isPointed(op)) {
+        pen.strokeStyle = colour("text");
+        pen.strokeRect(x, top, end - x, tall);
+      }
+      if (state !== "stuck" && !inset && end - x > 76) label(nameOf(op), x, end, y, state === "done" ? "#fff" : colour("page"));
+      if (state === "done") textFrom = end;
+    }
+    if (row.stuck) {
+      const [x, end] = extent(row.stuck);
+      if (end > left) label(row.says, x, Math.min(end, width), y, "#221500");
+    } else if ("absent" in row) {
+      const x = Math.min(Math.max(xOf(row.absent), textFrom, left), width + 2);
+      pen.strokeStyle = colour(row.role === "culprit" ? "culprit" : "faint");
+      pen.setLineDash([5, 3]);
+      pen.strokeRect(x, top + 0.5, width + 9 - x, tall - 1);
+      pen.setLineDash([]);
+      label(row.says, x, width, y, pen.strokeStyle);
+    } else if (row.says) {
+      label(row.says, left, width, y, colour("faint"));
+    }
+  }
+
+  function drawAxis() {
+    const rough = ((to - from) * 150) / (width - left), power = 10 ** Math.floor(Math.log10(rough));
+    const step = Math.max(1, [1, 2, 5, 10].map((n) => n * power).find((n) => n >= rough));
+    const digits = Math.max(0, 6 - Math.floor(Math.log10(step))), offset = Math.round(data.originMs * 1000) % step;
+    pen.fillStyle = colour("panel");
+    pen.fillRect(0, 0, width, AXIS);
+    pen.fillStyle = colour("faint");
+    pen.fillText("rank", 6, AXIS / 2);
+    const first = Math.ceil((from + offset) / step) * step - offset;
+    for (let i = 0; i < 40 && first + i * step < to; i++) {
+      const x = Math.round(xOf(first + i * step));
+      pen.fillRect(x, 4, 1, AXIS - 4);
+      pen.fillText(clock(first + i * step, digits), x + 4, AXIS / 2);
+    }
+  }
+
+  function drawNames(first, end) {
+    pen.fillStyle = colour("panel");
+    pen.fillRect(0, 0, left, height);
+    let free = -Infinity;
+    for (let i = first; i < end; i++) {
+      const y = yOf(i) + rowHeight / 2, row = rows[i];
+      if (y < free) continue;
+      free = y + 12;
+      pen.fillStyle = colour(row.role === "culprit" ? "culprit" : "text");
+      pen.fillText(`${row.rank}${["culprit", "suspect", "missing"].includes(row.role) ? " " + row.mark : ""}`, 6, y);
+    }
+  }
+
+  function draw() {
+    queued = false;
+    pen.clearRect(0, 0, width, height);
+    const first = Math.floor(scroller.scrollTop / rowHeight);
+    const end = Math.min(rows.length, first + Math.ceil(height / rowHeight) + 1);
+    for (let i = first; i < end; i++) {
+      if (rows[i].role === "culprit") {
+        pen.fillStyle = colour("culprit-pale");
+        pen.fillRect(0, yOf(i), width, rowHeight);
+      }
+      drawOps(rows[i], yOf(i));
+    }
+    drawNames(first, end);
+    // Where rows are thinner than a pixel, a culprit must not be lost among them.
+    pen.fillStyle = colour("culprit");
+    if (rowHeight < 13) rows.forEach((row, i) => row.role === "culprit" && pen.fillRect(left - 8, yOf(i) - 1, width, 3));
+    drawAxis();
+    if (drag && !drag.moves) {
+      pen.fillStyle = "#3b6fb640";
+      pen.fillRect(drag.x, 0, drag.now - drag.x, height);
+    }
+    byId("window").textContent = `${lengthOf(to - from)} from ${clock(from, 3, true)} UTC`;
+  }
+
+  function redraw() {
+    if (!queued) requestAnimationFrame(draw);
+    queued = true;
+  }
+
+  function layOut() {
+    rows = byId("rows-interest").checked ? data.rows : [...data.rows].sort((a, b) => a.rank - b.rank);
+    const roomy = rows.length <= 8 ? 30 : 20;
+    rowHeight = byId("rows-fit").checked ? Math.min(roomy, (TALLEST - AXIS) / rows.length) : roomy;
+    const full = AXIS + rows.length * rowHeight;
+    height = Math.min(full, TALLEST);
+    canvas.style.height = `${height}px`;
+    byId("spacer").style.height = `${full - height}px`;
+    width = scroller.clientWidth;
+    left = 58;
+    style = {};
+    const scale = devicePixelRatio || 1;
+    [canvas.width, canvas.height] = [width * scale, height * scale];
+    pen.scale(scale, scale);
+    pen.font = "11px ui-monospace, Menlo, Consolas, monospace";
+    pen.textBaseline = "middle";
+    draw();
+  }
+
+  function show(start, end) {
+    const [least, most] = [Math.min(whole[0], ending()[0]), Math.max(whole[1], ending()[1])];
+    const span = Math.min(Math.max(end - start, 10), most - least);
+    from = Math.min(Math.max((start + end - span) / 2, least), most - span);
+    to = from + span;
+    redraw();
+  }
+  const zoom = (factor, at = (from + to) / 2) => show(at - (at - from) * factor, at + (to - at) * factor);
+  const move = (share) => show(from + share * (to - from), to + share * (to - from));
+
+  function describe(row, op) {
+    const lines = [`rank ${row.rank}${row.host ? " on " + row.host : ""}`];
+    if (!op) return row.says ? [...lines, row.says] : null;
+    const { state, source, where, facts } = op.kind;
+    let time = op.length < 0 ? "its length was not recorded" : `${lengthOf(op.length)}, ${SOURCES[source] ?? "of unknown source"}`;
+    if (state === "stuck" || state === "open") time = op.length < 0 ? "unfinished" : `unfinished after ${lengthOf(op.length)}`;
+    if (state === "failed") time = op.length < 0 ? "failed" : `failed after ${lengthOf(op.length)}`;
+    return [...lines, nameOf(op) + where, time, `issued at ${clock(op.start, 6)}${op.step < 0 ? "" : ", in step " + op.step}`, ...facts];
+  }
+
+  function point(event) {
+    const row = event.offsetY > AXIS && rows[Math.floor((event.offsetY - AXIS + scroller.scrollTop) / rowHeight)];
+    const near = (op) => event.offsetX >= extent(op)[0] - 2 && event.offsetX <= extent(op)[1] + 2;
+    pointed = row && event.offsetX > left ? row.ops.findLast(near) : null;
+    const lines = row && describe(row, pointed);
+    tip.hidden = !lines;
+    tip.textContent = lines ? lines.join("\n") : "";
+    tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
+    tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight - 8)}px`;
+  }
+
+  canvas.addEventListener("pointerdown", (event) => {
+    canvas.setPointerCapture(event.pointerId);
+    drag = { x: event.offsetX, now: event.offsetX, moves: event.shiftKey };
+    tip.hidden = true;
+  });
+  canvas.addEventListener("pointermove", (event) => {
+    if (drag?.moves) move((drag.now - event.offsetX) / (width - left));
+    if (drag) drag.now = event.offsetX;
+    else point(event);
+    redraw();
+  });
+  canvas.addEventListener("pointerup", () => {
+    if (drag && !drag.moves && Math.abs(drag.now - drag.x) > 4) show(...[drag.x, drag.now].sort((a, b) => a - b).map(timeAt));
+    drag = null;
+    redraw();
+  });
+  canvas.addEventListener("pointercancel", () => (drag = null));
+  canvas.addEventListener("pointerleave", () => {
+    [pointed, tip.hidden] = [null, true];
+    redraw();
+  });
+  canvas.addEventListener("wheel", (event) => {
+    if (event.ctrlKey || event.metaKey) zoom(Math.exp(Math.max(-50, Math.min(event.deltaY, 50)) / 120), timeAt(event.offsetX));
+    else if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) move(event.deltaX / width);
+    else return;
+    event.preventDefault();
+  }, { passive: false });
+  canvas.addEventListener("keydown", (event) => {
+    const keys = { w: () => zoom(0.7), s: () => zoom(1 / 0.7), a: () => move(-0.15), d: () => move(0.15) };
+    if (!event.ctrlKey && !event.metaKey) keys[event.key.toLowerCase()]?.();
+  });
+  byId("zoom-in").addEventListener("click", () => zoom(0.5));
+  byId("zoom-out").addEventListener("click", () => zoom(2));
+  byId("zoom-end").addEventListener("click", () => show(...ending()));
+  byId("zoom-all").addEventListener("click", () => show(...whole));
+  byId("rows-interest").checked = data.rows.length > 24;
+  byId("rows-fit").parentNode.hidden = data.rows.length <= 24;
+  for (const id of ["rows-interest", "rows-fit"]) byId(id).addEventListener("change", layOut);
+  scroller.addEventListener("scroll", redraw);
+  addEventListener("resize", layOut);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", layOut);
+
+  const states = new Set(data.kinds.map((kind) => kind.state));
+  const troubles = [["stuck", "waiting", "waiting"], ["open", "other unfinished op", "text"], ["failed", "failed", "culprit"]];
+  const key = [...colours].slice(0, COLOURS.length - 1);
+  if (colours.size > key.length) key.push([colours.size > COLOURS.length ? "other ops" : [...colours.keys()].at(-1), COLOURS.at(-1)]);
+  for (const [state, name, shade] of troubles) if (states.has(state)) key.push([name, `var(--${shade})`]);
+  if (states.has("bound")) key.push(["pale: the length is only an upper bound", COLOURS[0] + "80"]);
+  for (const [name, shade] of key) {
+    const item = byId("key").appendChild(document.createElement("span"));
+    item.appendChild(document.createElement("i")).style.background = shade;
+    item.append(" " + name);
+  }
+  layOut();
+})();

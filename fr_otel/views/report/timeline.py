@@ -1,0 +1,148 @@
+"""The data that timeline.js draws, and the controls around it."""
+
+import json
+from collections.abc import Hashable
+from typing import Any
+
+from fr_otel.diagnosis import wording
+from fr_otel.diagnosis.scene import waited_s
+from fr_otel.export.ids import op_key
+from fr_otel.model.record import DurationSource, Kind, Record, Status
+from fr_otel.model.snapshot import RankSnapshot
+from fr_otel.text import duration, printable
+from fr_otel.views import tallies
+from fr_otel.views.overview import Overview
+from fr_otel.views.report.markup import Markup, hint, join, tag
+
+# About 25 bytes each, so that the file can still be attached to a ticket.
+_MOST_OPS = 200_000
+_LEAST_A_RANK = 16
+_MOST_ROWS = 16_384
+
+
+class _Data:
+    """Each op is five numbers: µs since the row's previous op, µs of length or -1, kind, number and step."""
+
+    def __init__(self, view: Overview) -> None:
+        self._view = view
+        self._indexes: dict[Hashable, int] = {}
+        self.kinds: list[dict[str, Any]] = []
+        ranks = [rank for rank in view.scene.ranks.values() if rank.records]
+        self.most = max(_LEAST_A_RANK, _MOST_OPS // max(len(ranks), 1))
+        self.cut = any(len(rank.records) > self.most for rank in ranks)
+        self._kept = {rank.rank: self._latest(rank) for rank in ranks}
+        self.origin_ns = min((kept[0].start_ns for kept in self._kept.values() if kept), default=None)
+
+    def _latest(self, rank: RankSnapshot) -> list[Record]:
+        waits_in = self._view.waits_in.get(rank.rank)
+        kept = [*(r for r in rank.records[: -self.most] if r is waits_in), *rank.records[-self.most :]]
+        return sorted((record for record in kept if record.start_ns > 0), key=lambda record: record.start_ns)
+
+    def _us(self, at_ns: int) -> int:
+        return (at_ns - (self.origin_ns or 0)) // 1000
+
+    def _kind(self, rank: int, record: Record) -> int:
+        """What many ops share is said once."""
+        if record is self._view.waits_in.get(rank):
+            state = "stuck"
+        elif record.status is Status.DONE:
+            state = "bound" if record.source is DurationSource.UPPER_BOUND else "done"
+        else:
+            state = record.status.value
+        # Ops of one lane with the same number are one op, seen from different ranks.
+        lane = op_key(rank, record, (rank,))[0].channel[:3]
+        joins = record.kind is Kind.COLLECTIVE or len(lane) == 3
+        key = (record.group, record.name, record.payload, record.site, record.error, record.source, state)
+        key_with_peer = (*key, record.peer, lane if joins else None)
+        if key_with_peer not in self._indexes:
+            self._indexes[key_with_peer] = len(self.kinds)
+            scene, size = self._view.scene, record.payload.size_bytes
+            peer = f" {'to' if record.kind is Kind.SEND else 'from'} rank {record.peer}"
+            self.kinds.append(
+                {
+                    "op": printable(record.name, 60),
+                    "where": ("" if record.peer is None else peer)
+                    + (f" on {wording.group(scene, record.group)}" if record.group else ""),
+                    "lane": f"{printable(record.group, 60)} {lane}" if joins else "",
+                    "state": state,
+                    "source": record.source.value,
+                    "facts": [
+                        fact
+                        for fact in (
+                            wording.tensors(record) + (f", {tallies.size(size)}" if size else ""),
+                            f"from {wording.frame(record.site)}" if record.site else "",
+                            printable(record.error or "", 300),
+                        )
+                        if fact
+                    ],
+                }
+            )
+        return self._indexes[key_with_peer]
+
+    def row(self, number: int) -> dict[str, Any]:
+        view = self._view
+        rank, role = view.scene.ranks.get(number), view.roles[number]
+        ops: list[int] = []
+        last_us = 0
+        for record in self._kept.get(number, ()):
+            assert rank
+            if record.status is Status.DONE:
+                length_us = -1 if record.duration_ns is None else record.duration_ns // 1000
+            else:
+                waited = waited_s(rank, record)
+                length_us = -1 if waited is None else int(waited * 1e6)
+            start_us, step = self._us(record.start_ns), -1 if record.step is None else record.step
+            ops += (start_us - last_us, length_us, self._kind(number, record), record.seq, step)
+            last_us = start_us
+        row = {"rank": number, "role": role.name.lower(), "mark": role.mark, "ops": ops}
+        if rank and rank.host:
+            row["host"] = printable(rank.host, 80)
+        if rank and (record_in := view.waits_in.get(number)):
+            waited = waited_s(rank, record_in)
+            so_far = f" for {duration(waited)}" if waited else ""
+            row["says"] = f"waiting in {wording.op(view.scene, record_in)}{so_far}"
+        elif missed := view.absent_from.get(number):
+            row |= {"says": view.absence(number), "absent": self._us(missed.start_ns)}
+        elif not ops:
+            row["says"] = view.label(role) if rank is None else "no op on record"
+        return row
+
+
+def section(view: Overview) -> Markup:
+    data = _Data(view)
+    if data.origin_ns is None:
+        return hint("No op is on record with its time.")
+    shown = {
+        "originMs": data.origin_ns // 1000 / 1000,
+        "numbered": not view.job.estimated,
+        "rows": [data.row(rank) for rank in view.by_interest()[:_MOST_ROWS]],
+        "kinds": data.kinds,
+    }
+    # With `<` escaped, nothing in the text can end the element.
+    text = json.dumps(shown, separators=(",", ":")).replace("<", "\\u003c")
+    buttons = [("in", "Zoom in"), ("out", "Zoom out"), ("end", "Last ops"), ("all", "Whole record")]
+    boxes = [("interest", "Culprits first"), ("fit", "Fit all ranks")]
+    controls = [
+        *(tag("button", title, id=f"zoom-{key}", type="button") for key, title in buttons),
+        *(tag("label", tag("input", type="checkbox", id=f"rows-{key}"), title) for key, title in boxes),
+        tag("output", id="window"),
+    ]
+    notes = [
+        "Drag to zoom, shift-drag to move, or use W, A, S and D. Point at an op to see it on every rank."
+    ]
+    if len({rank.host for rank in view.job.ranks}) > 1 or view.scene.from_files:
+        notes.append("Each rank is drawn by its own host's clock.")
+    if data.cut:
+        notes.append(f"Each rank's last {data.most:,} ops are shown.")
+    canvas = tag("canvas", tabindex=0, role="img", aria_label="Ranks against time")
+    return join(
+        [
+            tag("div", *controls, class_="controls"),
+            tag("div", canvas, tag("div", id="spacer"), id="rows"),
+            tag("p", class_="legend", id="key"),
+            tag("div", id="tip", hidden=""),
+            hint(" ".join(notes)),
+            tag("noscript", hint("The timeline needs JavaScript. The rest of this page does not.")),
+            tag("script", Markup(text), type="application/json", id="timeline-data"),
+        ]
+    )
