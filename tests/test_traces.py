@@ -21,7 +21,7 @@ def assert_whole(receiver):
         ranks = [span.rank for span in children(spans)]
         assert int(trace_id, 16) and root.rank is None
         assert {span.parent_id for span in children(spans)} == {root.span_id}
-        assert len(set(ranks)) == len(ranks) == root.attributes["collective.group.size"]
+        assert len(set(ranks)) == len(ranks) == root.attributes["collective.group_size"]
         assert len({span.span_id for span in spans}) == len(spans)
         assert len({(s.attributes["collective.group"], s.attributes["collective.seq"]) for s in spans}) == 1
     return traces
@@ -32,13 +32,13 @@ def test_plain_torchrun_gives_one_trace_for_each_collective(launch, receiver):
 
     assert len(assert_whole(receiver)) == 10
     span = next(s for s in receiver.spans if s.rank == 2 and s.attributes["collective.seq"] == 1)
-    assert span.name == "rank 2 all_reduce"
+    assert span.name.removeprefix("LATE ") == "rank 2 all_reduce"
     assert (
         span.attributes.items()
         >= {
             "collective.op": "all_reduce",
             "collective.group": "0",
-            "collective.group.desc": "default_pg",
+            "collective.group_desc": "default_pg",
             "collective.backend": "gloo",
             "collective.input_shapes": "[[8, 16]]",
             "collective.input_dtypes": "Float",

@@ -122,6 +122,7 @@ class Telemetry:
     def explain_stalls(self, job: Job, verdict: Verdict, with_absent: bool) -> None:
         """Give stuck traces their roots, and a span for each rank that they wait for."""
         ranks = {rank.rank: rank for rank in job.ranks}
+        waits_for = dict(verdict.waits_for)
         for stall in verdict.stalls[:_MOST_STALLS]:
             record = stall.record
             if not (stall.members and stall.waiting and self._is_stuck(record)):
@@ -137,7 +138,7 @@ class Telemetry:
                 stall.waiting[0],
                 record,
                 GroupInfo(desc, stall.members),
-                [_absent(number, ranks.get(number)) for number in late],
+                [_absent(number, ranks.get(number), waits_for.get(number)) for number in late],
                 with_absent and gone,
             )
 
@@ -195,9 +196,14 @@ class Telemetry:
             self.otlp.metrics.put(reading)
 
 
-def _absent(number: int, rank: RankSnapshot | None) -> tuple[Member, str, tuple[Frame, ...]]:
+def _absent(
+    number: int, rank: RankSnapshot | None, awaits: int | None
+) -> tuple[Member, str, tuple[Frame, ...]]:
     if rank is None:
         return Member(number), _DOING[RankState.LOST], ()
+    if awaits is not None:
+        # It is held up itself, and must not pass for the cause.
+        return Member(number, rank.host, rank.pid), f"waits for rank {awaits}", rank.stack
     own = users_frames(rank.stack)
     doing = ", ".join(filter(None, (_DOING.get(rank.state), f"in {own[0].function}" if own else None)))
     return Member(number, rank.host, rank.pid), doing, rank.stack

@@ -61,6 +61,12 @@ STATE = _declare(
     "string",
     "`done`, `failed`, `stuck` (unfinished at the stall threshold) or `absent` (the rank never entered).",
 )
+LATENESS = _declare(
+    "collective.lateness",
+    "span",
+    "double",
+    "On a span marked LATE: the seconds by which the rank came after the median rank of its node.",
+)
 ALGORITHM_BANDWIDTH = _declare(
     "collective.algorithm_bandwidth", "span", "double", "Bytes a second, for GPU-timed ops, as in nccl-tests."
 )

@@ -61,6 +61,8 @@ class Span(NamedTuple):
     message: str = ""
     stack: tuple[Frame, ...] = ()
     extra: Mapping[str, int] | None = None
+    # Set if the rank came late enough to hold the others up.
+    late_s: float | None = None
 
 
 def _name(span: Span) -> str:
@@ -73,10 +75,10 @@ def _name(span: Span) -> str:
         where = span.group_desc if span.group_desc not in ("", "undefined") else f"group {record.group}"
         return f"{'STUCK ' if span.state is State.STUCK else ''}{op} on {where}"
     if span.state is State.ABSENT:
-        return f"rank {member.rank} ABSENT{span.suffix}"
+        return f"ABSENT rank {member.rank}{span.suffix}"
     if span.state is State.STUCK:
-        return f"rank {member.rank} waiting in {record.name}"
-    return f"rank {member.rank} {record.name}"
+        return f"rank {member.rank} waiting"
+    return f"{'LATE ' if span.late_s else ''}rank {member.rank} {record.name}"
 
 
 def _shapes(shapes: tuple[tuple[int, ...], ...]) -> str | None:
@@ -106,6 +108,7 @@ def _op_attributes(span: Span, record: Record) -> dict[str, Any]:
     payload = record.payload
     found |= {
         names.PEER: record.peer,
+        names.LATENESS: span.late_s,
         names.INPUT_SHAPES: _shapes(payload.input_shapes),
         names.OUTPUT_SHAPES: _shapes(payload.output_shapes),
         names.INPUT_DTYPES: _dtypes(payload.input_dtypes),

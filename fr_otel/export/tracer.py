@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from fr_otel.export.ids import Ids, OpKey, op_key, span_id
+from fr_otel.export.lateness import late_ranks
 from fr_otel.export.slow_ops import SlowOps
 from fr_otel.export.spans import GroupInfo, Member, Span, State
 from fr_otel.model.record import Frame, Record, Status
@@ -19,6 +20,8 @@ Emit = Callable[[Span, bool], None]
 _JOIN_S = 10.0
 _MOST_JOINING = 20_000
 _MOST_REMEMBERED = 20_000
+# Viewers order rows by their start, to the microsecond. This puts absent ranks above those that wait.
+_LEAD_NS = 1000
 
 
 @dataclass(slots=True)
@@ -36,6 +39,8 @@ class _Begun:
 
     kept: bool
     has_root: bool = False
+    # When the first of this node's ranks entered it, if it is stuck.
+    stuck_since_ns: int | None = None
     sent: set[tuple[State, int]] = field(default_factory=set)
 
 
@@ -116,6 +121,7 @@ class Tracer:
             return
         trace_id = self._ids.trace(key)
         root_id = span_id(trace_id, "root")
+        late = late_ranks(op.records)
         children = [
             Span(
                 trace_id,
@@ -129,6 +135,7 @@ class Tracer:
                 len(op.ranks),
                 State.FAILED if record.status is Status.FAILED else State.DONE,
                 message=record.error or "",
+                late_s=late.get(rank),
             )
             for rank, record in sorted(op.records, key=lambda pair: pair[0])
         ]
@@ -159,9 +166,11 @@ class Tracer:
             if (State.STUCK, rank) not in begun.sent
         ]
         begun.sent.update((State.STUCK, rank) for rank, _, _ in waiting)
+        if begun.stuck_since_ns is None:
+            begun.stuck_since_ns = min(record.start_ns for _, record, _ in waiting)
         if spans and self._owns(ranks) and not begun.has_root:
             begun.has_root = True
-            spans.insert(0, _root_over(spans, spans[0]))
+            spans.insert(0, _root_over(spans, spans[0])._replace(start_ns=begun.stuck_since_ns - _LEAD_NS))
         for span in () if quietly else spans:
             self._emit(span, True)
         if op := self._joining.pop(key, None):
@@ -183,17 +192,17 @@ class Tracer:
         key, ranks = op_key(rank, record, group.ranks)
         begun = self._remember(key, kept=True)
         pattern = _unfinished(self._ids.trace(key), Member(rank), record, group.desc, len(ranks))
+        top_ns = (begun.stuck_since_ns or pattern.start_ns) - _LEAD_NS
         if not begun.has_root and (self._owns(ranks) or owner_is_gone):
             begun.has_root = True
-            self._emit(_root_over([pattern], pattern), True)
-        # Within the stuck spans and the root, which end at the threshold.
-        end_ns = pattern.start_ns + min(pattern.end_ns - pattern.start_ns, int(self._slow.stall_s * 1e9))
+            self._emit(_root_over([pattern], pattern)._replace(start_ns=top_ns), True)
         for member, doing, stack in absent:
             if (State.ABSENT, member.rank) not in begun.sent:
                 begun.sent.add((State.ABSENT, member.rank))
                 span = pattern._replace(
                     span_id=span_id(pattern.trace_id, member.rank, "absent"),
-                    end_ns=end_ns,
+                    start_ns=top_ns,
+                    end_ns=top_ns,
                     member=member,
                     state=State.ABSENT,
                     suffix=f": {doing}" if doing else "",

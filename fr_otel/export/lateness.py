@@ -1,0 +1,27 @@
+"""Which of a node's ranks came late to one op, so that its trace can say so."""
+
+from collections.abc import Sequence
+from statistics import median_high, median_low
+
+from fr_otel.diagnosis.ops import NEEDS_EVERYONE
+from fr_otel.model.record import DurationSource, Record, Status
+
+_LEAST_NS = 50_000_000
+
+
+def late_ranks(records: Sequence[tuple[int, Record]]) -> dict[int, float]:
+    """By how many seconds each late rank came after the node's median rank. One node has one clock.
+
+    A rank that went on to wait for as long again is not late: somebody else, on any node, came after it.
+    """
+    lengths = {rank: r.duration_ns for rank, r in records if r.duration_ns and r.status is Status.DONE}
+    if len(records) < 2 or len(lengths) < len(records) or records[0][1].op not in NEEDS_EVERYONE:
+        return {}
+    if all(record.source is DurationSource.GPU for _, record in records):
+        # The host issues a GPU's ops ahead of time. But they end together, so the shortest began last.
+        usual = median_high(lengths.values())
+        delays = {rank: usual - length for rank, length in lengths.items()}
+    else:
+        usual = median_low(record.start_ns for _, record in records)
+        delays = {rank: record.start_ns - usual for rank, record in records}
+    return {rank: delay / 1e9 for rank, delay in delays.items() if delay >= max(_LEAST_NS, lengths[rank])}
