@@ -5,6 +5,7 @@ ends of the socket are then the same release.
 """
 
 import contextlib
+import fcntl
 import importlib.util
 import os
 import signal
@@ -22,10 +23,19 @@ def _load_package() -> None:
     spec.loader.exec_module(module)
 
 
-def _boot(path: str, listener_fd: int, lock_fd: int, launcher_pid: int) -> None:
+def _wake_when_closed(pipe: int) -> None:
+    """A stopped agent would hold the job's stderr for good. The kernel resumes it at the end."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGCONT)
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _boot(path: str, listener_fd: int, lock_fd: int, lifeline: int, launcher_pid: int, earlier: int) -> None:
     # The rank must not have a child that it does not know, nor share its cores with the agent.
     if os.fork():
         os._exit(0)
+    _wake_when_closed(lifeline)
     # A scheduler signals every process of a job at once, and the ranks' endings are yet to be reported.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
@@ -34,9 +44,11 @@ def _boot(path: str, listener_fd: int, lock_fd: int, launcher_pid: int) -> None:
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(os.path.abspath(__file__))]
     _load_package()
     from fr_otel import runtime
+    from fr_otel.agent import backstop
     from fr_otel.agent.doorman import Doorman
 
     doorman = Doorman(socket.socket(fileno=listener_fd))
+    backstop.start(lambda: doorman.deserted)
     try:
         from fr_otel.agent.main import serve
     except Exception as error:
@@ -47,10 +59,10 @@ def _boot(path: str, listener_fd: int, lock_fd: int, launcher_pid: int) -> None:
             "Install fr-otel's dependencies, or set FR_OTEL_AGENT_PYTHON to a Python that has them"
         )
         os._exit(1)
-    serve(path, doorman, lock_fd)
+    serve(path, doorman, lock_fd, restarted=earlier > 0)
     # Threads that wait on a hung file system or receiver must not keep it.
     os._exit(0)
 
 
 if __name__ == "__main__":
-    _boot(sys.argv[1], *map(int, sys.argv[2:5]))
+    _boot(sys.argv[1], *map(int, sys.argv[2:]))

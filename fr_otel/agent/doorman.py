@@ -30,6 +30,10 @@ class Doorman:
         listener.setblocking(False)
         threading.Thread(target=self._run, name="fr-otel-doorman", daemon=True).start()
 
+    @property
+    def deserted(self) -> bool:
+        return not self._living
+
     def close_door(self) -> None:
         self._closing = True
         self._listener.shutdown(socket.SHUT_RDWR)

@@ -47,8 +47,12 @@ class Loop:
 
     def _answer_bell(self) -> None:
         self._bell.recv(4096)
-        while self._calls:
-            self._calls.popleft()()
+        try:
+            while self._calls:
+                self._calls.popleft()()
+        finally:
+            if self._calls:
+                self.call_soon(lambda: None)  # One has raised, and the others still get their turn.
 
     def close(self) -> None:
         self._selector.close()

@@ -9,7 +9,8 @@ import time
 import warnings
 from pathlib import Path
 
-from fr_otel import config, runtime
+from fr_otel import config
+from fr_otel.agent.backstop import let_go_of_stderr
 from fr_otel.agent.doorman import Doorman
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.node import Hosting
@@ -17,16 +18,16 @@ from fr_otel.agent.server import Server
 
 # A rank that started this agent has connected long before.
 _FIRST_RANK_S = 10.0
+_RELEASE_S = 10.0
 _LAST_SCRAPE_S = 60.0
 # How long the job's pipe is held after the last ack, for an exit status that changes the verdict.
 _LAST_WORDS_S = 1.5
 _LAST_STATUS_S = 5.0
 
 
-def serve(path: str, doorman: Doorman, lock_fd: int) -> None:
+def serve(path: str, doorman: Doorman, lock_fd: int, restarted: bool) -> None:
     settings, problems = config.load(os.environ)
     _keep_quiet(settings.strict)
-    restarted = runtime.agent_starts_since(lock_fd, time.time() - 10**8) > 1
     loop = Loop()
     hosting = Hosting(settings, (*problems, *config.unknown_names(os.environ)), restarted=restarted)
     server = Server(loop, hosting)
@@ -45,9 +46,9 @@ def serve(path: str, doorman: Doorman, lock_fd: int) -> None:
     doorman.close_door()
     os.close(lock_fd)
     if node is not None:
-        server.run(lambda: node.released)
+        server.run(lambda: node.released, _RELEASE_S)
         server.run(lambda: node.final, _LAST_WORDS_S)
-        _let_go_of_stderr()
+        let_go_of_stderr()
         server.run(lambda: node.final, _LAST_STATUS_S)
         server.run(lambda: not node.is_owed_a_scrape, _LAST_SCRAPE_S)
         node.close()
@@ -62,22 +63,20 @@ def _keep_quiet(strict: bool) -> None:
         warnings.simplefilter("ignore")
 
 
-def _let_go_of_stderr() -> None:
-    null = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, 2)
-    os.close(null)
-
-
 def _sweep(folder: Path) -> None:
     """Remove what processes that were killed have left: sockets that nobody listens on, and old locks."""
     for path in list(folder.iterdir()):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
             age_s = time.time() - path.lstat().st_mtime
             probe.setblocking(False)
-            if path.suffix in (".rank", ".sock", ".yield") and age_s > 60:
+            if path.suffix in (".rank", ".sock", ".yield", ".ask") and age_s > 60:
                 try:
                     probe.connect(str(path))
                 except ConnectionRefusedError:
                     path.unlink()
-            elif path.suffix == ".lock" and age_s > 86_400 and not path.with_suffix(".sock").exists():
+            elif (path.suffix == ".card" and age_s > 60 and not path.with_suffix(".ask").exists()) or (
+                path.suffix in (".lock", ".trace")
+                and age_s > 86_400
+                and not path.with_suffix(".sock").exists()
+            ):
                 path.unlink()

@@ -14,7 +14,7 @@ T = TypeVar("T")
 # With the limits on each attribute, this many spans stay under the 4 MiB that gRPC receivers take.
 BATCH = 256
 _MOST_URGENT = 4096
-_URGENT_TRIES = 20
+_MOST_REFUSALS = 3
 _GATHER_S = 0.5
 _LONGEST_PAUSE_S = 5.0
 _UNSUPPORTED_PAUSE_S = 300.0
@@ -138,7 +138,9 @@ class Channel(Generic[T]):
             self._trim()
             return
         # A failed batch may have arrived all the same. A copy is worth the risk only for urgent items.
-        again = [(item, tries + 1) for item, tries in urgent if tries + 1 < _URGENT_TRIES]
+        # They outlast any outage, but one that the receiver refuses must not hold up all the others.
+        refused = outcome is Outcome.REFUSED
+        again = [(item, times + refused) for item, times in urgent if times + refused < _MOST_REFUSALS]
         self._urgent.extendleft(reversed(again))
         if self._expected and self._capacity > 1:
             self.dropped += count - len(again)

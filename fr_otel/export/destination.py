@@ -1,12 +1,15 @@
 """Where each OTLP signal goes, and the official exporter that takes it there."""
 
+import contextlib
 import importlib
 import logging
+import os
 import re
 import socket
 import threading
 from collections.abc import Callable
 from enum import Enum
+from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -56,6 +59,7 @@ class Outcome(Enum):
     SENT = "sent"
     NOBODY = "nothing is listening"  # Certainly not delivered, so it can be sent again.
     UNSUPPORTED = "the receiver does not take this signal"
+    REFUSED = "the receiver will not take this batch"  # Unlike an outage, waiting does not help.
     FAILED = "failed"
 
 
@@ -81,6 +85,26 @@ _CAUSE = re.compile(
     r"|(timed out|[Tt]imeout|refused|SSL|resolve|Not Found)"
 )
 _UNSUPPORTED = ("404", "405", "501", "UNIMPLEMENTED", "Not Found")
+_REFUSED = ("400", "413", "INVALID_ARGUMENT")
+_STRANGER = "another user listens there"
+# Below this are root and the accounts of services.
+_FIRST_PERSON = 1000
+
+
+def _is_a_strangers(port: int) -> bool:
+    """Whether another person on this host listens on a port."""
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with contextlib.suppress(OSError), open(table) as file:
+            for row in map(str.split, islice(file, 1, None)):
+                # Listeners come first, and a training node has very many connections after them.
+                if row[3] != "0A":
+                    break
+                user = int(row[7])
+                # A user namespace shows all other users, root too, as nobody.
+                known = user < _FIRST_PERSON or user in (os.geteuid(), 65534)
+                if row[1].endswith(f":{port:04X}") and not known:
+                    return True
+    return False
 
 
 class Sender:
@@ -90,7 +114,7 @@ class Sender:
         self.to = to
         self._timeout_s = timeout_s
         self._exporter: Any = None
-        self._reached = False
+        self._reached = self._ever_reached = False
 
     def load(self) -> Any:
         if self._exporter is None:
@@ -108,6 +132,9 @@ class Sender:
         """The outcome, and a few words on its cause."""
         if not self._reached and self._nobody_listens():
             return Outcome.NOBODY, Outcome.NOBODY.value
+        # Spans hold stacks and requests hold the user's headers, and anyone may have taken the default port.
+        if not self.to.chosen and _is_a_strangers(self.to.address[1]):
+            return Outcome.NOBODY, _STRANGER
         _listener.local.heard = heard = list[str]()
         try:
             self._reached = self.load().export(make_batch()).name == "SUCCESS"
@@ -120,10 +147,19 @@ class Sender:
         finally:
             _listener.local.heard = None
         if self._reached:
+            self._ever_reached = True
             return Outcome.SENT, ""
         causes = [next(filter(None, match.groups())) for text in heard for match in _CAUSE.finditer(text)]
-        if any(cause in _UNSUPPORTED for cause in causes):
+        # A proxy answers 404 while the receiver behind it restarts.
+        if not self._ever_reached and any(cause in _UNSUPPORTED for cause in causes):
             return Outcome.UNSUPPORTED, causes[-1]
+        if refusal := next((cause for cause in causes if cause in _REFUSED), None):
+            return Outcome.REFUSED, refusal
+        if self.to.grpc and self._exporter is not None:
+            # A channel that has failed waits up to two minutes before it connects again; a new one does not.
+            exporter, self._exporter = self._exporter, None
+            with contextlib.suppress(Exception):
+                exporter.shutdown()
         if self._nobody_listens():
             return Outcome.NOBODY, Outcome.NOBODY.value
         return Outcome.FAILED, causes[0] if causes else fallback

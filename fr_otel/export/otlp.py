@@ -79,7 +79,7 @@ class Otlp:
     def _open_own(self, exporter: SpanExporter) -> Channel[spans.Span]:
         def send(batch: Sequence[spans.Span]) -> tuple[Outcome, str]:
             result = exporter.export([spans.render(span, self.resource) for span in batch])
-            return (Outcome.SENT, "") if result.name == "SUCCESS" else (Outcome.FAILED, "it said FAILURE")
+            return (Outcome.SENT, "") if result.name == "SUCCESS" else (Outcome.REFUSED, "it said FAILURE")
 
         def complain(_: Outcome, cause: str) -> None:
             self._say_once(("own",), f"your span exporter failed ({cause}); lost spans are counted")
@@ -107,7 +107,8 @@ class Otlp:
             text = f"{to.shown} takes no {to.signal}, as is usual for a trace store; the rest goes on"
             self._say_once((to.address, "unsupported"), text)
         elif not to.chosen:
-            text = f"no OTLP receiver at {to.shown}; set OTEL_EXPORTER_OTLP_ENDPOINT to get traces"
+            why = "" if cause == outcome.value else f" ({cause})"
+            text = f"no OTLP receiver at {to.shown}{why}; set OTEL_EXPORTER_OTLP_ENDPOINT to get traces"
             self._say_once((to.address, "failed"), text)
         else:
             text = f"cannot send to {to.shown} ({cause}); it keeps trying, and counts what is lost"

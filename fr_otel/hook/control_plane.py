@@ -1,8 +1,10 @@
 """torch's control plane: its wait counters, and the server that answers while the GIL is held."""
 
+import contextlib
 import ctypes
 import os
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
 
 from fr_otel.hook.recorders import c10d
 
@@ -33,13 +35,26 @@ def counter_reader() -> Callable[[], str] | None:
     return read
 
 
+@contextlib.contextmanager
+def _keeping_sigpipe() -> Iterator[None]:
+    """The server makes the whole process ignore SIGPIPE. Its own threads are born with it blocked instead."""
+    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(512)
+    sigaction(int(signal.SIGPIPE), None, action)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+    try:
+        yield
+    finally:
+        sigaction(int(signal.SIGPIPE), action, None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def start_worker_server(path: str) -> bool:
     """Serve torch's handlers on a socket until the process ends. The caller keeps the folder private."""
     server_type = getattr(c10d(), "_WorkerServer", None)
     if server_type is None:
         return False
     # It logs a warning as it starts. Whatever else is written in that millisecond is passed on.
-    with open(os.memfd_create("stderr"), "w+b") as captured:
+    with open(os.memfd_create("stderr"), "w+b") as captured, _keeping_sigpipe():
         stderr = os.dup(2)
         os.dup2(captured.fileno(), 2)
         try:

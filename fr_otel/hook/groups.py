@@ -102,4 +102,5 @@ class Groups:
 
     def retell(self) -> None:
         """For an agent that has just started."""
-        self._news[:0] = [group for group in list(self.live.values()) if group not in self._news]
+        untold = set(map(id, self._news))
+        self._news[:0] = [group for group in list(self.live.values()) if id(group) not in untold]

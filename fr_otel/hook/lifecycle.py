@@ -76,6 +76,7 @@ class _Rank:
         self.options = options
         if "torch.distributed.distributed_c10d" not in sys.modules:
             return  # A build without torch.distributed.
+        guard.torch_is_loaded()
         self._recorder_was_unset = recorders.turn_on()
         if not self._installed:
             self._installed = True
@@ -99,7 +100,7 @@ class _Rank:
             rank, size = _known(arguments["group_rank"]), _known(arguments["group_size"])
             self._begin(introduction.meeting_point(None, arguments["store"]), rank, size)
             ranks = range(size or 0)
-        if self.session and self.session.hello["rank"] in ranks:
+        if self.session and not self.session.over and self.session.hello["rank"] in ranks:
             timeout = arguments.get("timeout")
             self.session.groups.creating(
                 arguments["group_name"],
@@ -124,7 +125,7 @@ class _Rank:
         if str(backend) == "fake":
             return
         self._begin(introduction.meeting_point(None, store), group.rank(), group.size())
-        if self.session and self.session.reporter.initialized_at is None:
+        if self.session and not self.session.over and self.session.reporter.initialized_at is None:
             self.session.groups.scan()
             self._instrument(self.session)
             self.session.initialized(store, self._ended.identity if self._ended else None)
@@ -156,6 +157,7 @@ class _Rank:
             hello["worker_socket"] = self._start_worker_server() if settings.worker_server else None
         proposal = Proposal(run, place.rank, place.world_size, self._generation, place.restarts)
         self.session = session = Session(connector, hello, proposal)
+        session.answers.point = point
         # The ring still holds earlier attempts' entries.
         hello["since_ns"] = 0 if late and not self._generation else time.time_ns()
         if self._ended:
@@ -251,7 +253,7 @@ class _Rank:
     def _after_fork(self) -> None:
         """The child has none of our threads. Its copy of the socket would hide the parent's death."""
         for session in filter(None, (self.session, *self._leaving)):
-            session.link.close()
+            session.close_descriptors()
         self._detach()
         self._leaving = []
         self._worker_socket = self._ended = None

@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import socket
+import struct
 from collections import deque
 from collections.abc import Callable
 
@@ -34,6 +35,14 @@ class Link:
         self._socket = self._connector()
         self._decoder = wire.Decoder()
         return self.connected
+
+    def attach(self, descriptor: int) -> None:
+        """Only on a new connection, whose empty buffer takes the frame whole."""
+        if self._socket is not None:
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor)
+            flags = socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT
+            with contextlib.suppress(OSError):
+                self._socket.sendmsg([wire.encode({"type": "attach"})], [rights], flags)
 
     def send(self, message: wire.Message, blob: bytes = b"") -> None:
         if self._socket is not None:

@@ -1,14 +1,18 @@
 """One rank's part in one attempt: the hook's thread, from `init_process_group` until the rank leaves."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from fr_otel.hook import sites
+from fr_otel.hook.answers import Answers
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.guard import swallow
 from fr_otel.hook.link import Connector, Link
+from fr_otel.hook.probe import kernels
+from fr_otel.hook.probe.last_op import LastOp
 from fr_otel.hook.reporter import Reporter
 from fr_otel.hook.spawn import AgentUnavailable, Spawner
 from fr_otel.hook.store import Identity, Proposal, StoreClient, propose
@@ -26,6 +30,11 @@ class Session:
         self.sites = sites.Sites()
         self.reporter = Reporter(self.link, self.groups, self.sites)
         self.store: StoreClient | None = None
+        self.answers = Answers(self)
+        self.last_op: LastOp | None = None
+        if isinstance(connector, Spawner):
+            with contextlib.suppress(OSError, AttributeError):
+                self.last_op = LastOp()
         self.proposal = proposal
         self.hello = hello
         self._connector = connector
@@ -33,10 +42,13 @@ class Session:
         self._identity_sent: Identity | None = None
         self._byes: list[Message] = []
         self._acked = False
+        # The thread has ended or is about to: nothing that the training thread notes would be collected.
+        self.over = False
         self._commands: dict[str, Callable[[Message], None]] = {
             "refresh": lambda _: self._refresh(),
             "announce": lambda message: self.store.announce(message["excuse"]) if self.store else None,
             "listen": lambda _: self.store.listen() if self.store else None,
+            "ask": self.answers.ask,
             "ack": lambda _: setattr(self, "_acked", True),
         }
         self._due_at = 0.0
@@ -62,6 +74,24 @@ class Session:
         self.reporter.initialized_at = time.monotonic()
         self._due_at = 0.0
         self.link.wake()
+        if self.over:
+            self._stand_down()
+
+    def close_descriptors(self) -> None:
+        self.link.close()
+        if isinstance(self._connector, Spawner):
+            self._connector.let_go()
+
+    def _stand_down(self) -> None:
+        self.over = True
+        if self.store:
+            self.store.close()
+        if sites.watching is self.sites:
+            sites.watching = None
+        if probe := self.reporter.probe:
+            if kernels.active is probe:
+                kernels.active = None
+            probe.stop()
 
     def leave(self, bye: Message) -> None:
         self._byes.append(bye)
@@ -93,13 +123,17 @@ class Session:
         except Exception as error:
             swallow("the hook", error)
         finally:
-            if self.store:
-                self.store.close()
-            self.link.close()
+            self._stand_down()
+            self.close_descriptors()
+            if self.last_op:
+                self.last_op.close()
             self._introduced.set()
             self._flushed.set()
 
     def _turn(self) -> None:
+        # Even while no agent takes reports, since an op that is not let go of keeps its tensors alive.
+        if self.reporter.probe and (self.link.backed_up or not self.link.connected):
+            self.reporter.probe.sweep()
         if not self._connect():
             self._obey(0.02 if not self._introduced.is_set() else 0.25)
             return
@@ -119,6 +153,8 @@ class Session:
             return True
         if not self.link.connect():
             return False
+        if self.last_op:
+            self.link.attach(self.last_op.fileno())
         self.link.send({**self.hello, "type": "hello", "sent_until_ns": self.reporter.sent_until_ns})
         self._identity_sent = None
         self.reporter.restart()
@@ -133,12 +169,16 @@ class Session:
         if self.store and (excuse := self.store.heard):
             self.store.heard = None
             self.link.send({"type": "heard", "excuse": excuse})
+        while self.answers.ready:
+            self.link.send(*self.answers.ready.popleft())
 
     def _obey(self, timeout_s: float) -> None:
         for message in self.link.wait(timeout_s):
             self._commands[message["type"]](message)
 
     def _say_goodbye(self) -> None:
+        if isinstance(self._connector, Spawner):
+            self._connector.let_go()
         if self.store:
             self.store.settled.wait(_AGREEMENT_AT_EXIT_S)
             self.store.close()

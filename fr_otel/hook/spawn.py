@@ -30,13 +30,15 @@ class Spawner:
         self._python = python
         self._settings = settings
         # Other ranks may have begun a little earlier; starts by an earlier job must not count.
-        self._since_s = time.time() - 1
+        self._since_s = time.monotonic() - 1
         self._child: subprocess.Popen[bytes] | None = None
+        self._lifeline: list[int] = []
 
     def __call__(self) -> socket.socket | None:
         """A connection, or None while another rank is starting the agent."""
         if connection := self._connect():
             return connection
+        runtime.socket_folder()  # A cleaner of temporary files may have removed it.
         lock = os.open(f"{self._path}.lock", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         try:
             try:
@@ -53,7 +55,7 @@ class Spawner:
     def _connect(self) -> socket.socket | None:
         connection = socket.socket(socket.AF_UNIX)
         connection.setblocking(False)
-        if connection.connect_ex(f"{self._path}.sock") == 0:
+        if connection.connect_ex(f"{self._path}.sock") == 0 and runtime.pid_of_peer(connection) is not None:
             return connection
         connection.close()
         return None
@@ -76,11 +78,15 @@ class Spawner:
             listener.bind(f"{self._path}.sock")
             listener.listen(1024)
             self.reap()
+            self.let_go()
+            its_end, own_end = os.pipe()
+            self._lifeline.append(own_end)
+            handed = listener.fileno(), lock, its_end
             try:
                 # A session of its own, so that it outlives the launcher's signals to this rank's group.
                 self._child = subprocess.Popen(
-                    [python, _BOOT, self._path, str(listener.fileno()), str(lock), str(os.getppid())],
-                    pass_fds=(listener.fileno(), lock),
+                    [python, _BOOT, self._path, *map(str, (*handed, os.getppid(), starts))],
+                    pass_fds=handed,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     env=environ,
@@ -92,6 +98,13 @@ class Spawner:
                 named = " (FR_OTEL_AGENT_PYTHON)" if self._python else ""
                 runtime.say(f"off: cannot run {printable(python)}{named} for the agent: {error.strerror}")
                 raise AgentUnavailable from error
+            finally:
+                os.close(its_end)
+
+    def let_go(self) -> None:
+        """Close the pipe whose end wakes the agent if it has been stopped. This rank's death does so too."""
+        with contextlib.suppress(IndexError):
+            os.close(self._lifeline.pop())
 
     def reap(self) -> None:
         """The child forks the real agent and ends at once, so the job has no child that it does not know."""

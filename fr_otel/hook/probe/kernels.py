@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fr_otel.hook.guard import hide_own_frame, never_compiled, never_traced, swallow
+from fr_otel.hook.probe.last_op import entry_of
 from fr_otel.hook.probe.ops import Op, Probe, clock, storage_of
 from fr_otel.hook.recorders import c10d
 
@@ -55,6 +56,7 @@ def _kernel(torch: Any, name: str) -> Callable[..., Any]:
     async_at = next((i for i, p in enumerate(parameters) if p in ("async_op", "asyncOp")), len(parameters))
     blocks = name == "monitored_barrier_"
     call = "monitored_barrier" if blocks else _WAITED.get(name)
+    entry, sized = entry_of(name)
 
     @never_compiled
     def kernel(keys: Any, *args: Any) -> Any:
@@ -66,6 +68,7 @@ def _kernel(torch: Any, name: str) -> Callable[..., Any]:
                 if known and known["backends"] == ("gloo",):
                     before = group._get_sequence_number_for_group()
                     op = Op(known["name"], call, clock(), probe.sites.here() if probe.sites else None)
+                    probe.entering(op, known, before, entry, args[group_at - 1] if sized else None)
                     if blocks and known["since_ns"]:
                         probe.describe_barrier(op, known["key"], before)
             except Exception as error:
@@ -94,6 +97,8 @@ def _kernel(torch: Any, name: str) -> Callable[..., Any]:
                 work = unbox_work(result[1] if isinstance(result, tuple) else result)
                 # torch leaves out trailing arguments that have their default, and this one's is True.
                 probe.issued(op, work, len(args) <= async_at or args[async_at])
+            else:
+                probe.left(op)
         except Exception as error:
             swallow("timing an op", error)
         return result

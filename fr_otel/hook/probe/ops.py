@@ -8,7 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from fr_otel import wire
 from fr_otel.hook.groups import Groups
+from fr_otel.hook.probe.last_op import LastOp
 from fr_otel.hook.sites import Sites
 
 _MOST_UNFINISHED = 4096
@@ -49,7 +51,11 @@ class Op:
 
 
 class Probe:
-    def __init__(self, groups: Groups, sites: Sites | None) -> None:
+    def __init__(self, groups: Groups, sites: Sites | None, last_op: LastOp | None = None) -> None:
+        self._last_op = last_op
+        self._latest: Op | None = None
+        # Groups whose collectives' numbers no longer follow from their op ids.
+        self._miscounted: set[str] = set()
         self.groups = groups
         self.sites = sites
         # Rows for the hook's thread to send: the ends of recorded ops, and whole ops that have no entry.
@@ -67,6 +73,23 @@ class Probe:
         self._alarm.acquire()
         self._thread = threading.Thread(target=self._watch, name="fr-otel-probe", daemon=True)
         self._thread.start()
+
+    def entering(self, op: Op, group: dict[str, Any], op_id: int, name: str, tensors: Any) -> None:
+        """Before the op is handed to gloo, which may abort the process in it."""
+        if self._last_op is None:
+            return
+        self._latest = op
+        key, elements, dtype = group["key"], -1, ""
+        tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else tensors
+        if tensor is not None and type(tensor) is not list:
+            elements, dtype, name = tensor.numel(), tensor.dtype, "" if tensor.is_sparse else name
+        counted = name and group["since_ns"] and key not in self._miscounted
+        seq = op_id - self._p2p_counts.get((key, "all"), 0) + 1 if counted else 0
+        self._last_op.note(f"{key}\t{name}\t{seq}\t{time.time_ns()}\t{op.site}\t{elements}\t{dtype}\n")
+
+    def left(self, op: Op) -> None:
+        if self._last_op and self._latest is op and not self._unfinished:
+            self._last_op.note(wire.NO_OP)
 
     def issued(self, op: Op, work: Any, asynchronous: bool) -> None:
         op.work = work
@@ -90,6 +113,7 @@ class Probe:
         seq = op_id - self._p2p_counts.get((key, "all"), 0) + 1
         op.own = {"key": key, "start_ns": time.time_ns(), "seq": seq}
         op.waited_since = self.active_at = op.start
+        self._miscounted.add(key)
         self._unfinished[op] = None
 
     def _count(self, *channel: Any) -> int:
@@ -126,6 +150,8 @@ class Probe:
         if self._unfinished.pop(op, False) is False:
             return
         self._watched.pop(op, None)
+        if error is None:
+            self.left(op)
         work = op.work if op.ref is None else op.ref()
         if self._by_work.get(id(work)) is op:
             self._by_work.pop(id(work), None)
@@ -146,6 +172,9 @@ class Probe:
         """A send or recv is known to be unfinished only while someone waits for it."""
         waited = [op for op in list(self._unfinished) if op.own and op.waited_since]
         return [{**self._row(op), "at": op.waited_since / 1e9} for op in waited]
+
+    def has_unfinished(self, from_ns: int, until_ns: int) -> bool:
+        return any(from_ns <= op.start <= until_ns for op in list(self._unfinished))
 
     def sweep(self) -> None:
         """Let go of ops that nobody waits for in Python, since a Work keeps its tensors alive."""

@@ -1,0 +1,45 @@
+"""The op that a rank is in, kept where the agent can still read it when the rank has died.
+
+gloo aborts the receiver of a wrong size at once, and the launcher ends the others before they can report. The
+note is in anonymous shared memory, so writing it makes no system call and touches no file system.
+"""
+
+import mmap
+import os
+import struct
+
+from fr_otel import wire
+
+_write = struct.Struct(f"{wire.LAST_OP_BYTES}s").pack_into
+# The operators that become one entry, and its name. The size of the others' tensors need not agree.
+_SIZED = {
+    "allreduce_": "all_reduce",
+    "broadcast_": "broadcast",
+    "reduce_": "reduce",
+    "allgather_": "all_gather",
+    "_allgather_base_": "all_gather",
+}
+_UNSIZED = {"alltoall_": "all_to_all", "alltoall_base_": "all_to_all", "barrier": "barrier"}
+
+
+def entry_of(operator: str) -> tuple[str, bool]:
+    """The op's name in the recorder, or nothing; and whether its input says how large it is."""
+    return _SIZED.get(operator) or _UNSIZED.get(operator, ""), operator in _SIZED
+
+
+class LastOp:
+    def __init__(self) -> None:
+        with open(os.memfd_create("fr-otel-last-op"), "r+b", buffering=0) as file:
+            file.write(bytes(wire.LAST_OP_BYTES))
+            self._memory = mmap.mmap(file.fileno(), wire.LAST_OP_BYTES)
+            self._file = open(os.dup(file.fileno()), "rb", buffering=0)  # noqa: SIM115
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def note(self, text: str) -> None:
+        _write(self._memory, 0, text.encode(errors="replace"))
+
+    def close(self) -> None:
+        # The memory stays mapped for as long as a thread may be inside an op.
+        self._file.close()
