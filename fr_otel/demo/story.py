@@ -121,12 +121,9 @@ class Story:
         self._show("On /metrics, the late rank is the one that waits least:", waits)
 
         self._heading("2. Another rank hangs")
+        usual_s = config.Settings().stall_seconds
         print(
-            paint(
-                f"(the stall threshold is {_STALL_S} s here; the default is {config.Settings().stall_seconds:g})",
-                FAINT,
-            ),
-            flush=True,
+            paint(f"A stall is a wait of {_STALL_S} s here; the default is {usual_s:g}.", FAINT), flush=True
         )
         verdict = job.wait_for("verdict", lambda: job.message("STALL"))
         stuck = job.wait_for("trace of the hang", lambda: _whole(receiver, "stuck"))
@@ -139,9 +136,11 @@ class Story:
         user, folder = config.load(os.environ)[0], self._folder
         print(f"Starting a real {RANKS}-rank job on the CPU. Its script knows nothing of fr-otel:")
         print(self._paint(f"  FR_OTEL=1 torchrun --nproc-per-node {RANKS} train.py", BOLD), flush=True)
-        with contextlib.closing(Receiver()) as receiver:
-            with contextlib.closing(DemoJob(folder, _job_settings(user, folder, receiver))) as job:
-                self._watch(job, receiver)
+        with (
+            contextlib.closing(Receiver()) as receiver,
+            contextlib.closing(DemoJob(folder, _job_settings(user, folder, receiver))) as job,
+        ):
+            self._watch(job, receiver)
         report = folder / "report.html"
         report.write_text(render(Overview(read_run(folder / _RUN, history=True))), encoding="utf-8")
         shown = printable(shlex.quote(str(folder)))

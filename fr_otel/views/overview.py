@@ -9,7 +9,7 @@ from fr_otel.diagnosis.explain import explain
 from fr_otel.diagnosis.scene import DEAD, STARTING, Scene, waited_s
 from fr_otel.model.record import Kind, Record, Status
 from fr_otel.model.snapshot import Job, RankState
-from fr_otel.model.verdict import Stall, VerdictKind
+from fr_otel.model.verdict import Confidence, Stall, VerdictKind
 from fr_otel.text import duration, printable
 
 LABEL_WIDTH = 11
@@ -21,7 +21,6 @@ _STATES = {
     RankState.SILENT: "holds the GIL",
     RankState.STOPPED: "stopped",
     RankState.ENDED: "ended",
-    RankState.CANCELLED: "cancelled",
     RankState.LOST: "stopped reporting",
 }
 
@@ -110,8 +109,9 @@ class Overview:
         return roles
 
     def label(self, role: Role) -> str:
-        if role is Role.CULPRIT and self.verdict.kind is VerdictKind.STRAGGLER:
-            return "slow"
+        if role is Role.CULPRIT:
+            word = "slow" if self.verdict.kind is VerdictKind.STRAGGLER else role.label
+            return word if self.verdict.confidence is Confidence.CERTAIN else f"likely {word}"
         return "out of sight" if role is Role.MISSING and self.job.partial else role.label
 
     def counts(self) -> list[tuple[Role, int]]:
@@ -141,18 +141,19 @@ class Overview:
             parts.append(culprits.how_it_ended(snapshot.ending))
         if snapshot.excuse:
             parts.append(printable(snapshot.excuse.reason, 60))
+        verb = "was in" if snapshot.state in (*DEAD, RankState.LOST) else "in"
         if (record := self.current_op(rank)) and snapshot.state is not RankState.INITIALIZING:
             waited = waited_s(snapshot, record)
-            verb = "was in" if snapshot.state in (*DEAD, RankState.LOST) else "in"
             parts.append(f"{verb} {wording.op(self.scene, record)}")
             parts[-1] += f" for {duration(waited)}" if waited and waited >= 1 else ""
-        elif snapshot.stack and snapshot.state not in DEAD:
-            parts.append(f"in {wording.stack(snapshot.stack, callers=0)}")
+        elif snapshot.stack and snapshot.state not in (RankState.ENDED, RankState.CRASHED):
+            parts.append(f"{verb} {wording.stack(snapshot.stack, callers=0)}")
         elif rank in self.absent_from:
             parts.append(self.absence(rank))
         elif snapshot.records:
             parts.append(f"after {wording.op(self.scene, snapshot.records[-1])}")
-        return "; ".join(parts)
+        # Being cancelled says the least: it befalls all ranks alike.
+        return "; ".join([*parts, "cancelled"] if snapshot.state is RankState.CANCELLED else parts)
 
     def absence(self, rank: int) -> str:
         """What a rank of `absent_from` has not done."""

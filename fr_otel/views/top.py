@@ -112,7 +112,7 @@ def _waits(view: Overview, width: int) -> list[str]:
         rest = (
             " ".join(box.lines[1:])
             if box.ranks and box.ranks[0] in view.waits_in
-            else "; ".join(box.lines[1:])
+            else "; ".join(filter(None, box.lines[1:]))
         )
         target = f", for {ahead[box].lines[0]}" if box in ahead else ""
         lines.append(clip(f"{arrow}{clip(box.lines[0], width // 2)}  {rest}{target}", width))
@@ -167,7 +167,7 @@ def _groups(view: Overview, rates: Rates, width: int) -> list[str]:
 def _counters(view: Overview, width: int) -> list[str]:
     rows = [
         [
-            tally.name.removeprefix("pytorch."),
+            tally.name.removeprefix("pytorch.wait_counter."),
             duration(tally.active_s) if tally.active_s else "",
             wording.ranks(tally.active),
         ]

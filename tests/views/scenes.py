@@ -1,0 +1,69 @@
+"""Simulated jobs for the views to show, and the command line as a user runs it."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+from fr_otel.model.record import Frame
+from fr_otel.model.snapshot import WaitCounter
+from tests.harness import paced
+from tests.harness.cluster import Cluster, Fault, Layout
+from tests.harness.jobs import clean_environ
+
+COMMAND = [
+    sys.executable,
+    "-c",
+    "import sys; sys.modules['torch'] = None; from fr_otel.cli.main import main; main()",
+]
+HOSTILE = "</script><img src=x onerror=alert(1)>\"'&\x1b[2J\ud800界"
+
+
+def fr_otel(*arguments, cwd=None, **env):
+    command, env = [*COMMAND, *map(str, arguments)], {**clean_environ(), **env}
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env, check=False)
+
+
+def stuck(fault="sleep", culprit=3, at=0.5):
+    """Tensor x data parallel on 4 ranks. With rank 3 asleep, 0 and 2 wait in one op and 1 in another."""
+    return Cluster(Layout(tp=2, dp=2), (Fault(fault, culprit, at),)).live()
+
+
+def large():
+    """1,024 ranks that wait for rank 517."""
+    return Cluster(Layout(tp=8, pp=4, dp=32, steps=2), (Fault("sleep", 517),)).live()
+
+
+def slow():
+    """Rank 2 of 4 adds 30% to each step."""
+    run = paced.Run(extra=paced.adds(0.3, 2))
+    records = paced.records_of(run)
+    job = paced.job_of(run, records)
+    return replace(job, ranks=tuple(replace(rank, records=tuple(records[rank.rank])) for rank in job.ranks))
+
+
+def hostile():
+    """A hang in which every text that a user can choose is an attack."""
+    job, frame = stuck(), Frame(HOSTILE, f"/job/{HOSTILE}", 1)
+
+    def spoiled(rank):
+        records = (
+            r._replace(
+                group=r.group + HOSTILE,
+                called=HOSTILE,
+                site=frame,
+                error=HOSTILE,
+                payload=r.payload._replace(input_dtypes=(HOSTILE,)),
+            )
+            for r in rank.records
+        )
+        return replace(
+            rank,
+            host=HOSTILE,
+            stack=(*rank.stack, frame),
+            notes=(HOSTILE,),
+            counters=(WaitCounter(HOSTILE, 1, 1, 1.0, 1.0, 5.0),),
+            groups=tuple(replace(g, key=g.key + HOSTILE, desc=HOSTILE, backend=HOSTILE) for g in rank.groups),
+            records=tuple(records),
+        )
+
+    return replace(job, run=HOSTILE, attempt=HOSTILE, location=HOSTILE, ranks=tuple(map(spoiled, job.ranks)))
