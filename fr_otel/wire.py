@@ -5,6 +5,7 @@ release, so this is no public format. Fields that end in `_at` are readings of t
 in seconds; those that end in `_ns` are wall-clock instants or durations.
 
 From the hook:
+    attach     comes with the descriptor of the memory that holds the rank's last op; before `hello`
     hello      who the rank is; first on every connection
     identity   the run and attempt that the ranks agreed on
     news       what happened: groups, steps, call sites, and the probe's stamps and ops
@@ -31,6 +32,14 @@ Message = dict[str, Any]
 BACKWARD = 0
 # In place of its site: it ends.
 NO_BACKWARD = -2
+
+# The last op's memory holds zeros while nothing is known, NO_OP between ops, or else one line with tabs: the
+# group's key, the op, its number (0 if unknown), its start, its site, its elements (or -1), and its dtype.
+LAST_OP_BYTES = 512
+NO_OP = "-"
+
+# How long a profile waits for the training thread to come out of the call that it is in.
+PROFILE_START_S = 8.0
 
 _HEADER = struct.Struct("!II")
 _MOST_JSON = 64 << 20

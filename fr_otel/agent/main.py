@@ -23,6 +23,8 @@ _LAST_SCRAPE_S = 60.0
 # How long the job's pipe is held after the last ack, for an exit status that changes the verdict.
 _LAST_WORDS_S = 1.5
 _LAST_STATUS_S = 5.0
+# The ranks have gone, but the agent may be able to stay for a receiver or a file system that is slow.
+_LAST_EXPORT_S = 10.0
 
 
 def serve(path: str, doorman: Doorman, lock_fd: int, restarted: bool) -> None:
@@ -50,6 +52,7 @@ def serve(path: str, doorman: Doorman, lock_fd: int, restarted: bool) -> None:
         server.run(lambda: node.final, _LAST_WORDS_S)
         let_go_of_stderr()
         server.run(lambda: node.final, _LAST_STATUS_S)
+        server.run(lambda: node.drained, _LAST_EXPORT_S)
         server.run(lambda: not node.is_owed_a_scrape, _LAST_SCRAPE_S)
         node.close()
     _sweep(Path(path).parent)

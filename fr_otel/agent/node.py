@@ -13,6 +13,7 @@ from fr_otel.agent.farewell import Farewell
 from fr_otel.agent.hello import Hello
 from fr_otel.agent.identity import Identity
 from fr_otel.agent.incidents import Incidents, Outlook
+from fr_otel.agent.inspector import Inspector
 from fr_otel.agent.keeper import Keeper
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.port import Port
@@ -80,6 +81,7 @@ class Node:
         self._incidents = Incidents(self._telemetry, self._keeper)
         self._collector = hosting.collector or Collector()
         self._port = Port(loop, settings, self._collector, self._may_yield)
+        self._inspector = Inspector(loop, self.roster.watches, self._look)
         self._states: object = None
         self._left_at: float | None = None
         self._closing_at: float | None = None
@@ -96,6 +98,8 @@ class Node:
         if message["type"] == "identity":
             self._identity.hear(watch.rank, message["run"], message["attempt"])
             self._hurry()
+        elif message["type"] == "answer":
+            self._inspector.hear(watch, message, blob)
         elif message["type"] == "heard":
             self._relay.hear(message["excuse"], now)
         else:
@@ -111,6 +115,10 @@ class Node:
         self._farewell.notice(self.roster.watches.values(), time.monotonic())
         self._flushed = False
         self.due_at = min(self.due_at, time.monotonic() + 0.01)
+
+    def _look(self) -> Job | None:
+        self.tick(time.monotonic())
+        return self.job
 
     def _folder_answered(self) -> None:
         view = self._keeper.view
@@ -139,6 +147,10 @@ class Node:
         )
 
     @property
+    def drained(self) -> bool:
+        return self._keeper.idle and self._telemetry.otlp.drained
+
+    @property
     def is_owed_a_scrape(self) -> bool:
         return self._port.is_owed_a_scrape
 
@@ -159,6 +171,10 @@ class Node:
         all_left = self.all_left
         self._telemetry.expire(None if all_left else now)
         job, incomplete = self._make_job(name, now)
+        if all_left:
+            self._inspector.withdraw()
+        else:
+            self._inspector.announce(job, self.settings.evidence_dir)
         local = diagnose(job)
         outlook = self._incidents.outlook(job, local, now)
         self._relay_excuses(job, now)
@@ -291,6 +307,7 @@ class Node:
             )
 
     def close(self) -> None:
+        self._inspector.withdraw()
         self._port.close()
         self._telemetry.otlp.close()
         self._keeper.close()

@@ -21,15 +21,12 @@ def is_url(target: str) -> bool:
 def load_job(
     target: str, *, world_size: int | None = None, run: str | None = None, history: bool = False
 ) -> Job:
-    """`target` is a run's folder, FR_OTEL_DIR, dumps, an archive of any of these, or Prometheus's address.
+    """`target` is a run's folder, FR_OTEL_DIR, dumps, an archive of any of these, or a server's address.
 
     With `history` the ranks hold all their records, and not only those that a diagnosis needs.
     """
     if is_url(target):
-        # Imported late: HTTP and TLS would double the time that reading files takes to start.
-        from fr_otel.evidence.prometheus import read_prometheus
-
-        return read_prometheus(target, run=run)
+        return _from_server(target, world_size, run, history)
     path = Path(os.path.expanduser(target))
     try:
         if not target or not path.exists():
@@ -43,6 +40,21 @@ def load_job(
     return with_paces(
         dumps, lambda: dumps if history else read_dumps(path, world_size=world_size, history=True)
     )
+
+
+def _from_server(url: str, world_size: int | None, run: str | None, history: bool) -> Job:
+    # Imported late: HTTP and TLS would double the time that reading files takes to start.
+    from fr_otel.evidence.debug_api import DEFAULT_PORT, is_debug_server
+    from fr_otel.evidence.debug_server import read_debug_server
+    from fr_otel.evidence.prometheus import read_prometheus
+
+    try:
+        return read_prometheus(url, run=run)
+    except InputError as error:
+        # The debug server has no POST, and says so with a 501.
+        if not (f":{DEFAULT_PORT}" in url or ("answered 501" in str(error) and is_debug_server(url))):
+            raise
+    return replace(read_debug_server(url, world_size=world_size, history=history), run=run)
 
 
 def _run_in_folder(path: Path, run: str | None, history: bool) -> Job | None:

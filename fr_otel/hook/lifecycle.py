@@ -268,6 +268,10 @@ def arm_from_environment() -> None:
     _rank.arm(Options())
 
 
+def is_armed() -> bool:
+    return _rank.options is not None
+
+
 def start(options: Options) -> None:
     if options != _rank.options:
         _rank.stop()

@@ -142,7 +142,7 @@ class Probe:
         if error is None and work is not None and op.own and op.own["peer"] is None:
             self._number(op, work._source_rank())
         # A late wait that returns at once says only that the op ended at some time before.
-        late = not op.watched and op.waited_since - op.start > 5 * _MS and now - op.waited_since < _MS
+        late = bool(op.call) and op.waited_since - op.start > 5 * _MS and now - op.waited_since < _MS
         self.finish(op, now, not late, error)
 
     def finish(self, op: Op, now: int | None, exact: bool, error: BaseException | None = None) -> None:

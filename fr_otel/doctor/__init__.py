@@ -1,0 +1,1 @@
+"""`fr-otel doctor`: why a job would show nothing, and what to do about it."""

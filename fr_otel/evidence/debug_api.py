@@ -1,0 +1,139 @@
+"""Asking torch's debug server (`torch.distributed.debug`) and its ranks' own servers. Both are untrusted."""
+
+import http.client
+import re
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
+from urllib.parse import urlsplit
+
+from fr_otel.config import without_credentials
+from fr_otel.model.errors import InputError
+
+DEFAULT_PORT = 25999
+RANK_TIMEOUT_S = 5.0
+_PAGE_TIMEOUT_S = 15.0
+_MOST_BYTES = 256 << 20
+_AT_ONCE = 128
+# The front end's page for each of the ranks' handlers.
+_PAGES = {
+    "fr_trace_json": "/fr_trace_json",
+    "dump_nccl_trace_json": "/fr_trace_nccl_json",
+    "torchcomms_fr_trace_json": "/torchcomms_fr_trace_json",
+    "dump_traceback": "/stacks",
+}
+_ADDRESS = re.compile(rb"^\s*debug_server/rank(\d{1,6}): b'(http://[\w.-]+:\d{1,5})'", re.MULTILINE)
+_SECTION = re.compile(rb"<h2>Rank (\d{1,6}): [^<]*</h2>")
+
+
+class Failure(Enum):
+    UNREACHABLE = "cannot be reached"
+    SILENT = "did not answer in time"
+    LACKING = "has no such handler"
+
+
+Answer = bytes | Failure
+
+
+def fetch(method: str, base: str, path: str, timeout_s: float) -> tuple[int, bytes] | Failure:
+    """No proxy and no redirect; the limit holds for the whole answer, however slowly it comes."""
+    deadline = time.monotonic() + timeout_s
+    try:
+        parts = urlsplit(base)
+        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        connection = kind(parts.hostname or "?", parts.port, timeout=timeout_s)
+        connection.connect()
+    except (OSError, ValueError, http.client.HTTPException):
+        return Failure.UNREACHABLE
+    try:
+        connection.request(method, path, b"" if method == "POST" else None, {"Connection": "close"})
+        with connection.getresponse() as response:
+            body = bytearray()
+            while part := response.read1(1 << 20):
+                body += part
+                if time.monotonic() > deadline or len(body) > _MOST_BYTES:
+                    return Failure.SILENT
+            return response.status, bytes(body)
+    except TimeoutError:
+        return Failure.SILENT
+    except (OSError, ValueError, http.client.HTTPException):
+        return Failure.UNREACHABLE
+    finally:
+        connection.close()
+
+
+def is_debug_server(url: str) -> bool:
+    answer = fetch("GET", url, "/", RANK_TIMEOUT_S)
+    signs = (b"Torch Distributed Debug Server", b"Handler not found: /")
+    return not isinstance(answer, Failure) and any(sign in answer[1] for sign in signs)
+
+
+def worker_addresses(url: str) -> dict[int, str]:
+    """Empty where the server has no page for the store."""
+    answer = fetch("GET", url, "/tcpstore", _PAGE_TIMEOUT_S)
+    if isinstance(answer, Failure):
+        hint = "; the job's store may be down or stopped" if answer is Failure.SILENT else ""
+        raise InputError(f"the debug server at {without_credentials(url)} {answer.value}{hint}")
+    return {int(rank): address.decode() for rank, address in _ADDRESS.findall(answer[1])}
+
+
+def _from_page(url: str, path: str) -> dict[int, Answer]:
+    """The front end waits a minute, by default, for each rank, and then shows them all at once."""
+    answer = fetch("GET", url, path, _PAGE_TIMEOUT_S)
+    parts = [] if isinstance(answer, Failure) else _SECTION.split(answer[1])[1:]
+    found: dict[int, Answer] = {}
+    for rank, section in zip(parts[::2], parts[1::2], strict=True):
+        head, _, rest = section.partition(b"<pre>")
+        if b"Failed to fetch" not in head:
+            found[int(rank)] = rest.rpartition(b"</pre>")[0]
+        elif b"status=408" in head:
+            found[int(rank)] = Failure.SILENT
+        else:
+            found[int(rank)] = Failure.UNREACHABLE if b"status=50" in head else Failure.LACKING
+    return found
+
+
+class Workers:
+    """Ranks are asked directly, each with its own limit. The front end relays for those out of reach."""
+
+    def __init__(self, addresses: Mapping[int, str], front_end: str | None) -> None:
+        self._addresses = dict(addresses)
+        self._front_end = front_end
+        # Each is waited for only once.
+        self.failed: dict[int, Failure] = {}
+        # Those that neither answer us nor were tried by the front end: nothing is known of them.
+        self.out_of_reach: set[int] = set()
+        self._relayed: set[int] = set()
+
+    def ask(self, request: str, fatal: bool = True) -> dict[int, Answer]:
+        """With `fatal`, a rank that does not answer is not asked again."""
+
+        def one(rank: int) -> Answer:
+            answer = fetch("POST", self._addresses[rank], f"/handler/{request}", RANK_TIMEOUT_S)
+            if isinstance(answer, Failure):
+                return answer
+            return answer[1] if answer[0] == 200 else Failure.LACKING
+
+        direct = [rank for rank in self._addresses if rank not in self.failed and rank not in self._relayed]
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            answers = dict(zip(direct, pool.map(one, direct), strict=True))
+        if self._front_end:
+            self._relayed |= {rank for rank, answer in answers.items() if answer is Failure.UNREACHABLE}
+            answers |= self._relay(self._front_end, request, fatal)
+        for rank, answer in answers.items():
+            if fatal and isinstance(answer, Failure) and answer is not Failure.LACKING:
+                self.failed[rank] = answer
+        return answers
+
+    def _relay(self, front_end: str, request: str, fatal: bool) -> dict[int, Answer]:
+        wanted = self._relayed - set(self.failed)
+        page = _PAGES.get(request)
+        if page is None or (self._addresses and not wanted):
+            return dict.fromkeys(wanted, Failure.LACKING)
+        found = _from_page(front_end, page)
+        if not self._addresses:
+            return found
+        if fatal:
+            self.out_of_reach |= wanted - set(found)
+        return {rank: found.get(rank, Failure.UNREACHABLE) for rank in wanted}

@@ -1,0 +1,77 @@
+"""The agents that run on this host for this user, and asking one of them."""
+
+import contextlib
+import os
+import re
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fr_otel import runtime, wire
+from fr_otel.evidence import codec, files
+from fr_otel.model.inspection import CARD_SUFFIX, SOCKET_SUFFIX, Card, Question, Reply
+
+# Beyond the ranks' own time: the agent may have to run py-spy.
+_AGENT_S = 12.0
+
+
+class Agent(NamedTuple):
+    card: Card
+    socket: Path
+
+
+class NoAnswer(Exception):
+    """The message says what became of the agent."""
+
+
+def _listening() -> set[str]:
+    """The kernel lists bound sockets by path, which finds a job whatever its TMPDIR."""
+    try:
+        table = Path("/proc/net/unix").read_bytes()
+    except OSError:
+        return set()
+    ours = rb" (/.*/\.fr-otel-%d/[^/\n]+%s)$" % (os.geteuid(), re.escape(SOCKET_SUFFIX).encode())
+    return set(map(os.fsdecode, re.findall(ours, table, re.MULTILINE)))
+
+
+def running_agents() -> list[Agent]:
+    """Only files are read: no agent is contacted."""
+    listening = _listening()
+    folders = {*map(os.path.dirname, listening), *runtime.possible_socket_folders()}
+    found = {}
+    for folder in sorted(folders):
+        with contextlib.suppress(OSError):
+            for path in Path(folder).glob(f"*{CARD_SUFFIX}") if runtime.is_private_folder(folder) else ():
+                with contextlib.suppress(OSError, ValueError):
+                    agent = Agent(files.load(path, Card)[0], path.with_suffix(SOCKET_SUFFIX))
+                    if str(agent.socket) in listening or _lives(agent.card.pid):
+                        found[agent.socket.resolve()] = agent
+    return list(found.values())
+
+
+def _lives(pid: int) -> bool:
+    """For an agent in another network namespace, and for sandboxes that list no sockets."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] not in (b"Z", b"X")
+
+
+def ask(agent: Agent, question: Question) -> Iterator[tuple[Reply, bytes]]:
+    """Each of its ranks' replies, with the trace if it is a profile. Raises NoAnswer."""
+    decoder = wire.Decoder()
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(question.patience_s + _AGENT_S)
+            connection.connect(str(agent.socket))
+            connection.sendall(wire.encode({"type": "question", **codec.encode(question)}))
+            while data := connection.recv(1 << 20):
+                for message, blob in decoder.feed(data):
+                    if message["type"] == "end":
+                        return
+                    yield codec.decode(Reply, message), blob
+    except TimeoutError:
+        raise NoAnswer("does not answer") from None
+    except OSError as error:
+        raise NoAnswer(f"cannot be reached ({error.strerror})") from None
+    except ValueError:
+        raise NoAnswer("is of another release of fr-otel; use the job's own") from None
+    raise NoAnswer("closed the connection")
