@@ -28,6 +28,12 @@ def test_off_it_loads_one_small_module_and_changes_nothing():
     assert done.stdout == "['fr_otel'] 1 False False\n"
 
 
+def test_the_api_can_be_imported_and_used_before_torch():
+    code = "from fr_otel import expected_wait, step, stop\nwith expected_wait('x'): step(); stop()"
+
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == ""
+
+
 @pytest.mark.release
 def test_a_plain_process_is_a_job_of_one_rank(launch, receiver):
     job = launch.prepare(receiver.env)

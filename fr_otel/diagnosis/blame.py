@@ -110,6 +110,7 @@ def _ranks_that_wait_for_nobody(chains: Chains, ends: list[int]) -> Verdict:
         snapshot = scene.ranks[rank]
         state = last_state(snapshot)
         if state is RankState.NOT_STARTED:
+            # Its process was not found, so only its silence speaks against it.
             return snapshot.pid is None
         # It may have gone on into an op, and wait there for another of the culprits.
         unread = others and state is RankState.SILENT and not snapshot.records_current
@@ -120,9 +121,8 @@ def _ranks_that_wait_for_nobody(chains: Chains, ends: list[int]) -> Verdict:
     def unresponsive(rank: int) -> bool:
         snapshot = scene.ranks[rank]
         state = last_state(snapshot)
-        no_process = state is RankState.NOT_STARTED and snapshot.pid is None
         entered = rank not in absent and snapshot.state is not RankState.ENDED
-        return state in _UNRESPONSIVE or rank in frozen or no_process or entered
+        return state in _UNRESPONSIVE or rank in frozen or entered
 
     kind = VerdictKind.UNRESPONSIVE if any(map(unresponsive, culprits)) else VerdictKind.ABSENT
     return verdict_on(chains, kind, culprits, sure=not any(map(doubtful, culprits)), suspects=unproven)

@@ -57,7 +57,7 @@ def _deed(scene: Scene, rank: int, stall: Stall | None, absent: bool) -> tuple[s
     if not absent and stall is None:
         missed = "keeps the others waiting"
     if state is RankState.NOT_STARTED and snapshot.pid is None:
-        states = ("has no process and", "have no process and")
+        states = ("", "")
     elif snapshot.state in (RankState.CANCELLED, RankState.CRASHED):
         states = (_BEFORE.get(state, ""),) * 2
     else:

@@ -12,7 +12,7 @@ from fr_otel.diagnosis.scene import Scene
 from fr_otel.diagnosis.straggler import with_stragglers
 from fr_otel.diagnosis.waits import Waits
 from fr_otel.model.record import Kind, Status
-from fr_otel.model.snapshot import Job, RankState
+from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.model.verdict import Verdict, VerdictKind
 
 _NO_CULPRIT = (VerdictKind.ALL_WAITING, VerdictKind.UNKNOWN)
@@ -46,24 +46,41 @@ def diagnose(job: Job) -> Verdict:
 
 
 def _crash(chains: Chains, endings: Endings) -> Verdict:
-    ranks = chains.scene.ranks
+    scene = chains.scene
     # Its last ops went unread, so it may have been aborted inside one, by what a peer sent.
     aborted = [
         rank
-        for rank in endings.first
-        if (ending := ranks[rank].ending) and ending.signal == "SIGABRT" and not ranks[rank].records_current
+        for rank in map(scene.ranks.__getitem__, endings.first)
+        if rank.ending and rank.ending.signal == "SIGABRT"
+        if not rank.records_current and rank.in_distributed is not False
     ]
-    verdict = verdict_on(chains, VerdictKind.CRASHED, endings.first, sure=not aborted)
-    alone = [op for op in chains.ops if len(op.members) == 2 and set(op.absent) & set(aborted)]
-    if len(aborted) == len(endings.first) and any(
-        chains.scene.backend(r) == "gloo" for op in alone for r in op.waiting.values()
-    ):
-        suspects = {rank for op in alone for rank in op.members}
+    doubted = [rank.rank for rank in aborted if _peer_may_have_aborted(chains, rank)]
+    if culprits := [rank for rank in endings.first if rank not in doubted]:
+        verdict = verdict_on(chains, VerdictKind.CRASHED, culprits, sure=len(aborted) == len(doubted))
+    else:
+        pairs = [op.members for op in chains.ops if len(op.members) == 2 and set(op.members) & set(doubted)]
+        suspects = {*doubted, *(rank for pair in pairs for rank in pair)}
         reason = "it may have died inside an op, and gloo aborts a rank whose peer sends a wrong size"
         verdict = verdict_on(
-            chains, VerdictKind.CRASHED, sure=False, causes=aborted, suspects=suspects, reason=reason
+            chains, VerdictKind.CRASHED, sure=False, causes=doubted, suspects=suspects, reason=reason
         )
     return _mismatch(chains, verdict, endings) or verdict
+
+
+def _peer_may_have_aborted(chains: Chains, rank: RankSnapshot) -> bool:
+    """Not if all its peers are seen, and either agree on the op that they are in or are in none."""
+    scene = chains.scene
+    if any(view.backend not in ("gloo", "") for view in rank.groups):
+        return False
+    ops = [op for op in chains.ops if rank.rank in op.members]
+    entered = {member for op in ops for member in op.inside}
+
+    def accounted_for(peer: int) -> bool:
+        other = scene.ranks.get(peer)
+        return other is not None and (other.records_current or other.in_distributed is False or peer in entered)
+
+    peers = (peer for peer in range(scene.world_size) if peer != rank.rank)
+    return any(len(op.members) == 2 for op in ops) or not all(map(accounted_for, peers))
 
 
 def _broken(chains: Chains, endings: Endings) -> Verdict | None:

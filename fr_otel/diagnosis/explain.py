@@ -10,6 +10,7 @@ from fr_otel.text import duration, printable
 
 _MOST_SHOWN = 4
 _MOST_NOTES = 8
+_FAILED = "the job has failed"
 _TITLES = {
     VerdictKind.HEALTHY: "HEALTHY",
     VerdictKind.PAUSED: "PAUSED",
@@ -42,16 +43,18 @@ def _row(label: str, text: str) -> str:
 def _headline(scene: Scene, verdict: Verdict) -> str:
     job = scene.job
     title = _TITLES.get(verdict.kind, "STALL" if verdict.stalls or verdict.mismatch else "UNKNOWN")
+    situation = _situation(scene, verdict)
+    title = "CRASH" if situation == _FAILED else title
     names = [printable(job.run, 100)] if job.run else []
     names += [f"attempt {printable(job.attempt.partition('-')[0], 20)}"] if job.attempt else []
-    return f"{title}  {', '.join(names)}{': ' if names else ''}{_situation(scene, verdict)}"
+    return f"{title}  {', '.join(names)}{': ' if names else ''}{situation}"
 
 
 def _situation(scene: Scene, verdict: Verdict) -> str:
     if verdict.kind is VerdictKind.HEALTHY:
         return verdict.reason or "the job is making progress"
     if verdict.kind is VerdictKind.CRASHED:
-        return f"{wording.ranks(verdict.culprits)} failed first" if verdict.culprits else "the job has failed"
+        return f"{wording.ranks(verdict.culprits)} failed first" if verdict.culprits else _FAILED
     if verdict.kind is VerdictKind.STRAGGLER:
         return straggler_words.situation(scene, verdict)
     if not verdict.stalls:
@@ -66,7 +69,7 @@ def _situation(scene: Scene, verdict: Verdict) -> str:
     ranks = [scene.ranks[rank] for stall in verdict.stalls for rank in stall.waiting]
     over = all(rank.state in DEAD for rank in ranks) or scene.remembered
     if over and (waited or 0.0) < scene.skew_s:
-        return "the job has failed"
+        return _FAILED
     text = "no progress" if waited is None else f"no progress for {duration(waited)}"
     if over:
         return f"{text}, until the job ended"

@@ -13,7 +13,7 @@ from fr_otel.recorder.context import Context
 from fr_otel.recorder.cursor import Cursor, RawEntry
 from fr_otel.recorder.entries import Entry
 from fr_otel.recorder.groups import Group, GroupTable
-from fr_otel.recorder.probed import Stamp, Stamps, own_record
+from fr_otel.recorder.probed import Stamp, Stamps, last_op_record, own_record
 
 HISTORY = 2000
 # How long a retired entry waits for its duration, which the probe or NCCL's watchdog gives a moment later.
@@ -85,6 +85,14 @@ class Ledger:
             for row in rows
             if (group := self.groups.by_key.get(row["key"]))
         ]
+
+    def add_last_op(self, note: str, now: float) -> None:
+        """The collective that the rank died in, unless a dump has shown it."""
+        if found := last_op_record(note, self.groups.by_key, self.context):
+            record, group = found
+            if record.seq > group.entered:
+                group.entered = record.seq
+                self._own_open.append((record, now))
 
     def _own(self, row: Mapping[str, Any], group: Group, is_open: bool) -> Record:
         record = own_record(row, group, self.context, is_open)

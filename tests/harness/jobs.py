@@ -55,7 +55,8 @@ class Job:
         self.tmp = Path(tempfile.mkdtemp(prefix="job", dir="/tmp"))
         self.launchers = []
         env = env or {}
-        sends = any(name.startswith("OTEL_EXPORTER_OTLP") and name.endswith("ENDPOINT") for name in env)
+        self.scraped = False
+        self.sends = sends = any(name.startswith("OTEL_EXPORTER_OTLP") and name.endswith("ENDPOINT") for name in env)
         silent = {
             "OTEL_TRACES_EXPORTER": "none",
             "OTEL_LOGS_EXPORTER": "none",
@@ -121,10 +122,20 @@ class Job:
         self.until(
             lambda: all(launcher.poll() is not None for launcher in self.launchers), "the end", timeout
         )
-        return max((launcher.poll() for launcher in self.launchers), key=abs)
+        return max((launcher.poll() for launcher in self.launchers), key=abs, default=0)
 
     def succeeds(self):
         assert self.wait() == 0, self.output[-6000:]
+        return self.settles()
+
+    def settles(self):
+        """Wait until the agents have said everything; and sent everything, unless they stay for a scrape."""
+
+        def busy(pid):
+            with contextlib.suppress(OSError):
+                return (self.sends and not self.scraped) or Path(f"/proc/{pid}/fd/2").readlink() == self.log
+
+        self.until(lambda: not any(map(busy, self.agents())), "the agents to finish")
         return self
 
     def tell(self, name):
@@ -143,6 +154,7 @@ class Job:
         return self.until(found, "every node's first line")
 
     def metrics(self):
+        self.scraped = True
         texts = [scrape(url) for url in self.metrics_urls]
         return Metrics(s for text in texts for f in text_string_to_metric_families(text) for s in f.samples)
 

@@ -49,6 +49,7 @@ def _become_a_rank(args, env):
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         multiprocessing.process._parent_process = None
+        multiprocessing.set_start_method(None, force=True)
         atexit._clear()
         faulthandler.disable()
         os.environ.clear()

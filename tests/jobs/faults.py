@@ -61,6 +61,7 @@ FAULTS = (
     "wrong_op",
     "wrong_shape",
     "opposite_order",
+    "idle_group",
 )
 
 
@@ -82,6 +83,9 @@ class Fault:
     def after_init(self):
         if self.name == "opposite_order":
             self.groups = [dist.new_group(group_desc=desc) for desc in ("first", "second")]
+        elif self.name == "idle_group":
+            group = dist.new_group(group_desc="control")
+            self.listening = self.guilty and dist.broadcast(torch.ones(1), 0, group, async_op=True)
 
     def before_step(self, step):
         if self._strikes(step, *BEFORE_A_STEP):

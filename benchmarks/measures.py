@@ -1,0 +1,31 @@
+"""What the cost benchmarks share: a process's use of the machine, and the noise of a figure."""
+
+import random
+import statistics
+import time
+from pathlib import Path
+
+
+def cpu_s(pid):
+    """Of all its threads, to the nanosecond. The clock's number is what clock_getcpuclockid would give."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def status(pid, field):
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"\n{field}:")[2].split()[0])
+
+
+def resident_mb(pid):
+    return status(pid, "VmRSS") / 1024
+
+
+def interval(values, statistic=statistics.median):
+    """A statistic and its 95% bootstrap interval."""
+    draw = random.Random(0)
+    found = sorted(statistic(draw.choices(values, k=len(values))) for _ in range(2000))
+    return statistic(values), found[50], found[-51]
+
+
+def shown(values, unit="", digits=1, statistic=statistics.median):
+    middle, low, high = interval(values, statistic)
+    return f"{middle:.{digits}f}{unit} ({low:.{digits}f} to {high:.{digits}f})"

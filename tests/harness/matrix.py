@@ -1,0 +1,113 @@
+"""One cell of the fault matrix: a real job with a fault, what fr-otel said of it, and whether that is right."""
+
+import contextlib
+import re
+import signal
+from dataclasses import dataclass
+
+from fr_otel.diagnosis.diagnose import diagnose
+from fr_otel.evidence.run_reader import find_run, read_verdicts
+from fr_otel.evidence.source import load_job
+from fr_otel.model.verdict import Verdict
+from tests.harness.jobs import STALL_SECONDS
+
+WORKLOADS = ("ddp", "fsdp2", "tp_dp", "pipeline", "moe")
+KINDS = {
+    "sleep": ("absent",),
+    "gil": ("unresponsive",),
+    "stop": ("unresponsive",),
+    "kill": ("crashed",),
+    "exception": ("crashed",),
+    # The rank's next op takes the skipped one's number if it is on the same group, and closes a cycle if not.
+    "skip": ("mismatch", "deadlock"),
+    "wrong_op": ("mismatch",),
+    "wrong_shape": ("mismatch",),
+    "opposite_order": ("deadlock",),
+    "no_init": ("absent",),
+}
+INIT_SECONDS = 2 * STALL_SECONDS
+HEADLINE = r"fr-otel: (STALL|CRASH|UNKNOWN|SLOW)  "
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: str
+    fault: str
+    culprits: tuple[int, ...] = (2,)
+    nodes: int = 1
+    # What ends a job that hangs: "cancel" (SIGTERM to the launchers), "kill" (SIGKILL to all) or "timeout".
+    end: str = "cancel"
+
+    def __str__(self):
+        return f"{self.workload}-{self.fault}-rank{'+'.join(map(str, self.culprits))}-{self.nodes}node-{self.end}"
+
+    def is_right(self, verdict):
+        if verdict.kind.value not in KINDS[self.fault]:
+            return False
+        if verdict.kind.value == "deadlock":
+            return set(self.culprits) < set(verdict.culprits)
+        return verdict.culprits == self.culprits
+
+    def innocents(self, verdict):
+        return set() if self.is_right(verdict) else set(verdict.culprits) - set(self.culprits)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # The first name that the job's log was told, and what `fr-otel diagnose` says then and after the end.
+    told: Verdict
+    live: Verdict
+    ended: Verdict
+    # Named in any message or verdict.
+    innocents: set[int]
+    text: str
+    messages: int
+    # From the fault to the message, less the threshold if the job hung.
+    delay_s: float
+
+
+def verdict_of(folder):
+    return diagnose(load_job(str(folder)))
+
+
+def play(launch, case):
+    job = launch(
+        case.workload,
+        fault=case.fault,
+        culprit=list(map(str, case.culprits)),
+        nodes=case.nodes,
+        args=[f"--timeout={4 * STALL_SECONDS}"] if case.end == "timeout" else [],
+        env={"FR_OTEL_INIT_SECONDS": INIT_SECONDS if case.fault == "no_init" else 120},
+        # A stopped rank outlasts SIGTERM.
+        options=["--shutdown-timeout=2"],
+    )
+    struck_s = float(job.wait_for(r"fault on rank \d+ at ([\d.]+)")[1])
+    job.wait_for(HEADLINE, timeout=60)
+
+    def told():
+        return [saved for saved in read_verdicts(find_run(job.dir)) if saved.verdict.alarming]
+
+    # A node may speak before it has heard the others. It then names nobody, and the name follows.
+    with contextlib.suppress(AssertionError):
+        job.until(lambda: any(saved.verdict.culprits for saved in told()), "a name", timeout=20)
+    messages = job.until(told, "the verdict in the run's folder")
+    first = next((saved for saved in messages if saved.verdict.culprits), messages[0])
+    live = verdict_of(job.dir)
+    if case.end == "kill":
+        job.kill()
+    for launcher in job.launchers if case.end == "cancel" else ():
+        if launcher.poll() is None:
+            launcher.send_signal(signal.SIGTERM)
+    job.wait()
+    job.until(lambda: not job.agents(), "the agents' end")
+    late_s = first.time_ns / 1e9 - struck_s
+    threshold_s = INIT_SECONDS if case.fault == "no_init" else STALL_SECONDS
+    return Outcome(
+        first.verdict,
+        live,
+        verdict_of(job.dir),
+        set().union(*(case.innocents(v) for v in (live, verdict_of(job.dir), *(m.verdict for m in told())))),
+        "\n".join(job.said),
+        len(re.findall(HEADLINE, job.output)),
+        late_s - threshold_s if "no progress for" in first.lines[0] else late_s,
+    )
