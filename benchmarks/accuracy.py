@@ -23,7 +23,9 @@ ENDS = ("cancel", "kill", "timeout")
 
 def cases():
     faults = [fault for fault in KINDS if fault != "no_init"]
-    for (w, workload), (f, fault), nodes in itertools.product(enumerate(WORKLOADS), enumerate(faults), (1, 2)):
+    for (w, workload), (f, fault), nodes in itertools.product(
+        enumerate(WORKLOADS), enumerate(faults), (1, 2)
+    ):
         culprit = 0 if (w + f + nodes) % 2 else 1 + (w + f) % 3
         end = ENDS[(w + 2 * f + nodes) % 3]
         # Groups that DeviceMesh and new_group make keep the default timeout of 30 minutes.
@@ -48,7 +50,10 @@ def run(case, folder):
     right = all(map(case.is_right, verdicts)) and not outcome.innocents
     answers = " | ".join(dict.fromkeys(f"{v.kind.value} {list(v.culprits)}" for v in verdicts))
     extra = f", {outcome.messages} messages" if outcome.messages != 1 else ""
-    print(f"{'right' if right else 'WRONG':6} {case!s:46} {outcome.delay_s:5.1f} s  {answers}{extra}", flush=True)
+    print(
+        f"{'right' if right else 'WRONG':6} {case!s:46} {outcome.delay_s:5.1f} s  {answers}{extra}",
+        flush=True,
+    )
     return right, outcome
 
 
@@ -56,7 +61,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose names match")
     parser.add_argument("--parallel", type=int, default=2, help="jobs at a time")
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep each job's output and evidence here")
+    parser.add_argument(
+        "--keep", type=Path, metavar="FOLDER", help="keep each job's output and evidence here"
+    )
     args = parser.parse_args()
     chosen = [case for case in cases() if re.search(args.only, str(case))]
     if not chosen:

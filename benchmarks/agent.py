@@ -9,6 +9,7 @@ import os
 import tempfile
 import time
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -90,14 +91,16 @@ def cost(backend, seconds):
         # Until each group is past its first 1,000 ops, which are all traced, and those spans have gone.
         for _ in range(5):
             running.second()
-        wait_until(lambda: running.job.metrics().total("fr_exported_total", signal="traces") >= 36_000, "spans")
+        wait_until(
+            lambda: running.job.metrics().total("fr_exported_total", signal="traces") >= 36_000, "spans"
+        )
         marks = [(cpu_s(running.pid), time.monotonic())]
         for _ in range(seconds // SCRAPE_S):
             for _ in range(SCRAPE_S):
                 running.second()
             metrics = running.job.metrics()
             marks.append((cpu_s(running.pid), time.monotonic()))
-        shares = [100 * (new[0] - old[0]) / SCRAPE_S for old, new in zip(marks, marks[1:], strict=False)]
+        shares = [100 * (new[0] - old[0]) / SCRAPE_S for old, new in pairwise(marks)]
         series = Counter(sample.labels.get("rank") for sample in metrics)
         print(
             f"agent, {backend}: CPU {shown(shares, '% of a core', statistic=lambda v: sum(v) / len(v))}; "

@@ -74,7 +74,9 @@ def first_naming(run):
 def simulated(args):
     print("timing layout    delay in  named   median steps  innocent   healthy runs with a name")
     innocents = 0
-    for timing, layout in itertools.product(("host", "gpu", "tick"), ("ddp", "fsdp", "tp_dp", "pipeline", "moe")):
+    for timing, layout in itertools.product(
+        ("host", "gpu", "tick"), ("ddp", "fsdp", "tp_dp", "pipeline", "moe")
+    ):
         runs = [
             Run(layout, 8, 200, noise=0.03, timing=timing, per_node=4, skew_s=30, seed=seed)
             for seed in range(args.seeds)
@@ -86,7 +88,9 @@ def simulated(args):
             wrong = sum(bool(named - {2}) for _, named in found)
             innocents += wrong + false
             soon = f"{statistics.median(steps):.0f}" if steps else "-"
-            print(f"{timing:6} {layout:9} {where:9} {len(steps):2}/{len(runs):<4} {soon:13} {wrong:<10} {false}")
+            print(
+                f"{timing:6} {layout:9} {where:9} {len(steps):2}/{len(runs):<4} {soon:13} {wrong:<10} {false}"
+            )
     return not innocents
 
 

@@ -61,7 +61,8 @@ def test_dataloader_workers_start_nothing(launch):
         dist.init_process_group("gloo")
         def count_ours(_):
             return sum(thread.name.startswith("fr-otel") for thread in threading.enumerate())
-        show("workers have", list(torch.utils.data.DataLoader(range(2), num_workers=2, collate_fn=count_ours)))
+        loader = torch.utils.data.DataLoader(range(2), num_workers=2, collate_fn=count_ours)
+        show("workers have", list(loader))
         dist.barrier()
     """
     job = on_ranks(launch, code)
@@ -114,7 +115,8 @@ def test_in_process_uses_the_callers_exporter_and_registry_and_starts_no_agent(l
         fr_otel.stop()
         spans = exporter.get_finished_spans()
         counts = [s.value for f in registry.collect() for s in f.samples if s.name == "fr_collectives_total"]
-        show("rank", rank, sorted(span.name for span in spans), counts, type(trace.get_tracer_provider()).__name__)
+        names = sorted(span.name.removeprefix("LATE ") for span in spans)
+        show("rank", rank, names, counts, type(trace.get_tracer_provider()).__name__)
         show("trace", spans[0].context.trace_id)
     """
     job = on_ranks(launch, code, env={"FR_OTEL": on})

@@ -1,4 +1,4 @@
-"""Real jobs that wait for good reasons. Each is held until well past the moment at which an alarm would come."""
+"""Real jobs that wait for good reasons. Each is held until well past the moment for an alarm."""
 
 import re
 
@@ -21,7 +21,9 @@ def held(job, folder=None):
             found = load_job(str(folder or job.dir))
         except InputError:
             return None
-        ages = [rank.quiet_s for rank in found.ranks] + [r.age_s for rank in found.ranks for r in rank.records]
+        ages = [rank.quiet_s for rank in found.ranks] + [
+            r.age_s for rank in found.ranks for r in rank.records
+        ]
         return max(filter(None, ages), default=0) >= HELD_S and diagnose(found)
 
     return job.until(long_enough, "a long wait")
@@ -56,7 +58,8 @@ def test_a_checkpoint_on_all_ranks(launch):
 
 
 @pytest.mark.parametrize(
-    ("fault", "kind"), [("expected_wait", "expected_wait"), ("function", "function"), ("compile", "compiling")]
+    ("fault", "kind"),
+    [("expected_wait", "expected_wait"), ("function", "function"), ("compile", "compiling")],
 )
 def test_a_rank_with_an_excuse_on_another_node(launch, fault, kind):
     env = {"FR_OTEL_EXPECTED_FUNCTIONS": "evaluate,save_*", "FR_OTEL_INIT_SECONDS": 60}

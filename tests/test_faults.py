@@ -10,7 +10,11 @@ from tests.harness.matrix import Case, play, verdict_of
 
 # With what the message must say.
 SPREAD = {
-    Case("ddp", "sleep", (0,)): ("rank 0 (", "is alive but never entered", "it is in   load_batch (faults.py"),
+    Case("ddp", "sleep", (0,)): (
+        "rank 0 (",
+        "is alive but never entered",
+        "it is in   load_batch (faults.py",
+    ),
     Case("tp_dp", "sleep", (3,), nodes=2, end="kill"): ("on mesh_", "0 -> 2 -> 3"),
     Case("fsdp2", "gil", (1,)): ("holds the GIL",),
     Case("pipeline", "stop", (1,), nodes=2): ("is stopped", "3 -> 2 -> 1"),

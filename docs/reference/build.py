@@ -37,9 +37,9 @@ def settings() -> str:
     return f"""{_HEAD.format(source="fr_otel/config.py")}
 # Settings
 
-Settings are environment variables, read when a rank enters `init_process_group`. Give every rank the same ones.
-`fr_otel.start()` takes them as keywords, which outrank the environment. A bad value gets one warning and its
-default; from `start()` it raises `fr_otel.SettingError`.
+Settings are environment variables, read when a rank enters `init_process_group`. Give every rank the same
+ones. `fr_otel.start()` takes them as keywords, which outrank the environment. A bad value gets one warning
+and its default; from `start()` it raises `fr_otel.SettingError`.
 
 ## fr-otel's own
 
@@ -57,8 +57,8 @@ there also becomes the host in verdicts and labels.
 | variable | meaning for fr-otel |
 | --- | --- |
 | `TORCH_FR_BUFFER_SIZE` | The recorder's ring. If it is unset, fr-otel sets 2000; 0 leaves it off. |
-| `TORCH_NCCL_ENABLE_TIMING` | Gives NCCL ops real durations. fr-otel never sets it: see [support](../support.md). |
-| `TORCH_INCLUDE_STACK_TRACE`, `TORCH_INCLUDE_ONLY_ACTIVE` | Shape the dumps in the [evidence](../evidence.md). |
+| `TORCH_NCCL_ENABLE_TIMING` | Gives NCCL ops [real durations](../support.md#nccl). fr-otel never sets it. |
+| `TORCH_INCLUDE_STACK_TRACE`, `TORCH_INCLUDE_ONLY_ACTIVE` | Shape the [kept dumps](../evidence.md). |
 | `TORCH_DEVICE_BACKEND_AUTOLOAD` | `0` keeps torch from loading fr-otel; call `fr_otel.start()` then. |
 """
 
@@ -76,10 +76,10 @@ def metrics() -> str:
     return f"""{_HEAD.format(source="fr_otel/catalog")}
 # Metrics
 
-Names and labels are the same on `/metrics` and over OTLP. Besides the labels below, every data point has `run`
-and `attempt`: one attempt is one `init_process_group` of one launch. `rank` is the global rank, and `agent` is a
-node. Once a rank has too many groups, ops or counters, the rest are added up under `{activity.OVERFLOW}`.
-A pushed gauge that ceases to exist is sent as 0 a few times, because OTLP cannot mark it stale.
+Names and labels are the same on `/metrics` and over OTLP. Besides the labels below, every data point has
+`run` and `attempt`: one attempt is one `init_process_group` of one launch. `rank` is the global rank, and
+`agent` is a node. Once a rank has too many groups, ops or counters, the rest are added up under
+`{activity.OVERFLOW}`. A pushed gauge that ceases to exist is sent as 0 a few times, because OTLP cannot mark it stale.
 
 {chr(10).join(tables)}"""
 

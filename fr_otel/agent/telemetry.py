@@ -10,7 +10,7 @@ from fr_otel.catalog import activity
 from fr_otel.catalog import attributes as names
 from fr_otel.catalog.metric import Sample
 from fr_otel.config import Settings
-from fr_otel.diagnosis.stacks import users_frames
+from fr_otel.export.absence import absence
 from fr_otel.export.ids import Ids, OpKey, op_key
 from fr_otel.export.otlp import Otlp
 from fr_otel.export.otlp_logs import Log
@@ -30,15 +30,6 @@ from fr_otel.text import rank_ranges
 _MOST_STALLS = 16
 _MOST_ABSENT = 64
 _GONE = (RankState.ENDED, RankState.CANCELLED, RankState.CRASHED, RankState.LOST)
-_DOING = {
-    RankState.SILENT: "holds the GIL",
-    RankState.STOPPED: "stopped",
-    RankState.CRASHED: "crashed",
-    RankState.CANCELLED: "cancelled",
-    RankState.ENDED: "ended",
-    RankState.LOST: "no data",
-    RankState.NOT_STARTED: "not started",
-}
 
 
 class Telemetry:
@@ -138,7 +129,7 @@ class Telemetry:
                 stall.waiting[0],
                 record,
                 GroupInfo(desc, stall.members),
-                [_absent(number, ranks.get(number), waits_for.get(number)) for number in late],
+                [absence(number, ranks.get(number), waits_for.get(number)) for number in late],
                 with_absent and gone,
             )
 
@@ -194,16 +185,3 @@ class Telemetry:
         if self.otlp.metrics and (at_once or now - self._pushed_at >= self._settings.push_interval_ms / 1000):
             self._pushed_at = now
             self.otlp.metrics.put(reading)
-
-
-def _absent(
-    number: int, rank: RankSnapshot | None, awaits: int | None
-) -> tuple[Member, str, tuple[Frame, ...]]:
-    if rank is None:
-        return Member(number), _DOING[RankState.LOST], ()
-    if awaits is not None:
-        # It is held up itself, and must not pass for the cause.
-        return Member(number, rank.host, rank.pid), f"waits for rank {awaits}", rank.stack
-    own = users_frames(rank.stack)
-    doing = ", ".join(filter(None, (_DOING.get(rank.state), f"in {own[0].function}" if own else None)))
-    return Member(number, rank.host, rank.pid), doing, rank.stack

@@ -77,7 +77,9 @@ def _peer_may_have_aborted(chains: Chains, rank: RankSnapshot) -> bool:
 
     def accounted_for(peer: int) -> bool:
         other = scene.ranks.get(peer)
-        return other is not None and (other.records_current or other.in_distributed is False or peer in entered)
+        return other is not None and (
+            other.records_current or other.in_distributed is False or peer in entered
+        )
 
     peers = (peer for peer in range(scene.world_size) if peer != rank.rank)
     return any(len(op.members) == 2 for op in ops) or not all(map(accounted_for, peers))

@@ -16,10 +16,15 @@ _DOING = {
 }
 
 
-def absence(number: int, rank: RankSnapshot | None) -> tuple[Member, str, tuple[Frame, ...]]:
+def absence(
+    number: int, rank: RankSnapshot | None, awaits: int | None
+) -> tuple[Member, str, tuple[Frame, ...]]:
     """The rank, a word on its state, and its stack."""
     if rank is None:
         return Member(number), _DOING[RankState.LOST], ()
+    if awaits is not None:
+        # It is held up itself, and must not pass for the cause.
+        return Member(number, rank.host, rank.pid), f"waits for rank {awaits}", rank.stack
     own = users_frames(rank.stack)
     doing = ", ".join(filter(None, (_DOING.get(rank.state), f"in {own[0].function}" if own else None)))
     return Member(number, rank.host, rank.pid), doing, rank.stack

@@ -94,7 +94,8 @@ class Replay:
         if stall := op.stall:
             late = [*stall.absent, *(() if self.job.partial else stall.unseen)]
             late.sort(key=lambda rank: rank not in self._verdict.culprits)
-            absent = [absence(rank, ranks.get(rank)) for rank in late[:_MOST_ABSENT]]
+            waits_for = dict(self._verdict.waits_for)
+            absent = [absence(rank, ranks.get(rank), waits_for.get(rank)) for rank in late[:_MOST_ABSENT]]
             rank, record = next((pair for pair in op.records if pair[0] in stall.waiting), op.records[0])
             tracer.explain_stall(rank, self._aged(rank, record), op.group, absent, True)
 

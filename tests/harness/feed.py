@@ -1,4 +1,4 @@
-"""What a rank's hook would send, without a rank: for loads and node counts that real ones cannot reach here."""
+"""What a rank's hook would send, without a rank: for loads and node counts that real ones cannot reach."""
 
 import json
 import os
@@ -18,7 +18,7 @@ _COUNTERS = (
 
 
 class _Pickler:
-    """Writes as torch's C++ does, which keeps only strings in the memo. Python's own form loads more slowly."""
+    """Writes as torch's C++ does, which keeps only strings in the memo. Python's form loads more slowly."""
 
     def __init__(self):
         self.strings = {}
@@ -40,7 +40,9 @@ class _Pickler:
 
     def memo(self):
         encoded = ((text.encode(), index) for text, index in self.strings.items())
-        return b"".join(b"X%b%br%b0" % (struct.pack("<I", len(t)), t, struct.pack("<I", i)) for t, i in encoded)
+        return b"".join(
+            b"X%b%br%b0" % (struct.pack("<I", len(t)), t, struct.pack("<I", i)) for t, i in encoded
+        )
 
 
 def _integer(value):
@@ -106,7 +108,19 @@ class SimulatedHook:
                 news["stamps"].append([str(group), seq - 1, seq, took_ns, True, None, site, None])
             ended = _integer(start_ns + took_ns) if done and self.backend != "gloo" else b"N"
             a, b, c, d, e, f = self._pattern(group, _OPS[group % 4], 1024 << site // 4, done)
-            parts = a, _integer(number), b, _integer(seq), c, _integer(seq), d, _integer(start_ns), e, ended, f
+            parts = (
+                a,
+                _integer(number),
+                b,
+                _integer(seq),
+                c,
+                _integer(seq),
+                d,
+                _integer(start_ns),
+                e,
+                ended,
+                f,
+            )
             self._ring.append(b"".join(parts))
             self.count += 1
         self._progress_at = now

@@ -56,7 +56,9 @@ class Job:
         self.launchers = []
         env = env or {}
         self.scraped = False
-        self.sends = sends = any(name.startswith("OTEL_EXPORTER_OTLP") and name.endswith("ENDPOINT") for name in env)
+        self.sends = sends = any(
+            name.startswith("OTEL_EXPORTER_OTLP") and name.endswith("ENDPOINT") for name in env
+        )
         silent = {
             "OTEL_TRACES_EXPORTER": "none",
             "OTEL_LOGS_EXPORTER": "none",

@@ -1,4 +1,4 @@
-"""One cell of the fault matrix: a real job with a fault, what fr-otel said of it, and whether that is right."""
+"""One cell of the fault matrix: a real job with a fault, what was said of it, and whether that is right."""
 
 import contextlib
 import re
@@ -39,7 +39,8 @@ class Case:
     end: str = "cancel"
 
     def __str__(self):
-        return f"{self.workload}-{self.fault}-rank{'+'.join(map(str, self.culprits))}-{self.nodes}node-{self.end}"
+        ranks = "+".join(map(str, self.culprits))
+        return f"{self.workload}-{self.fault}-rank{ranks}-{self.nodes}node-{self.end}"
 
     def is_right(self, verdict):
         if verdict.kind.value not in KINDS[self.fault]:

@@ -11,7 +11,9 @@ def steps_by_mark(receiver):
     ops = [span for span in receiver.spans if span.rank is not None]
     assert ops
     shapes = (json.loads(span.attributes["collective.input_shapes"]) for span in ops)
-    return {(shape[0][0] - 1, span.attributes.get("dl.step")) for shape, span in zip(shapes, ops, strict=True)}
+    return {
+        (shape[0][0] - 1, span.attributes.get("dl.step")) for shape, span in zip(shapes, ops, strict=True)
+    }
 
 
 @pytest.mark.parametrize(
@@ -56,5 +58,7 @@ def test_with_step_traces_a_step_is_one_tree_across_nodes(launch, receiver):
     assert sorted(span.rank for span in ops) == [0, 0, 1, 1, 2, 2, 3, 3]
     assert all(parts[span.parent_id] == span.rank and span.attributes["dl.step"] == 3 for span in ops)
     # What came before the first known step still has a trace of its own, and nothing has two.
-    seen = [(s.rank, s.attributes["collective.seq"]) for s in receiver.spans if s.rank is not None and s.state]
+    seen = [
+        (s.rank, s.attributes["collective.seq"]) for s in receiver.spans if s.rank is not None and s.state
+    ]
     assert len(seen) == len(set(seen)) and (0, 1) in seen

@@ -1,4 +1,4 @@
-"""Jobs of plain processes, whose output goes through a real pipe, and the comparison with a run without us."""
+"""Jobs of plain processes that write to a real pipe, and the comparison with a run without us."""
 
 import contextlib
 import json
@@ -88,7 +88,11 @@ class Nursery:
             own = {"RANK": rank, "LOCAL_RANK": place, "LOCAL_WORLD_SIZE": local, "GROUP_RANK": node}
             merged = {**job.env, **shared, **own, **(node_env or {}).get(node, {})}
             envs.append({name: str(value) for name, value in merged.items()})
-        order = {"folder": str(job.folder), "argv": [str(script or PROGRAMS / "host.py"), habit], "envs": envs}
+        order = {
+            "folder": str(job.folder),
+            "argv": [str(script or PROGRAMS / "host.py"), habit],
+            "envs": envs,
+        }
         self._process.stdin.write(json.dumps(order).encode() + b"\n")
         self._process.stdin.flush()
         return job

@@ -98,7 +98,9 @@ def surroundings():
     status = dict(line.split(":\t") for line in Path("/proc/self/status").read_text().splitlines())
     loggers = {"": logging.root, **logging.root.manager.loggerDict}
     return {
-        "generators": hash((random.getstate()[1], *numpy.random.get_state()[1], *torch.get_rng_state().tolist())),
+        "generators": hash(
+            (random.getstate()[1], *numpy.random.get_state()[1], *torch.get_rng_state().tolist())
+        ),
         "signals": [status[name] for name in ("SigBlk", "SigIgn", "SigCgt")],
         "handlers": [repr(signal.getsignal(number)).partition(" at ")[0] for number in range(1, 32)],
         "hooks": [repr(hook).partition(" at ")[0] for hook in (sys.excepthook, threading.excepthook)],
@@ -141,7 +143,9 @@ def main():
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=240))
     if HABIT == "endless_op":
         kept.append(dist.new_group(timeout=datetime.timedelta(seconds=5)))
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(16, 32), nn.Dropout(), nn.Linear(32, 1)))
+    model = nn.parallel.DistributedDataParallel(
+        nn.Sequential(nn.Linear(16, 32), nn.Dropout(), nn.Linear(32, 1))
+    )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     losses = list(train(model, optimizer))
     say("is training")

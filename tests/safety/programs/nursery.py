@@ -1,7 +1,7 @@
 """Imports torch once, and for each line on stdin forks the ranks of a job.
 
-Unlike warm torchrun's, these ranks leave through the interpreter's own shutdown and C++'s destructors, which is
-where a guest does harm. Each one's exit code and time go to a file.
+Unlike warm torchrun's, these ranks leave through the interpreter's own shutdown and C++'s destructors, which
+is where a guest does harm. Each one's exit code and time go to a file.
 """
 
 import gc
