@@ -106,10 +106,11 @@ def test_a_send_and_its_recv_share_a_trace(launch, receiver):
 
 
 def test_ids_differ_between_runs_of_one_name_and_between_groups_made_again(launch, receiver):
+    # Groups of one, since gloo can connect a larger one to the addresses that its namesake left in the store.
     code = """
         dist.init_process_group("gloo")
         for _ in range(2):
-            group = dist.new_group([0, 1], use_local_synchronization=True)
+            group = dist.new_group([rank], use_local_synchronization=True)
             dist.all_reduce(torch.ones(1), group=group)
             dist.barrier()
             dist.destroy_process_group(group)
@@ -119,7 +120,7 @@ def test_ids_differ_between_runs_of_one_name_and_between_groups_made_again(launc
             script="script.py", args=[code], ranks=2, env={**receiver.env, "FR_OTEL_RUN": "same"}
         ).succeeds()
 
-    assert len(assert_whole(receiver)) == 8
+    assert len(assert_whole(receiver)) == 12
 
 
 def test_an_op_that_fails_is_an_error_span_whatever_the_sampling(launch, receiver):

@@ -1,5 +1,6 @@
 """Acting on verdicts: the message in the job's log, the stuck traces, and the evidence that is kept."""
 
+import math
 import os
 import time
 from collections.abc import Iterable
@@ -21,6 +22,8 @@ from fr_otel.text import duration, printable
 
 # After this long without a word from the shared folder, an agent judges by its own node.
 _VIEW_HOLDS_S = 6.0
+# Until the folder first answers, another agent may be the one to speak.
+_FIRST_VIEW_S = 1.0
 # With no shared folder, every node sees the same stall and can name nobody. So many of them say so.
 _NODES_THAT_SPEAK = 4
 
@@ -40,12 +43,16 @@ class Incidents:
         self._telemetry = telemetry
         self._keeper = keeper
         self._leading = False
+        self._viewless_since: float | None = None
         self._began_at = 0.0
         self._trace_id: int | None = None
         self._dumped: set[int] = set()
 
     def outlook(self, job: Job, verdict: Verdict, now: float) -> Outlook:
         view = self._keeper.view
+        self._viewless_since = None if view else self._viewless_since or now
+        if job.partial and now - (self._viewless_since or -math.inf) < _FIRST_VIEW_S:
+            return Outlook(job, verdict, False)
         if view is None or not job.partial or now - view.at > _VIEW_HOLDS_S + (job.world_size or 0) / 250:
             return Outlook(job, verdict, True)
         if not (view.leading and self._leading):

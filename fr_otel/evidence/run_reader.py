@@ -41,8 +41,7 @@ def find_run(path: Path, run: str | None = None) -> Path | None:
 
 
 def _newest(attempts: Sequence[tuple[float, Path]]) -> Path:
-    """A copy has lost its files' times, so within one run the attempt's own start decides."""
-    run = attempts[-1][1].parent
+    """A copy has lost its files' times, so the attempt's own start decides."""
 
     def started(pair: tuple[float, Path]) -> tuple[bool, int]:
         try:
@@ -51,7 +50,7 @@ def _newest(attempts: Sequence[tuple[float, Path]]) -> Path:
             return False, 0
         return bool(files.listed(pair[1] / layout.NODES)), head.started_ns
 
-    return max((pair for pair in reversed(attempts) if pair[1].parent == run), key=started)[1]
+    return max(reversed(attempts), key=started)[1]
 
 
 def read_nodes(attempt: Path) -> tuple[list[Dated], list[str]]:

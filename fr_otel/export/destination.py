@@ -124,7 +124,9 @@ class Sender:
                 found = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}")
                 for logger in list(logging.root.manager.loggerDict):
                     if logger.startswith(("opentelemetry.exporter.", "opentelemetry.util.re")):
-                        logging.getLogger(logger).addFilter(_listener)
+                        # Before the SDK's own filter, which drops a message that was logged lately.
+                        filters = logging.getLogger(logger).filters
+                        filters[:] = [_listener, *(other for other in filters if other is not _listener)]
             self._exporter = getattr(found, name)(endpoint=self.to.url, timeout=self._timeout_s)
         return self._exporter
 

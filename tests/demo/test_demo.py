@@ -30,7 +30,7 @@ def test_it_shows_a_late_rank_then_a_hang_and_sends_to_the_users_endpoint(launch
     bars = {int(rank): bar.count("#") for rank, bar in re.findall(r"rank (\d) all_reduce +\|(.*)\|", shown)}
     assert sorted(bars) == [0, 1, 2, 3] and min(bars, key=bars.get) == 2
     assert len(re.findall(r'fr_collective_wait_seconds_total\{rank="\d"\} \d', shown)) == 4
-    assert "rank 3 ABSENT: in load_batch" in shown
+    assert "ABSENT rank 3: in load_batch" in shown
     assert 'fr_collective_pending_seconds{rank="3"} 0.00' in shown
     assert re.search(r"STALL  demo.*\n  rank 3 .* never entered", shown)
 

@@ -36,7 +36,7 @@ def test_at_1024_ranks_every_part_shows_in_80_by_24(views):
     assert re.search(r"X 1 at fault  w 1023 waiting  \(\d+ ranks a cell\)", shown)
     assert re.search(r"^ *\d+ [w ]*X[w ]*$", shown, re.M)
     assert re.search(r"WHO WAITS FOR WHOM.*\nrank 517 .*\n<- ranks", shown)
-    assert re.search(r"^mesh_dp +32×32 .*31 waiting, 1 absent", shown, re.M)
+    assert re.search(r"^default_pg +1024 .*1023 waiting, 1 absent\n.*\nmesh_tp +128×8", shown, re.M)
     assert re.search(r"^517 X +node-64 +in load_batch", shown, re.M)
 
 
