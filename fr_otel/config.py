@@ -172,6 +172,13 @@ class Settings:
         "Time gloo's ops and see its sends, recvs and failures, which torch records only from 2.16.",
         "on where the default group uses gloo alone",
     )
+    full_dumps: bool | None = _setting(
+        "FR_OTEL_FULL_DUMPS",
+        _switch,
+        None,
+        "Read the legacy NCCL recorder's entries. Off, only its status is read: stalls show, spans do not.",
+        "on where that is safe",
+    )
     worker_server: bool = _setting(
         "FR_OTEL_WORKER_SERVER",
         _switch,
@@ -320,3 +327,9 @@ def unknown_names(environ: Mapping[str, str]) -> list[str]:
         if name.startswith("FR_OTEL") and name not in known
         if (close := difflib.get_close_matches(name, known, 1, 0.8))
     ]
+
+
+def torch_switch(environ: Mapping[str, str], name: str, default: bool) -> bool:
+    """One of torch's own, read as torch reads it."""
+    text = environ.get(name, "").lower()
+    return text in ("y", "yes", "1", "t", "true") or (default and text not in ("n", "no", "0", "f", "false"))

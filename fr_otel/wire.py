@@ -8,7 +8,7 @@ From the hook:
     attach     comes with the descriptor of the memory that holds the rank's last op; before `hello`
     hello      who the rank is; first on every connection
     identity   the run and attempt that the ranks agreed on
-    news       what happened: groups, steps, call sites, and the probe's stamps and ops
+    news       what happened: groups, steps, call sites, graph captures, and the probe's stamps and ops
     report     a heartbeat, with what changed in the rank's state: counters, the stack, open ops
     heard      an excuse that `listen` found
     dump       one recorder's ring, as torch pickled it
@@ -37,6 +37,9 @@ NO_BACKWARD = -2
 # group's key, the op, its number (0 if unknown), its start, its site, its elements (or -1), and its dtype.
 LAST_OP_BYTES = 512
 NO_OP = "-"
+
+# The recorder whose entries count differently.
+TORCHCOMMS = "torchcomms"
 
 # How long a profile waits for the training thread to come out of the call that it is in.
 PROFILE_START_S = 8.0

@@ -292,7 +292,7 @@ class Node:
             self._telemetry.otlp.metrics.put(reading, urgent=True)
 
     def _say_notes(self) -> None:
-        notes = (note for watch in self.roster.watches.values() for note in watch.hello.notes)
+        notes = (note for watch in self.roster.watches.values() for note in watch.notes)
         speaks = not self._hosting.restarted and (not self._hosting.in_process or self._first.rank == 0)
         for text in (*self._hosting.warnings, *notes) if speaks else ():
             if text not in self._said:

@@ -71,13 +71,13 @@ class Rescuer:
 
     def look_after(self, watch: Watch, now: float) -> None:
         if watch.departure or not watch.unheard:
-            watch.notes = watch.notes if watch.departure else watch.hello.notes
+            watch.stack_note = watch.stack_note if watch.departure else None
         elif now - watch.heard_at >= self._after_s:
             heard_at = watch.heard_at
 
             def show(found: tuple[Frame, ...] | str) -> None:
                 if watch.heard_at == heard_at and not watch.departure:
-                    watch.notes = (*watch.hello.notes, found) if isinstance(found, str) else watch.hello.notes
+                    watch.stack_note = found if isinstance(found, str) else None
                     if not isinstance(found, str):
                         watch.see_stack(found, "py-spy", time.monotonic())
 

@@ -1,8 +1,8 @@
 """Everything that the agent knows of one rank."""
 
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from fr_otel.agent.counters import Counters
 from fr_otel.agent.endings import Departure
@@ -12,13 +12,15 @@ from fr_otel.agent.processes import Process
 from fr_otel.config import Settings
 from fr_otel.model.pace import Pace
 from fr_otel.model.record import Frame, Record
-from fr_otel.model.snapshot import Ending, RankSnapshot, RankState
+from fr_otel.model.snapshot import Ending, GroupView, RankSnapshot, RankState
 from fr_otel.recorder import untrusted
 from fr_otel.recorder.context import frames
+from fr_otel.recorder.counts import Statuses
 from fr_otel.recorder.groups import Group
 from fr_otel.recorder.ledger import Ledger
 from fr_otel.recorder.pace import PaceTracker
-from fr_otel.wire import NO_OP, Message
+from fr_otel.text import printable
+from fr_otel.wire import NO_OP, TORCHCOMMS, Message
 
 # A rank that has stood still for this long is where its last report says, and its stack means something.
 _STILL_S = 1.0
@@ -28,8 +30,10 @@ _RESCUE_HOLDS_S = 5.0
 
 class LastDump(NamedTuple):
     data: bytes
-    # The worker server's request for this recorder's whole ring, if it has one that is safe.
+    statuses: Statuses
+    # The worker server's request for this recorder, and whether that gives its ring or only its status.
     rescue: str | None
+    rescues_ring: bool
     rescued_at: float = 0.0
 
 
@@ -50,7 +54,9 @@ class Watch:
         self.dumps: dict[str, LastDump] = {}
         self.new_steps: list[tuple[int, int, float]] = []
         self.departure: Departure | None = None
+        # What its torch cannot tell, and why its stack could not be read.
         self.notes = hello.notes
+        self.stack_note: str | None = None
         self.connected = True
         # What its probe had noted when its connection closed.
         self.last_op = b""
@@ -61,7 +67,8 @@ class Watch:
         self.unread = 0
         self.open: list[tuple[Record, Group]] = []
         self._silent_s = min(2.0, max(1.25, settings.stall_seconds / 2))
-        self._initialized = self._current = self._recorded = False
+        self._initialized = self._current = self._hides_p2p = False
+        self._unrecorded: tuple[str, ...] | None = None
         self._state = RankState.INITIALIZING
         self._stack: tuple[Frame, ...] = ()
         self._stack_source = "hook"
@@ -79,16 +86,22 @@ class Watch:
             self._report(message, now)
         elif kind == "dump":
             recorder, rescue = str(message["recorder"])[:40], message.get("rescue")
-            self._absorb(recorder, blob, float(message["taken_at"]), int(message["taken_ns"]))
-            self.dumps[recorder] = LastDump(blob, str(rescue) if rescue else None)
+            top = untrusted.decode(blob)
+            self._absorb(recorder, top, float(message["taken_at"]), int(message["taken_ns"]))
+            whole = bool(message.get("rescues_ring"))
+            statuses = untrusted.statuses(top) if rescue and not whole else {}
+            self.dumps[recorder] = LastDump(blob, statuses, str(rescue) if rescue else None, whole)
         elif kind == "bye":
             # The last report shows the rank on its way out, which says nothing.
             if self.departure is None and now - self._stack_since < 0.5:
                 self._stack, self._stack_since = self._stack_before
             self.leave(RankState.ENDED, now, min(int(message["at_ns"]), time.time_ns())).hear_bye(message)
 
-    def _absorb(self, recorder: str, blob: bytes, taken_at: float, taken_ns: int) -> bool:
-        return self.ledger.absorb(recorder, untrusted.entries(untrusted.decode(blob)), taken_at, taken_ns)
+    def _absorb(self, recorder: str, top: dict[str, Any], taken_at: float, taken_ns: int) -> bool:
+        for name, (backend, text) in untrusted.groups(top).items() if recorder == TORCHCOMMS else ():
+            if self.rank in (ranks := untrusted.parse_ranks(text)):
+                self.ledger.groups.learn(name, backend, ranks)
+        return self.ledger.absorb(recorder, untrusted.entries(top), taken_at, taken_ns)
 
     def _news(self, news: Message) -> None:
         ledger = self.ledger
@@ -100,6 +113,8 @@ class Watch:
             self.new_steps.append((int(number), int(start_ns), float(began_at)))
         for before_ns, after_ns, site in news.get("calls", ()):
             ledger.context.add_call(int(before_ns), int(after_ns), int(site))
+        for from_ns, until_ns in news.get("captures", ()):
+            ledger.context.add_capture(int(from_ns), int(until_ns))
         if "stamps" in news:
             ledger.probing = True
             ledger.add_stamps(news["stamps"])
@@ -113,7 +128,13 @@ class Watch:
         self._initialized = bool(report.get("initialized", self._initialized))
         self._state = RankState.RUNNING if self._initialized else RankState.INITIALIZING
         self._current = bool(report.get("current", self._current))
-        self._recorded = bool(report.get("recorded", self._recorded))
+        self._hides_p2p = bool(report.get("hides_p2p", self._hides_p2p))
+        if "unrecorded" in report and self.hello.ring_size:
+            self._unrecorded = tuple(map(str, report["unrecorded"]))
+        if "notes" in report:
+            self.notes = (*self.hello.notes, *(printable(note, 300) for note in report["notes"][:8]))
+        if "counts" in report:
+            ledger.set_counts(report["counts"], self.reported_at, time.time_ns())
         ledger.probing = bool(report.get("probe", ledger.probing))
         ledger.context.sites += frames(report.get("sites", ()))
         if "open_ops" in report:
@@ -136,10 +157,18 @@ class Watch:
             self.excuses.see_stack(stack, now)
 
     def rescued(self, recorder: str, blob: bytes, taken_at: float, taken_ns: int) -> None:
-        """A dump that was read past the hook."""
-        if self._absorb(recorder, blob, taken_at, taken_ns):
+        """A dump, or a status, that was read past the hook."""
+        last, top = self.dumps[recorder], untrusted.decode(blob)
+        if last.rescues_ring:
+            moved = self._absorb(recorder, top, taken_at, taken_ns)
+            self.dumps[recorder] = last._replace(data=blob, rescued_at=taken_at)
+        else:
+            statuses = untrusted.statuses(top)
+            moved = statuses != last.statuses
+            if self.ledger.absorb_status(recorder, last.statuses, statuses, taken_at, taken_ns):
+                self.dumps[recorder] = last._replace(statuses=statuses, rescued_at=taken_at)
+        if moved:
             self.progress_at = max(self.progress_at, min(taken_at, self.heard_at + self._silent_s))
-        self.dumps[recorder] = self.dumps[recorder]._replace(data=blob, rescued_at=taken_at)
 
     def leave(self, state: RankState, now: float, at_ns: int) -> Departure:
         if self.departure is None:
@@ -187,11 +216,17 @@ class Watch:
             return still and (bool(self.open) or self.state is RankState.CANCELLED)
         return True
 
+    def _sees_p2p(self, groups: Iterable[GroupView]) -> bool:
+        """A job with a device's back end is taken to send and receive on that one."""
+        if self._hides_p2p:
+            return False
+        on_gloo = "gloo" in self.dumps and all(group.backend in ("gloo", "") for group in groups)
+        return not on_gloo or self.hello.records_p2p or self.ledger.probing
+
     def snapshot(self, host: str, agent: str, now: float) -> RankSnapshot:
         ledger, departure = self.ledger, self.departure
         until = departure.at if departure else now
-        recorded = self._recorded and self.hello.ring_size > 0
-        groups, records = ledger.view(self.open, recorded)
+        groups, records = ledger.view(self.open, self._unrecorded)
         quiet_s = max(0.0, until - self.progress_at)
         waited_s = (self.open[0][0].age_s or 0.0) if self.open else 0.0
         # What the hook saw before it fell silent is not where the rank is now.
@@ -207,7 +242,7 @@ class Watch:
             groups,
             records,
             self._records_current(until),
-            self.hello.records_p2p or ledger.probing or "gloo" not in self.dumps or len(self.dumps) > 1,
+            self._sees_p2p(groups),
             quiet_s,
             max(0.0, until - self.heard_at),
             self._stack if shows_stack else (),
@@ -218,6 +253,7 @@ class Watch:
             self.counters.at(until),
             ledger.context.step,
             self._pace[0],
-            self.notes,
+            (*self.notes, self.stack_note) if self.stack_note else self.notes,
+            self._hides_p2p,
             in_distributed=self._died_in_an_op,
         )

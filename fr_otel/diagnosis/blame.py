@@ -7,7 +7,7 @@ from fr_otel.diagnosis.chains import Chains, Node
 from fr_otel.diagnosis.ops import Op
 from fr_otel.diagnosis.scene import DEAD, STARTING, Scene, last_state
 from fr_otel.diagnosis.stacks import seen_blocked
-from fr_otel.model.record import Kind
+from fr_otel.model.record import UNKNOWN_OP, Kind
 from fr_otel.model.snapshot import Excuse, RankState
 from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
 
@@ -135,7 +135,9 @@ def _unproven(chains: Chains, ends: list[int], others: bool) -> dict[int, str]:
     for rank in ends:
         snapshot = chains.scene.ranks[rank]
         running = snapshot.state in (RankState.RUNNING, RankState.DUMPED) and rank not in chains.waits.frozen
-        if others and running and snapshot.hides_p2p and not snapshot.sees_p2p and not snapshot.stack:
+        # A device's ops return at once, so there a stack does not show a wait.
+        placed = snapshot.stack and all(view.backend in ("gloo", "") for view in snapshot.groups)
+        if others and running and snapshot.hides_p2p and not snapshot.sees_p2p and not placed:
             found[rank] = (
                 "these records lack sends and recvs, so a rank that seems idle may be waiting in one"
             )
@@ -149,7 +151,10 @@ def _unproven(chains: Chains, ends: list[int], others: bool) -> dict[int, str]:
 def _proves_disorder(chains: Chains, cycle: list[Node]) -> bool:
     """Whether ranks are seen to have issued ops in orders that cannot both be served."""
     ops = [node for node in cycle if isinstance(node, Op)]
-    if all(record.kind is Kind.COLLECTIVE for op in ops for record in op.waiting.values()):
+    records = [record for op in ops for record in op.waiting.values()]
+    if any(record.op == UNKNOWN_OP and not record.payload.input_shapes for record in records):
+        return False
+    if all(record.kind is Kind.COLLECTIVE for record in records):
         return True
     if any(op.unseen and not op.absent for op in ops):
         return False

@@ -4,13 +4,14 @@ An open record is not always a wait. The rank may have moved on since it was rea
 or it may have posted the op and gone to do something else.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fr_otel.diagnosis.endings import Endings, failed_ops, raised_by_an_op, timed_out
 from fr_otel.diagnosis.ops import INIT, NEEDS_EVERYONE, Op, Ops
 from fr_otel.diagnosis.scene import DEAD, STARTING, Scene, last_state, waited_s
 from fr_otel.diagnosis.stacks import blocking_call, seen_blocked
-from fr_otel.model.record import Kind, Record, Status
+from fr_otel.model.record import UNKNOWN_OP, Kind, Record, Status
 from fr_otel.model.snapshot import RankSnapshot, RankState
 
 
@@ -36,6 +37,7 @@ class Waits:
         self._threshold_s = scene.threshold_s()
         self._all_starting = all(last_state(rank) in STARTING for rank in scene.ranks.values())
         self._released: dict[Op, bool] = {}
+        self._least_entered: dict[str, int] = {}
         self._holders: dict[Op, list[int]] = {}
         # For each rank that waits: its waits in the order issued, only the first of each queue.
         self.of: dict[int, list[Wait]] = {}
@@ -63,7 +65,18 @@ class Waits:
         records = [r for r in rank.records if id(r) in failed or (waits and r.status is Status.OPEN)]
         busy = [record for record in records if not self.scene.idle(record.group)]
         # A listener's recv in an idle group holds up another thread, not this one.
-        return busy or (records if seen_blocked(rank) else [])
+        return [*busy, *(self._ahead(rank) if waits else ())] or (records if seen_blocked(rank) else [])
+
+    def _ahead(self, rank: RankSnapshot) -> Iterator[Record]:
+        """Where only counters are read: a collective that a member has not entered has not ended."""
+        for view in rank.groups:
+            if view.counted and view.entered and not view.idle and not self.scene.moving(rank.rank):
+                if view.key not in self._least_entered:
+                    views = self.scene.views[view.key].items()
+                    entered = (other.entered or 0 for member, other in views if self.scene.seen(member))
+                    self._least_entered[view.key] = min(entered, default=view.entered)
+                if view.entered > self._least_entered[view.key]:
+                    yield Record(view.key, UNKNOWN_OP, view.entered, status=Status.OPEN, age_s=rank.quiet_s)
 
     def _recorded(self, rank: RankSnapshot) -> list[Wait]:
         found = []
@@ -173,8 +186,8 @@ class Waits:
         """The waits that nothing on the rank stands before."""
         waits = self.of[rank]
         head = waits[0].record
-        if self.scene.backend(head) == "gloo":
-            # gloo's ops do not queue behind each other.
+        if self.scene.backend(head) == "gloo" or (head.op == UNKNOWN_OP and not head.payload.input_shapes):
+            # gloo's ops do not queue behind each other, and counters do not say which op came first.
             return waits
         if head.kind is not Kind.COLLECTIVE and head.coalesced:
             return [

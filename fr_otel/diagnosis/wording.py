@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from fr_otel.diagnosis.ops import INIT, NEW_GROUP
 from fr_otel.diagnosis.scene import Scene
 from fr_otel.diagnosis.stacks import users_frames, without_ours
-from fr_otel.model.record import Frame, Kind, Record
+from fr_otel.model.record import UNKNOWN_OP, Frame, Kind, Record
 from fr_otel.text import printable, rank_ranges
 
 _LONGEST_LIST = 60
@@ -44,7 +44,7 @@ def group(scene: Scene, key: str) -> str:
 
 
 def op(scene: Scene, record: Record) -> str:
-    name = printable(record.name, 60) or "an op"
+    name = "op" if record.name == UNKNOWN_OP else printable(record.name, 60) or "an op"
     if record.op == INIT or not record.group:
         return name
     if record.op == NEW_GROUP:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from fr_otel import config
 from fr_otel.doctor.finding import Finding, Status
 
 _BACKENDS = ("gloo", "nccl", "xccl")
@@ -37,8 +38,13 @@ def _recorders(torch: Any) -> Iterator[Finding]:
         yield Finding("recorders", Status.FAIL, text, "export TORCH_FR_BUFFER_SIZE=2000")
         return
     built = [name for name in _BACKENDS if getattr(torch.distributed, f"is_{name}_available", bool)()]
-    found = {name: recorders.find([name]) for name in built}
-    if usable := [recorder for own in found.values() for recorder in own]:
+    found = {name: recorders.find(name, config.load(os.environ)[0].full_dumps) for name in built}
+    usable = [recorder for recorder in found.values() if recorder]
+    for recorder in usable:
+        if recorder.hazard:
+            text = f"{recorder.hazard}, so only NCCL's counters are read and there are no spans"
+            yield Finding("recorders", Status.WARN, text, "change that setting, if the job allows it")
+    if usable:
         names = ", ".join(f"{r.name}{'' if r.frees_gil else ' (read with the GIL held)'}" for r in usable)
         unbuilt = "" if "nccl" in built else "; this build has no NCCL"
         yield Finding("recorders", Status.OK, f"{names}; each keeps {size:,} entries{unbuilt}")

@@ -8,7 +8,7 @@ from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.model.record import Frame, Kind, Status
 from fr_otel.recorder import untrusted
 from fr_otel.recorder.batches import fold_batches
-from fr_otel.recorder.entries import Entry, parse_entry
+from fr_otel.recorder.entries import Entry, parse_entry, parse_torchcomms_entry
 
 # The finished ops of each group that a diagnosis looks back on.
 _RECENT = 12
@@ -56,7 +56,7 @@ def parse_dump(data: bytes, history: bool = False) -> Dump:
     # Up to torch 2.4 sends and recvs could advance the collectives' counter.
     early = untrusted.version(top) < (2, 2)
     chosen = raws if history or torchcomms or early else _needed(raws)
-    entries = [_parse(raw) for raw in chosen]
+    entries = [_parse(raw, torchcomms) for raw in chosen]
     raw_of = {entry.record_id: raw for entry, raw in zip(entries, chosen, strict=True)}
     whole = bool(ends) and ends[0].record_id == 0 and ends[1].record_id == len(raws) - 1
     recounted = torchcomms or (early and _p2p_takes_numbers(entries))
@@ -99,9 +99,9 @@ def parse_dump(data: bytes, history: bool = False) -> Dump:
     )
 
 
-def _parse(raw: dict[str, Any]) -> Entry:
+def _parse(raw: dict[str, Any], torchcomms: bool = False) -> Entry:
     untrusted.check_entry(raw)
-    return parse_entry(raw)
+    return parse_torchcomms_entry(raw) if torchcomms else parse_entry(raw)
 
 
 def _needed(raws: list[dict[str, Any]]) -> list[dict[str, Any]]:

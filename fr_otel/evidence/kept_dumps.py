@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fr_otel.config import torch_switch
 from fr_otel.evidence import run_format as layout
 from fr_otel.evidence.run_writer import RunWriter
 from fr_otel.model.errors import InputError
@@ -27,16 +28,10 @@ class KeptDump(NamedTuple):
     sites: Mapping[int, Frame]
 
 
-def _switch(environ: Mapping[str, str], name: str, default: bool) -> bool:
-    """As torch reads one."""
-    text = environ.get(name, "").lower()
-    return text in ("y", "yes", "1", "t", "true") or (default and text not in ("n", "no", "0", "f", "false"))
-
-
 def repaired(kept: KeptDump, environ: Mapping[str, str]) -> dict[str, Any]:
     top = untrusted.decode(kept.data)
-    only_active = _switch(environ, "TORCH_INCLUDE_ONLY_ACTIVE", False)
-    with_frames = _switch(environ, "TORCH_INCLUDE_STACK_TRACE", True)
+    only_active = torch_switch(environ, "TORCH_INCLUDE_ONLY_ACTIVE", False)
+    with_frames = torch_switch(environ, "TORCH_INCLUDE_STACK_TRACE", True)
     entries = []
     for entry in untrusted.entries(top):
         if entry["time_created_ns"] < kept.since_ns or (only_active and entry.get("retired")):
@@ -63,7 +58,7 @@ def keep(writer: RunWriter, kept: KeptDump, environ: Mapping[str, str]) -> None:
     dump = repaired(kept, environ)
     count = len(dump["entries"])
     # Open ops alone are few by nature, and the latest are the ones that matter.
-    if _count_entries(path) <= count or (count and _switch(environ, "TORCH_INCLUDE_ONLY_ACTIVE", False)):
+    if _count_entries(path) <= count or (count and torch_switch(environ, "TORCH_INCLUDE_ONLY_ACTIVE", False)):
         writer.write_capped(path, pickle.dumps(dump, 2))
 
 

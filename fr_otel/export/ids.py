@@ -26,7 +26,7 @@ class OpKey(NamedTuple):
 def op_key(rank: int, record: Record, group_ranks: Sequence[int] | None) -> tuple[OpKey, Sequence[int]]:
     """The key of an op, and the ranks that take part."""
     if record.kind is Kind.COLLECTIVE:
-        if group_ranks:
+        if group_ranks and (record.seq or record.op == "new_group"):
             return OpKey(record.group, record.seq), group_ranks
     elif record.seq and record.peer is not None:
         ends = (rank, record.peer) if record.kind is Kind.SEND else (record.peer, rank)

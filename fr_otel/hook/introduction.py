@@ -78,8 +78,6 @@ def shortcomings(has_counters: bool, late: bool) -> list[str]:
             f"torch {version} left the Flight Recorder off before fr_otel.start(), so no collective is seen: "
             "start before init_process_group, or set TORCH_FR_BUFFER_SIZE=2000"
         )
-    if not hasattr(recorders.c10d(), "_dump_fr_trace"):
-        notes.append(f"torch {version} does not record gloo's collectives; 2.8 and later do")
     if not has_counters:
         notes.append(f"torch {version} does not report wait counters; 2.10 and later do")
     return notes

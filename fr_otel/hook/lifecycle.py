@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fr_otel import config, runtime
-from fr_otel.hook import control_plane, guard, introduction, patches, recorders, sites, steps
+from fr_otel.hook import control_plane, cuda, guard, introduction, patches, recorders, sites, steps
 from fr_otel.hook.groups import tables
 from fr_otel.hook.guard import guarded
 from fr_otel.hook.link import Connector
@@ -113,6 +113,8 @@ class _Rank:
     def group_ends(self, arguments: dict[str, Any], group: Any) -> None:
         if self.session:
             self.session.groups.created(arguments["group_name"], group)
+            if not self.session.over:
+                self._instrument_backends(self.session)
 
     @guarded("starting")
     def default_group_changed(self, group: Any) -> None:
@@ -128,6 +130,7 @@ class _Rank:
         if self.session and not self.session.over and self.session.reporter.initialized_at is None:
             self.session.groups.scan()
             self._instrument(self.session)
+            self._instrument_backends(self.session)
             self.session.initialized(store, self._ended.identity if self._ended else None)
 
     def _begin(self, point: str, rank: int | None, world_size: int | None) -> None:
@@ -156,7 +159,7 @@ class _Rank:
             connector = Spawner(hello["node_key"], settings.agent_python, self.options.overrides)
             hello["worker_socket"] = self._start_worker_server() if settings.worker_server else None
         proposal = Proposal(run, place.rank, place.world_size, self._generation, place.restarts)
-        self.session = session = Session(connector, hello, proposal)
+        self.session = session = Session(connector, hello, proposal, settings.full_dumps)
         session.answers.point = point
         # The ring still holds earlier attempts' entries.
         hello["since_ns"] = 0 if late and not self._generation else time.time_ns()
@@ -184,14 +187,26 @@ class _Rank:
         if (
             wanted
             and hasattr(recorders.c10d(), "_dump_fr_trace")
-            and not recorders.has_recorder_per_backend()
+            and not (recorders.has_recorder_per_backend() or recorders.runs_on_torchcomms())
         ):
             session.reporter.probe = Probe(
                 session.groups, session.sites if self._settings.call_sites else None, session.last_op
             )
             kernels.install(session.reporter.probe)
         if self._settings.call_sites:
-            sites.watch(session.sites, not session.reporter.probe or session.groups.backends != {"gloo"})
+            sites.watch(session.sites, not session.reporter.probe)
+
+    @guarded("following groups")
+    def _instrument_backends(self, session: Session) -> None:
+        """A job that began on gloo alone may make other groups later."""
+        others = session.groups.backends - {"gloo"}
+        legacy = any(map(recorders.is_legacy_nccl, others))
+        if legacy or "torchcomms" in sys.modules:
+            cuda.follow_captures()
+        # With only counters to go by, it matters which groups have had a send or recv.
+        counted = legacy and recorders.hazard(self._settings.full_dumps)
+        if counted or (others and self._settings.call_sites):
+            sites.watch(session.sites, methods=True)
 
     def _watch_for_exit(self) -> None:
         if self._pid == os.getpid():

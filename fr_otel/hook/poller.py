@@ -32,6 +32,7 @@ class Poller:
         # torch changes the status a moment before or after the entry, so one more dump follows a change.
         self._dumps_owed = 1
         self._forced = True
+        self._busy = False
         self.changed_at = 0.0
         self.unread = 0
         self.ops_per_s = 0.0
@@ -45,7 +46,8 @@ class Poller:
         self._forced = True
 
     def check(self, now: float) -> None:
-        status = self.recorder.dump(False)
+        assert self.recorder.status
+        status = self.recorder.status()
         elapsed, self._checked_at = now - self._checked_at, now
         if status == self._status:
             self.ops_per_s = 0.0
@@ -60,9 +62,10 @@ class Poller:
     def _count_issued(self, status: bytes) -> int:
         # This pickle comes from the process's own torch.
         parsed = json.loads(status) if status.startswith(b"{") else pickle.loads(status)
-        issued = 0
+        issued, self._busy = 0, False
         for pg_id, counters in parsed.get("pg_status", {}).items():
             value = int(counters.get("last_enqueued_collective", -1))
+            self._busy |= value != int(counters.get("last_completed_collective", value))
             seen = self._counters.setdefault(pg_id, [0, 0])
             nearest = max((old for old in seen if old <= value), default=min(seen))
             issued += max(0, value - nearest)
@@ -72,12 +75,17 @@ class Poller:
     def dump_if_due(self, now: float) -> Dump | None:
         if not (self._forced or self.unread * 2 >= self._ring_size > 0 or self._is_time(now)):
             return None
+        taken_at, taken_ns = time.monotonic(), time.time_ns()
+        data = self.recorder.ring() if self.recorder.ring else None
+        if data is None:
+            self._forced = True
+            return None
         self._forced = False
-        self._dumps_owed = max(0, self._dumps_owed - 1)
+        unfinished = self.recorder.ends_unannounced and (self._busy or b'"retired":false' in data)
+        self._dumps_owed = max(int(unfinished), self._dumps_owed - 1)
         self._dumped_at = now
         self.unread = 0
-        taken_at, taken_ns = time.monotonic(), time.time_ns()
-        return Dump(self.recorder.dump(True), taken_at, taken_ns)
+        return Dump(data, taken_at, taken_ns)
 
     def _is_time(self, now: float) -> bool:
         if not self._dumps_owed:

@@ -2,11 +2,14 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import quote
 
-from fr_otel.hook import native
+from fr_otel import config
+from fr_otel.hook import cuda, native
+from fr_otel.wire import TORCHCOMMS
 
 DEFAULT_RING_SIZE = 2000
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -15,11 +18,17 @@ _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 @dataclass(frozen=True, slots=True)
 class Recorder:
     name: str
-    # A pickle or JSON: the ring without stacks, or with False only the groups' counters.
-    dump: Callable[[bool], bytes]
+    # Each gives a pickle or JSON: the groups' counters, and the ring without stacks (None: not just now).
+    status: Callable[[], bytes] | None
+    ring: Callable[[], bytes | None] | None
     frees_gil: bool
-    # The _WorkerServer request that returns the whole ring, where that is possible and safe.
-    rescue_handler: str | None = None
+    # Why it lacks one of those.
+    hazard: str = ""
+    # An op can end with no change in the status: only a dump asks the device.
+    ends_unannounced: bool = False
+    # The _WorkerServer request for a rank that holds the GIL, and whether that gives more than the status.
+    rescue: str | None = None
+    rescues_ring: bool = False
 
 
 def c10d() -> Any:
@@ -53,29 +62,100 @@ def has_recorder_per_backend() -> bool:
     return hasattr(c10d(), "_dump_fr_trace_file")
 
 
-def _recorder(
-    name: str, library: str, function: str, backend: str | None = None, rescue_handler: str | None = None
-) -> Recorder | None:
+def runs_on_torchcomms() -> bool:
+    return bool(getattr(_python_side(), "_use_torchcomms_enabled", bool)())
+
+
+def _python_side() -> Any:
+    return sys.modules["torch.distributed.distributed_c10d"]
+
+
+def is_legacy_nccl(backend: str) -> bool:
+    if backend != "nccl":
+        return backend == "nccl-legacy"
+    if has_recorder_per_backend():
+        return backend in getattr(_python_side(), "_FR_SELF_RECORDING_BACKENDS", ())
+    return not (hasattr(c10d(), "ProcessGroupNCCL2") and os.environ.get("TORCH_DIST_USE_NCCL2") == "1")
+
+
+def _is_on(name: str, default: bool = False) -> bool:
+    return config.torch_switch(os.environ, name, default)
+
+
+def hazard(full_dumps: bool | None) -> tuple[str, bool] | None:
+    """Why the legacy NCCL ring must not be dumped, and whether its status may be."""
+    torch = sys.modules["torch"]
+    if _is_on("TORCH_NCCL_BLOCKING_WAIT", _is_on("NCCL_BLOCKING_WAIT")):
+        # Without a watchdog nothing retires, and the entries keep pointers to freed events.
+        return "TORCH_NCCL_BLOCKING_WAIT is on", False
+    if full_dumps is not None:
+        return None if full_dumps else ("FR_OTEL_FULL_DUMPS is off", not torch.version.hip)
+    if torch.version.hip:
+        # Even its status may call ncclCommDump, which can hang.
+        return "this is ROCm (FR_OTEL_FULL_DUMPS=1 takes the risk)", False
+    # These query events after letting go of the lock, so one that is freed meanwhile can crash the rank.
+    if "2.8" <= torch.__version__ < "2.14" and not _is_on("TORCH_NCCL_CUDA_EVENT_CACHE", True):
+        return "TORCH_NCCL_CUDA_EVENT_CACHE is off", True
+    return None
+
+
+def _recorder(name: str, library: str, function: str, backend: str | None = None) -> Recorder | None:
     binding = getattr(c10d(), f"_{function}", None)
     if binding is None:
         return None
-    if dump := native.pickle_dump(library, function, backend):
-        return Recorder(name, dump, True, rescue_handler)
     extra = () if backend is None else (backend,)
-    return Recorder(name, lambda entries: binding(entries, False, False, *extra), False, rescue_handler)
+    native_dump = native.pickle_dump(library, function, backend)
+    dump = native_dump or (lambda entries: bytes(binding(entries, False, False, *extra)))
+    return Recorder(name, lambda: dump(False), lambda: dump(True), frees_gil=native_dump is not None)
 
 
-def find(backends: Iterable[str]) -> list[Recorder]:
-    """The recorders that groups with these back ends write to."""
-    found = []
-    for backend in backends:
-        if backend == "xccl":
-            found.append(_recorder(backend, "libtorch_xpu.so", "dump_xccl_trace"))
-        elif has_recorder_per_backend():
-            name = "nccl2" if backend == "nccl" else backend
-            found.append(_recorder(name, "libtorch_cpu.so", "dump_fr_trace", name))
-        elif backend == "nccl":
-            found.append(_recorder(backend, "libtorch_cuda.so", "dump_nccl_trace"))
-        elif backend == "gloo":
-            found.append(_recorder(backend, "libtorch_cpu.so", "dump_fr_trace", None, "fr_trace_json"))
-    return [recorder for recorder in found if recorder]
+def _legacy_nccl(full_dumps: bool | None) -> Recorder | None:
+    library = "libtorch_hip.so" if sys.modules["torch"].version.hip else "libtorch_cuda.so"
+    found = _recorder("nccl", library, "dump_nccl_trace")
+    if found is None:
+        return None
+    if why := hazard(full_dumps):
+        return replace(found, status=found.status if why[1] else None, ring=None, hazard=why[0])
+    ring: Any = found.ring
+    # The server's threads can be given no CUDA context or capture mode, so they are asked for no entries.
+    rescue = "dump_nccl_trace_json?includecollectives=false"
+    return replace(found, ring=lambda: cuda.safely(ring), rescue=rescue, ends_unannounced=True)
+
+
+def _of_backend(backend: str, full_dumps: bool | None) -> Recorder | None:
+    if is_legacy_nccl(backend):
+        return _legacy_nccl(full_dumps)
+    if backend == "xccl":
+        found = _recorder(backend, "libtorch_xpu.so", "dump_xccl_trace")
+        return found and replace(found, ends_unannounced=True)
+    if has_recorder_per_backend():
+        name = "nccl2" if backend == "nccl" else backend
+        found = _recorder(name, "libtorch_cpu.so", "dump_fr_trace", name)
+        # This handler leaves out what has finished, so only its status is of use.
+        return found and replace(found, rescue=f"fr_trace_json?backend={quote(name)}")
+    found = _recorder(backend, "libtorch_cpu.so", "dump_fr_trace") if backend == "gloo" else None
+    return found and replace(found, rescue="fr_trace_json", rescues_ring=True)
+
+
+def torchcomms() -> Recorder | None:
+    """Hooks that are not isolated share one recorder, so one that is registered with nothing reads it."""
+    hook_type = getattr(sys.modules.get("torchcomms.hooks"), "FlightRecorderHook", None)
+    if hook_type is None:
+        return None
+    hook = hook_type()
+
+    def status() -> bytes:
+        return b'{"pg_status":{"all":{"last_enqueued_collective":%d}}}' % hook.size()
+
+    return Recorder(
+        TORCHCOMMS,
+        status,
+        lambda: cuda.safely(lambda: hook.dump_json().encode()),
+        frees_gil=True,
+        ends_unannounced=True,
+    )
+
+
+def find(backend: str, full_dumps: bool | None = None) -> Recorder | None:
+    """The recorder that groups with this back end write to."""
+    return torchcomms() if runs_on_torchcomms() else _of_backend(backend, full_dumps)

@@ -5,12 +5,11 @@ import time
 from collections import deque
 from typing import Any
 
-from fr_otel.hook import control_plane, expected, recorders, sites, steps
+from fr_otel.hook import control_plane, cuda, expected, sites, steps
 from fr_otel.hook.groups import Groups
-from fr_otel.hook.guard import swallow
 from fr_otel.hook.link import Link
-from fr_otel.hook.poller import Poller
 from fr_otel.hook.probe.ops import Probe
+from fr_otel.hook.sources import Sources
 from fr_otel.wire import Message
 
 HEARTBEAT_S = 0.5
@@ -26,7 +25,7 @@ def _take(rows: deque[Any]) -> list[Any]:
 
 
 class Reporter:
-    def __init__(self, link: Link, groups: Groups, call_sites: sites.Sites) -> None:
+    def __init__(self, link: Link, groups: Groups, call_sites: sites.Sites, full_dumps: bool | None) -> None:
         self.probe: Probe | None = None
         self.initialized_at: float | None = None
         # Entries from before this instant were sent to an earlier agent.
@@ -37,8 +36,8 @@ class Reporter:
         self._first_thread = threading.get_ident()
         self._began_at = time.monotonic()
         self._read_counters = control_plane.counter_reader()
-        self._pollers: dict[str, Poller] = {}
-        self._backends: set[str] = set()
+        self._sources = Sources(groups, call_sites, full_dumps)
+        self._pollers = self._sources.pollers
         self._sent: Message = {}
         self._sites_sent = 0
         self._reported_at = self._counters_at = self._stack_at = self._progress_at = 0.0
@@ -69,33 +68,22 @@ class Reporter:
     def tick(self) -> None:
         now = time.monotonic()
         self._groups.scan()
-        self._find_recorders()
-        dumps = []
-        for name, poller in list(self._pollers.items()):
-            try:
-                poller.check(now)
-                if dump := poller.dump_if_due(now):
-                    dumps.append((poller.recorder, dump))
-            except Exception as error:
-                del self._pollers[name]
-                swallow(f"reading the {name} recorder", error)
+        dumps = self._sources.read(now)
         # What explains a dump's entries is gathered after it and sent before it.
+        if dumps:
+            self._groups.scan()
         self._send_news(now)
         for recorder, dump in dumps:
             about = {"recorder": recorder.name, "taken_at": dump.taken_at, "taken_ns": dump.taken_ns}
-            self._link.send({"type": "dump", **about, "rescue": recorder.rescue_handler}, dump.data)
+            rescue = {"rescue": recorder.rescue, "rescues_ring": recorder.rescues_ring}
+            self._link.send({"type": "dump", **about, **rescue}, dump.data)
             self.sent_until_ns = dump.taken_ns
         self._send_state(now, bool(dumps))
-
-    def _find_recorders(self) -> None:
-        backends = self._groups.backends
-        for recorder in recorders.find(sorted(backends - self._backends)):
-            self._pollers.setdefault(recorder.name, Poller(recorder, recorders.ring_size()))
-        self._backends = backends
 
     def _send_news(self, now: float) -> None:
         probe = self.probe
         queues: dict[str, deque[Any]] = {"steps": steps.marks, "calls": self._sites.calls}
+        queues["captures"] = cuda.captures
         if probe:
             probe.sweep()
             queues |= {"stamps": probe.stamps, "ops": probe.own_ops}
@@ -119,12 +107,11 @@ class Reporter:
             self._progress_at,
             self.initialized_at or self._began_at,
             probe.active_at / 1e9 if probe else 0.0,
-            *(poller.changed_at for poller in pollers),
+            self._sources.changed_at,
         )
         state: Message = {
             "initialized": self.initialized_at is not None,
-            "current": all(poller.current for poller in pollers),
-            "recorded": bool(pollers),
+            **self._sources.state(),
             "probe": probe is not None,
             "open_ops": probe.open_own_ops() if probe else [],
             "expected": expected.current(),

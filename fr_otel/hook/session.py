@@ -24,11 +24,13 @@ _AGREEMENT_AT_EXIT_S = 1.0
 
 
 class Session:
-    def __init__(self, connector: Connector, hello: Message, proposal: Proposal) -> None:
+    def __init__(
+        self, connector: Connector, hello: Message, proposal: Proposal, full_dumps: bool | None
+    ) -> None:
         self.link = Link(connector)
         self.groups = Groups()
         self.sites = sites.Sites()
-        self.reporter = Reporter(self.link, self.groups, self.sites)
+        self.reporter = Reporter(self.link, self.groups, self.sites, full_dumps)
         self.store: StoreClient | None = None
         self.answers = Answers(self)
         self.last_op: LastOp | None = None

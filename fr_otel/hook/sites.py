@@ -4,6 +4,7 @@ The recorder has stacks of its own, but reading them holds the GIL and imports i
 issuing thread's frames costs a few microseconds.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -54,6 +55,8 @@ class Sites:
         self.thread: int | None = None
         # (wall clock before, after, site) for each call of a wrapped method; see also BACKWARD.
         self.calls: deque[tuple[int, int, int]] = deque(maxlen=20_000)
+        # The names of the groups on which a wrapped method has sent or received.
+        self.p2p_groups: set[str] = set()
 
     def here(self) -> int | None:
         """The innermost frame of the user's own; failing that, of a library other than torch."""
@@ -109,8 +112,14 @@ def watch(sites: Sites, methods: bool) -> None:
 
 
 def _noting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    is_p2p = name.startswith(("send", "recv"))
+
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         sites = watching
+        if sites and is_p2p and len(sites.p2p_groups) < _MOST_SITES:
+            # A group that was made without torch's tables has no name.
+            with contextlib.suppress(RuntimeError):
+                sites.p2p_groups.add(self.group_name)
         site = sites.here() if sites else None
         before_ns = time.time_ns()
         try:

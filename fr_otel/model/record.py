@@ -6,6 +6,9 @@ These are named tuples, not dataclasses: an agent makes thousands a second.
 from enum import Enum
 from typing import NamedTuple
 
+# An op of which only the number is known.
+UNKNOWN_OP = "unknown"
+
 
 class Kind(str, Enum):
     COLLECTIVE = "collective"

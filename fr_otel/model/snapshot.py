@@ -81,6 +81,8 @@ class GroupView:
     idle: bool = False
     # `entered` is not on record, but follows from where the other members are.
     inferred: bool = False
+    # Only `entered` is known, and not whether that collective has ended.
+    counted: bool = False
 
 
 @dataclass(frozen=True, slots=True)

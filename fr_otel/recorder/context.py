@@ -27,6 +27,8 @@ class Context:
         # From each of these instants on: the site of the backward pass in progress, or NO_BACKWARD.
         self._backward_edges: list[int] = []
         self._backwards: list[int] = []
+        self._capture_starts: list[int] = []
+        self._capture_ends: list[int] = []
 
     @property
     def step(self) -> int | None:
@@ -40,6 +42,13 @@ class Context:
             _insert(self._backward_edges, self._backwards, before_ns, site)
         else:
             _insert(self._call_starts, self._calls, before_ns, (after_ns, site))
+
+    def add_capture(self, from_ns: int, until_ns: int) -> None:
+        _insert(self._capture_starts, self._capture_ends, from_ns, until_ns)
+
+    def was_capturing(self, time_ns: int) -> bool:
+        place = bisect_right(self._capture_starts, time_ns)
+        return place > 0 and time_ns <= self._capture_ends[place - 1]
 
     def step_at(self, time_ns: int) -> int | None:
         place = bisect_right(self._step_starts, time_ns)

@@ -1,6 +1,6 @@
 """A reader's place in one recorder's ring. torch has no incremental dump, so each one repeats the last."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fr_otel.recorder.batches import fold_batches
@@ -21,7 +21,8 @@ class Advance(NamedTuple):
 
 
 class Cursor:
-    def __init__(self) -> None:
+    def __init__(self, parse: Callable[[RawEntry], Entry] = parse_entry) -> None:
+        self._parse = parse
         self._next_id: int | None = None
         self._last_start_ns = 0
         # Ids to read again. A batch stays whole here until its members are settled.
@@ -41,7 +42,7 @@ class Cursor:
             self._next_id, self._again = 0, []
         next_id = first_id if self._next_id is None else self._next_id
         again = [ring[i - first_id] for i in self._still_wanted(unsettled) if i >= first_id]
-        parsed = [parse_entry(raw) for raw in (*again, *ring[max(0, next_id - first_id) :])]
+        parsed = [self._parse(raw) for raw in (*again, *ring[max(0, next_id - first_id) :])]
         self._next_id = first_id + len(ring)
         self._last_start_ns = ring[-1]["time_created_ns"]
         batched = any(entry.closes_batch for entry in parsed)

@@ -75,6 +75,8 @@ class Entry(NamedTuple):
     # The entry that ends a coalesced batch and holds the state of its members.
     closes_batch: bool = False
     coalesced: bool = False
+    # `ended_ns` was stamped as it happened, whatever the back end.
+    prompt: bool = False
 
     def duration(self) -> tuple[int | None, DurationSource]:
         """The best that the recorder alone knows."""
@@ -82,7 +84,7 @@ class Entry(NamedTuple):
             return self.gpu_ns, DurationSource.GPU
         if self.ended_ns is None or self.ended_ns < self.start_ns:
             return None, DurationSource.UNKNOWN
-        prompt = self.backend in _PROMPT_BACKENDS
+        prompt = self.prompt or self.backend in _PROMPT_BACKENDS
         return self.ended_ns - self.start_ns, DurationSource.HOST if prompt else DurationSource.UPPER_BOUND
 
 
@@ -101,7 +103,8 @@ def _parse_name(profiling_name: str) -> tuple[str, str, Kind, int | None, bool]:
     op = op_name(spelling)
     # ALLGATHER_coalesced closes a batch; allreduce_coalesced is an op of its own.
     closes = spelling == "coalesced" or (spelling.endswith("_coalesced") and spelling[:-10].isupper())
-    return backend, op, Kind.RECV if op == "recv" else Kind.COLLECTIVE, None, closes
+    # torchcomms records a batch of sends and recvs as one op, with no peers.
+    return backend, op, Kind.RECV if op in ("recv", "batch_op_issue") else Kind.COLLECTIVE, None, closes
 
 
 def _size_bytes(shapes: tuple[tuple[int, ...], ...], dtypes: tuple[str, ...]) -> int | None:
@@ -149,7 +152,8 @@ def parse_entry(raw: Mapping[str, Any]) -> Entry:
         # JSON writes 0 where pickle writes None.
         get("time_discovered_completed_ns") or None,
         None if duration_ms is None or duration_ms < 0 else int(duration_ms * 1e6),
-        bool(get("time_discovered_started_ns")),
+        # From 2.16 the start gets the end's stamp, with or without timing.
+        get("time_discovered_started_ns") not in (None, 0, get("time_discovered_completed_ns")),
         get("state") == "completed",
         get("retired", False),
         timeout_ms / 1000 if timeout_ms else None,
@@ -161,3 +165,10 @@ def parse_entry(raw: Mapping[str, Any]) -> Entry:
         ),
         closes,
     )
+
+
+def parse_torchcomms_entry(raw: Mapping[str, Any]) -> Entry:
+    """Its timeout is a constant, and its duration may be the host's, so neither is taken at its word."""
+    entry = parse_entry(raw)
+    ended_ns = entry.ended_ns if entry.gpu_ns is None else entry.start_ns + entry.gpu_ns
+    return entry._replace(ended_ns=ended_ns, gpu_ns=None, timed=False, timeout_s=None, prompt=True)

@@ -32,6 +32,12 @@ class Group:
     # When `new_group` was entered, on the monotonic clock, until it returns.
     creating_at: float | None = None
     entered: int = 0
+    # Only `entered` is known, and not whether that collective has ended.
+    counted: bool = False
+    # Its collectives have no numbers of their own, so they are counted here.
+    recounted: bool = False
+    # A group with two back ends has two rings and two counters. This is the half on the CPU.
+    gloo_half: "Group | None" = None
     # The group that had this name before.
     earlier: "Group | None" = None
     collectives: deque[Record] = field(default_factory=lambda: deque(maxlen=_RECENT))
@@ -54,8 +60,9 @@ class Group:
         return seq
 
     def view(self, recorded: bool) -> GroupView:
+        entered = self.entered if recorded else None
         return GroupView(
-            self.key, self.desc, self.backend, self.ranks, self.entered if recorded else None, self.idle
+            self.key, self.desc, self.backend, self.ranks, entered, self.idle, counted=self.counted
         )
 
 
@@ -79,7 +86,11 @@ class GroupTable:
             group.ranks = _members(ranks) if isinstance(ranks, str) else tuple(map(int, ranks))
             group.timeout_s = float(event["timeout_s"]) if event["timeout_s"] else None
             group.since_ns = int(event["since_ns"])
-        group.backend = printable("+".join(event.get("backends", ())), 40)
+        backends = list(event.get("backends", ()))
+        if "gloo" in backends and len(backends) > 1:
+            backends.remove("gloo")
+            self._halve(group)
+        group.backend = printable("+".join(backends), 40)
         if kind == "creating":
             group.creating_at = float(event["at"])
             self.creating[key] = group
@@ -87,7 +98,23 @@ class GroupTable:
             group.creating_at = None
             self.creating.pop(key, None)
         if kind in ("destroyed", "failed"):
-            self._retire(group)
+            for half in filter(None, (group, group.gloo_half)):
+                self._retire(half)
+
+    def _halve(self, group: Group) -> None:
+        if group.gloo_half is None:
+            half = Group(group.name, f"{group.key}:gloo", group.desc, group.ranks, "gloo", group.timeout_s)
+            half.since_ns, half.idle = group.since_ns, group.idle
+            half.channels = {} if self.paired else None
+            group.gloo_half = self.by_key[half.key] = half
+            self.touch(half)
+
+    def learn(self, name: str, backend: str, ranks: tuple[int, ...]) -> None:
+        """A communicator that torch's tables lack. The siblings of a split can share its name."""
+        if name not in self._by_name:
+            key = printable(name, 180)
+            group = self._add(name, key if ranks[0] == 0 else f"{key}@{ranks[0]}", name)
+            group.ranks, group.backend = ranks, printable(backend, 40)
 
     def _add(self, name: str, key: str, desc: str) -> Group:
         idle = any(fnmatchcase(text, pattern) for pattern in self._idle_patterns for text in (name, desc))
@@ -109,14 +136,14 @@ class GroupTable:
             if self._by_name.get(gone.name) is gone:
                 del self._by_name[gone.name]
 
-    def resolve(self, name: str, desc: str, start_ns: int) -> Group:
+    def resolve(self, name: str, desc: str, start_ns: int, backend: str) -> Group:
         """The group that had this name when an entry was made. One outside torch's tables has no ranks."""
         group = self._by_name.get(name)
         if group is None:
             return self._add(name, printable(name, 200) or "unnamed", desc)
         while group.earlier and start_ns < group.since_ns:
             group = group.earlier
-        return group
+        return group.gloo_half if group.gloo_half and backend == "gloo" else group
 
     def touch(self, group: Group) -> None:
         self.recent.pop(group.key, None)

@@ -1,7 +1,7 @@
 """Everything that one rank's hook has sent about its ops, joined into records: each ends exactly once."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
@@ -10,10 +10,12 @@ from typing import Any
 from fr_otel.model.record import DurationSource, Kind, Record, Status
 from fr_otel.model.snapshot import GroupView
 from fr_otel.recorder.context import Context
+from fr_otel.recorder.counts import Counts, Statuses, since_dump
 from fr_otel.recorder.cursor import Cursor, RawEntry
-from fr_otel.recorder.entries import Entry
+from fr_otel.recorder.entries import Entry, parse_entry, parse_torchcomms_entry
 from fr_otel.recorder.groups import Group, GroupTable
 from fr_otel.recorder.probed import Stamp, Stamps, last_op_record, own_record
+from fr_otel.wire import TORCHCOMMS
 
 HISTORY = 2000
 # How long a retired entry waits for its duration, which the probe or NCCL's watchdog gives a moment later.
@@ -39,9 +41,12 @@ class _Unsettled:
 
 @dataclass(slots=True)
 class _Ring:
-    cursor: Cursor = field(default_factory=Cursor)
+    cursor: Cursor
     unsettled: dict[int, _Unsettled] = field(default_factory=dict)
     read_at: float | None = None
+    # For each pg_id, its newest entry; and what the status has shown beyond that.
+    last: dict[int, tuple[Entry, Group]] = field(default_factory=dict)
+    beyond: Counts = field(default_factory=Counts)
 
 
 class Ledger:
@@ -58,6 +63,7 @@ class Ledger:
         self._sent_until_ns = sent_until_ns
         self._rings: dict[str, _Ring] = {}
         self._stamps = Stamps()
+        self._counts = Counts()
         self._ended: list[tuple[Record, Group]] = []
         self._own_open: list[tuple[Record, float]] = []
         self._confirmed_at = 0.0
@@ -101,11 +107,41 @@ class Ledger:
         self.groups.touch(group)
         return record
 
+    def set_counts(self, counts: Mapping[str, Sequence[Any]], at: float, at_ns: int) -> None:
+        """From a hook that reads no ring."""
+        for key, (entered, unfinished) in counts.items():
+            if group := self.groups.by_key.get(key):
+                group.counted = unfinished is None
+                if entered != group.entered:
+                    self.groups.touch(group)
+                self._counts.note(group, int(entered), int(unfinished or 0), at, at_ns)
+
+    def absorb_status(self, recorder: str, then: Statuses, now: Statuses, at: float, at_ns: int) -> bool:
+        """A status that is newer than the last dump. Returns whether the two together tell all."""
+        ring = self._rings[recorder]
+        moved = since_dump(recorder, then, now, ring.last)
+        for group, entered, unfinished in moved or ():
+            own = [held for held in ring.unsettled.values() if held.group is group]
+            for held in own:
+                if held.seq <= entered - unfinished:
+                    held.entry = held.entry._replace(completed=True)
+            known = any(held.seq > entered - unfinished for held in own)
+            ring.beyond.note(group, entered, 0 if known else unfinished, at, at_ns)
+        if moved is not None:
+            ring.read_at = at
+        return moved is not None
+
     def absorb(self, recorder: str, raw: Sequence[RawEntry], taken_at: float, taken_ns: int) -> bool:
         """Take a full dump. Returns whether it showed anything new."""
-        ring = self._rings.setdefault(recorder, _Ring())
+        recounts = recorder == TORCHCOMMS
+        if recorder not in self._rings:
+            self._rings[recorder] = _Ring(Cursor(parse_torchcomms_entry if recounts else parse_entry))
+        ring = self._rings[recorder]
         if ring.read_at is not None and taken_at < ring.read_at:
             return False
+        ring.beyond.clear()
+        if len(ring.last) > _MOST_OPEN:
+            ring.last.clear()
         advance = ring.cursor.advance(raw, ring.unsettled)
         self.lost += advance.lost
         self.overrun |= advance.lost > 0
@@ -129,13 +165,20 @@ class Ledger:
                 continue
             if first_dump and entry.start_ns < self._since_ns:
                 continue
-            group = self.groups.resolve(entry.group, entry.desc, entry.start_ns)
+            group = self.groups.resolve(entry.group, entry.desc, entry.start_ns, entry.backend)
             used[group] = entry.start_ns
-            if entry.kind is Kind.COLLECTIVE:
+            ring.last[entry.pg_id] = entry, group
+            if not entry.retired and self.context.was_capturing(entry.start_ns):
+                continue
+            if entry.kind is not Kind.COLLECTIVE:
+                seq = group.next_on_channel(entry.kind, group.global_rank(entry.peer_position))
+            elif recounts:
+                # One counter serves all its communicators, and a count that has missed some matches nothing.
+                group.recounted = True
+                group.entered = seq = group.entered + 1 if self.groups.paired and group.ranks else 0
+            else:
                 seq = entry.seq
                 group.entered = max(group.entered, seq)
-            else:
-                seq = group.next_on_channel(entry.kind, group.global_rank(entry.peer_position))
             if first_dump and entry.retired and entry.start_ns < self._sent_until_ns:
                 continue
             if stamped and (stamp := self._stamps.take(entry.group, entry.op_id)):
@@ -236,7 +279,7 @@ class Ledger:
             source,
             entry.payload,
             entry.backend,
-            entry.timeout_s,
+            entry.timeout_s or group.timeout_s,
             group.global_rank(entry.peer_position),
             coalesced=entry.coalesced,
             step=self.context.step_at(entry.start_ns),
@@ -279,6 +322,8 @@ class Ledger:
             for held in islice(pending, _OPEN_SHOWN):
                 record = self._record(held.entry, held.group, held.seq, Status.OPEN)
                 found.append((record._replace(age_s=seen_at - held.start_at), held.group))
+            found += ring.beyond.open_records(seen_at)
+        found += self._counts.open_records(heard_at)
         for record, since_at in self._own_open:
             if group := self.groups.by_key.get(record.group):
                 found.append((record._replace(age_s=max(0.0, heard_at - since_at)), group))
@@ -291,9 +336,17 @@ class Ledger:
         return sorted(found, key=lambda pair: -(pair[0].age_s or 0))
 
     def view(
-        self, open_records: Sequence[tuple[Record, Group]], recorded: bool
+        self, open_records: Sequence[tuple[Record, Group]], unrecorded: Collection[str] | None
     ) -> tuple[tuple[GroupView, ...], tuple[Record, ...]]:
-        """The groups and records of a snapshot, bounded however many groups the job makes."""
+        """The groups and records of a snapshot, bounded however many groups the job makes.
+
+        `unrecorded` has the back ends whose ops are not seen; None for all.
+        """
+
+        def is_seen(group: Group) -> bool:
+            uncounted = group.recounted and not (self.groups.paired and group.ranks)
+            return unrecorded is not None and group.backend not in unrecorded and not uncounted
+
         latest = list(islice(reversed(self.groups.recent.values()), _GROUPS_SHOWN))
         busy = [group for _, group in open_records]
         records = [record for record, _ in open_records]
@@ -305,4 +358,4 @@ class Ledger:
             records += (self._record(h.entry, h.group, h.seq, Status.DONE) for h in islice(finished, 64))
         shown = {*islice(self.groups.by_key.values(), 1), *busy, *latest}
         groups = sorted(shown, key=lambda group: (group.since_ns, len(group.key), group.key))
-        return tuple(group.view(recorded) for group in groups), tuple(sorted(records, key=_by_start))
+        return tuple(group.view(is_seen(group)) for group in groups), tuple(sorted(records, key=_by_start))

@@ -186,6 +186,8 @@ def groups(top: dict[str, Any]) -> dict[str, tuple[str, str]]:
         )
         if _is_list(ranks, MOST_RANKS) and all(map(_is_count, ranks)):
             ranks = str(list(ranks))
+        elif type(ranks) is str and not ranks.startswith("["):
+            ranks = f"[{ranks}]"  # As early torchcomms writes them.
         if not (_is_text(desc) and type(ranks) is str and _RANKS.fullmatch(ranks)):
             raise damaged("pg_config")
         found[str(name)] = (desc, ranks)

@@ -137,7 +137,7 @@ class SimulatedHook:
         if whole:
             values = {"active_count": 0, "total_calls": self.count, "total_time_us": 9, "max_time_us": 3}
             report["counters"] = json.dumps({f"pytorch.wait_counter.{n}": values for n in self._counters})
-            report |= {"initialized": True, "current": True, "recorded": True, "open_ops": [], "expected": []}
+            report |= {"initialized": True, "current": True, "unrecorded": [], "open_ops": [], "expected": []}
             report |= {"probe": self.backend == "gloo", "stack": [["train", "/job/train.py", 10]] * 20}
         return [(report, b"")]
 

@@ -19,6 +19,8 @@ from tests.harness.warm import WarmTorchrun
 
 JOBS = Path(__file__).parents[1] / "jobs"
 STALL_SECONDS = 3
+# How long a test waits for a job before it fails.
+PATIENCE_S = float(os.environ.get("PATIENCE_S", 120))
 
 
 def clean_environ():
@@ -110,16 +112,16 @@ class Job:
         """fr-otel's own lines, without their prefix."""
         return re.findall(r"fr-otel: (.*)", self.output)
 
-    def until(self, condition, what, timeout=120):
+    def until(self, condition, what, timeout=PATIENCE_S):
         try:
             return wait_until(condition, what, timeout)
         except (AssertionError, TimeoutError) as error:
             raise AssertionError(f"{error}\n--- the job's output:\n{self.output[-6000:]}") from None
 
-    def wait_for(self, pattern, timeout=120):
+    def wait_for(self, pattern, timeout=PATIENCE_S):
         return self.until(lambda: re.search(pattern, self.output), f"{pattern!r} in the output", timeout)
 
-    def wait(self, timeout=120):
+    def wait(self, timeout=PATIENCE_S):
         """The launchers' exit code, the worst if there are several."""
         self.until(
             lambda: all(launcher.poll() is not None for launcher in self.launchers), "the end", timeout

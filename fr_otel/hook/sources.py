@@ -1,0 +1,93 @@
+"""Which recorders this rank's groups write to, how each is read, and what cannot be seen."""
+
+import sys
+import time
+
+from fr_otel.hook import counts, recorders
+from fr_otel.hook.groups import Groups
+from fr_otel.hook.guard import swallow
+from fr_otel.hook.poller import Dump, Poller
+from fr_otel.hook.recorders import Recorder
+from fr_otel.hook.sites import Sites
+from fr_otel.wire import TORCHCOMMS, Message
+
+_COUNTS_EVERY_S = 0.2
+
+
+class Sources:
+    def __init__(self, groups: Groups, sites: Sites, full_dumps: bool | None) -> None:
+        self.pollers: dict[str, Poller] = {}
+        self._groups = groups
+        self._sites = sites
+        self._full_dumps = full_dumps
+        # The name of each back end's recorder.
+        self._names: dict[str, str | None] = {}
+        self._tried_torchcomms = False
+        self._counted: Recorder | None = None
+        self._counts: dict[str, tuple[int, int | None]] = {}
+        self._counted_at = self._counts_changed_at = 0.0
+        self._notes: list[str] = []
+
+    @property
+    def changed_at(self) -> float:
+        return max([self._counts_changed_at, *(poller.changed_at for poller in self.pollers.values())])
+
+    def state(self) -> Message:
+        read = {*self.pollers, self._counted.name if self._counted else ""}
+        return {
+            "current": all(poller.current for poller in self.pollers.values()),
+            "unrecorded": sorted(backend for backend, name in self._names.items() if name not in read),
+            "counts": self._counts,
+            "hides_p2p": bool(self._counted and self._sites.p2p_groups),
+            "notes": list(self._notes),
+        }
+
+    def read(self, now: float) -> list[tuple[Recorder, Dump]]:
+        self._find()
+        dumps = []
+        for name, poller in list(self.pollers.items()):
+            try:
+                poller.check(now)
+                if dump := poller.dump_if_due(now):
+                    dumps.append((poller.recorder, dump))
+            except Exception as error:
+                del self.pollers[name]
+                swallow(f"reading the {name} recorder", error)
+        if self._counted and now - self._counted_at >= _COUNTS_EVERY_S:
+            self._count(self._counted)
+        return dumps
+
+    def _count(self, recorder: Recorder) -> None:
+        self._counted_at = time.monotonic()
+        try:
+            found = counts.read(self._groups.live, recorder.status, self._sites.p2p_groups)
+        except Exception as error:
+            self._counted, found = None, {}
+            swallow("reading NCCL's counters", error)
+        if found != self._counts:
+            self._counts, self._counts_changed_at = found, self._counted_at
+
+    def _find(self) -> None:
+        for backend in sorted(self._groups.backends - self._names.keys()):
+            recorder = recorders.find(backend, self._full_dumps)
+            self._names[backend] = recorder.name if recorder else None
+            if recorder is None:
+                version = sys.modules["torch"].__version__
+                since = "2.8" if backend == "gloo" else "2.16"
+                self._notes.append(f"torch {version} does not record this {backend} back end; {since} does")
+            elif recorder.ring is None:
+                self._counted = recorder
+                self._notes.append(
+                    f"{recorder.hazard}, so reading NCCL's records could harm the job. Only its counters "
+                    "are read: a rank that falls behind is named, but there are no spans or durations"
+                )
+            else:
+                self._poll(recorder)
+        if not self._tried_torchcomms and "torchcomms.hooks" in sys.modules:
+            recorder = None if TORCHCOMMS in self.pollers else recorders.torchcomms()
+            self._tried_torchcomms = bool(recorder) or TORCHCOMMS in self.pollers
+            if recorder:
+                self._poll(recorder)
+
+    def _poll(self, recorder: Recorder) -> None:
+        self.pollers.setdefault(recorder.name, Poller(recorder, recorders.ring_size()))

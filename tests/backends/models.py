@@ -1,0 +1,351 @@
+"""Models of the recorders that need a GPU, written from their sources, for a rank of a real gloo job.
+
+`install` puts one behind `torch.distributed`. Its ops run in order on a thread that stands for the device's
+stream, and each ends when all its ranks have reached it. Tensors of dtype int64 still go to gloo.
+"""
+
+import collections
+import ctypes
+import json
+import os
+import pickle
+import queue
+import sys
+import threading
+import time
+import types
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+from torch.distributed import distributed_c10d as python_side
+
+TIMES = ("time_discovered_started_ns", "time_discovered_completed_ns")
+
+
+def harm(text):
+    os.write(1, f"HARM: {text}\n".encode())
+
+
+def in_background(function):
+    threading.Thread(target=function, daemon=True).start()
+
+
+class Work:
+    def __init__(self, model, backend, meetings):
+        self.model, self.backend, self.meetings = model, backend, meetings
+        self.entries, self.number, self.captured = [], 0, False
+        self.issued_ns, self.started_ns, self.done = time.time_ns(), None, threading.Event()
+
+    def wait(self):
+        return self.done.wait() if self.model.blocking else True
+
+
+class Backend:
+    """ProcessGroupNCCL's counters."""
+
+    def __init__(self, group, uid):
+        self.group, self.uid = group, uid
+        self.collectives = self.transfers = self.ops = 0
+        self.channels = collections.Counter()
+        self.status = None
+
+    def _get_sequence_number_for_group(self):
+        return self.collectives
+
+
+class Model:
+    """What the recorders have in common: the ring, the stream, and a watchdog that retires."""
+
+    config, prefix, tick_s = "cuda:nccl", "nccl", 0.1
+    blocking = capturing = False
+
+    def __init__(self, timing=False, retire_after_s=0.0, duration_after_s=0.0, config=None):
+        self.timing, self.retire_after_s, self.duration_after_s = timing, retire_after_s, duration_after_s
+        self.config = config or self.config
+        self.ring = collections.deque(maxlen=int(os.environ["TORCH_FR_BUFFER_SIZE"]))
+        self.next_id, self.backends, self.unretired, self.last = 0, {}, [], None
+        self.lock, self.stream = threading.RLock(), queue.SimpleQueue()
+        self.driver = ctypes.CDLL(os.environ["MODEL_DRIVER"])
+        self.driver.set_device(1 + int(os.environ["RANK"]))
+        in_background(self._run)
+        in_background(self._watch)
+
+    def backend_of(self, group):
+        group = group or dist.group.WORLD
+        return self.backends.setdefault(group.group_name, Backend(group, len(self.backends)))
+
+    def _run(self):
+        store = dist.FileStore("device", -1)
+        while work := self.stream.get():
+            work.started_ns = time.time_ns()
+            for key, _ in work.meetings:
+                store.add(key, 1)
+            while any(store.add(key, 0) < size for key, size in work.meetings):
+                time.sleep(0.005)
+            work.ended_ns = time.time_ns()
+            work.done.set()
+
+    def _watch(self):
+        while not self.blocking:
+            time.sleep(self.tick_s)
+            for work in list(self.unretired):
+                if work.done.is_set() and time.time_ns() - work.ended_ns >= self.retire_after_s * 1e9:
+                    self.unretired.remove(work)
+                    with self.lock:
+                        self.retire(work)
+
+    def retire(self, work):
+        work.backend.status["last_completed_collective"] = work.number
+        for entry in work.entries:
+            entry.update(self.discovered(work), retired=True, work=None)
+            if self.timing:
+                took_ms = (work.ended_ns - work.started_ns) / 1e6
+                threading.Timer(self.duration_after_s, entry.update, kwargs={"duration_ms": took_ms}).start()
+
+    def discovered(self, work):
+        started = time.time_ns() if self.timing and work.started_ns else None
+        ended = time.time_ns() + 1 if work.done.is_set() else None
+        state = "completed" if ended else "started" if started else "scheduled"
+        return {**dict(zip(TIMES, (started, ended), strict=True)), "state": state}
+
+    def record(self, backend, name, tensor=None, work=None, is_p2p=False):
+        sizes, dtypes = ([], []) if tensor is None else ([list(tensor.shape)], ["Float"])
+        group = backend.group
+        entry = {"record_id": self.next_id, "pg_id": backend.uid, "op_id": backend.ops, "is_p2p": is_p2p}
+        entry |= {"process_group": (group.group_name, group.group_desc), "work": work}
+        entry |= {"collective_seq_id": backend.collectives, "p2p_seq_id": backend.transfers}
+        entry |= {"profiling_name": f"{self.prefix}:{name}", "time_created_ns": time.time_ns()}
+        entry |= {
+            "input_sizes": sizes,
+            "output_sizes": sizes,
+            "input_dtypes": dtypes,
+            "output_dtypes": dtypes,
+        }
+        entry |= {"state": "scheduled", **dict.fromkeys(TIMES), "retired": False, "timeout_ms": 600_000}
+        with self.lock:
+            self.next_id += 1
+            self.ring.append(entry)
+            backend.status = backend.status or {
+                "last_enqueued_collective": -1,
+                "last_completed_collective": -1,
+            }
+        if work:
+            work.entries.append(entry)
+        return entry
+
+    def enqueue(self, work, number):
+        work.number, work.captured = number, self.capturing
+        if not work.captured:
+            if not self.blocking:
+                work.backend.status["last_enqueued_collective"] = number
+            self.last = work
+            self.unretired.append(work)
+            self.stream.put(work)
+        return work
+
+    def collective(self, group, name, tensor, coalesced=False):
+        backend = self.backend_of(group)
+        backend.collectives += 1
+        backend.ops += 1
+        group = backend.group
+        work = Work(self, backend, [(f"{group.group_name}/{backend.collectives}", group.size())])
+        if coalesced or not self.capturing:
+            self.record(backend, name, tensor, work)
+        return self.enqueue(work, self.status_number(backend, backend.collectives))
+
+    def status_number(self, backend, counter):
+        return counter
+
+    def transfer(self, group, tensor, *parts):
+        """One send or recv, or a batch. Each part is (op, peer)."""
+        backend = self.backend_of(group)
+        own, work = backend.group.rank(), Work(self, backend, [])
+        backend.transfers += 1
+        for op, peer in parts:
+            backend.ops += 1
+            ends = (own, peer) if op == "send" else (peer, own)
+            backend.channels[ends] += 1
+            work.meetings.append((f"{backend.group.group_name}/{ends}/{backend.channels[ends]}", 2))
+            name = f"{op} {own}{'->' if op == 'send' else '<-'}{peer}"
+            self.record_part(backend, name, tensor, work, batched=len(parts) > 1)
+        self.close_batch(backend, work, batched=len(parts) > 1)
+        return self.enqueue(work, self.status_number(backend, backend.transfers))
+
+    def record_part(self, backend, name, tensor, work, batched):
+        self.record(backend, name, tensor, None if batched else work, is_p2p=True)
+
+    def close_batch(self, backend, work, batched):
+        if batched:
+            self.record(backend, "coalesced", work=work)
+
+    def synchronize(self):
+        self.last.done.wait()
+
+    def reset(self):
+        with self.lock:
+            self.ring.clear()
+            self.next_id = 0
+
+    def shown(self, entry):
+        return {key: value for key, value in entry.items() if key != "work"}
+
+    def dump(self, entries=True, stacks=True, only_active=False):
+        assert not stacks and not only_active
+        with self.lock:
+            statuses = {str(b.uid): dict(b.status) for b in self.backends.values() if b.status}
+            found = {"entries": [self.shown(entry) for entry in self.ring]} if entries else {}
+        return pickle.dumps({"version": "2.10", "pg_config": {}, "pg_status": statuses, **found}, 2)
+
+
+class Legacy(Model):
+    """ProcessGroupNCCL up to 2.14: a dump queries the events of every entry that has not retired."""
+
+    def __init__(self, lies_s=0.0, **options):
+        self.blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
+        self.lies_s = lies_s
+        super().__init__(**options)
+
+    def shown(self, entry):
+        work = entry["work"]
+        if work is None:
+            return super().shown(entry)
+        self.query(work)
+        found = {**super().shown(entry), **self.discovered(work)}
+        # The entry is recorded before its end event is, and an event that is not recorded reads as done.
+        if time.time_ns() - work.issued_ns < self.lies_s * 1e9:
+            found |= {"state": "completed", TIMES[1]: time.time_ns()}
+        return found
+
+    def query(self, work):
+        found = self.driver.query_event()
+        if found & 1:
+            harm("a context on GPU 0")
+        if found & 2 or (work.captured and self.capturing):
+            harm("a broken capture")
+        if self.blocking or os.environ.get("TORCH_NCCL_CUDA_EVENT_CACHE") == "0":
+            harm("a freed event")
+
+    def attach(self):
+        c10d._dump_nccl_trace = self.dump
+
+
+class Xccl(Legacy):
+    config, prefix = "xpu:xccl", "xccl"
+
+    def query(self, work):
+        pass
+
+    def attach(self):
+        c10d._dump_xccl_trace = self.dump
+
+
+class Nccl2(Model):
+    """2.16's hook: a recorder for each back end's name, no events, and op ids in the status."""
+
+    prefix, tick_s = "nccl2", 1.0
+
+    def discovered(self, work):
+        return {**dict.fromkeys(TIMES, time.time_ns()), "state": "completed"}
+
+    def status_number(self, backend, counter):
+        return backend.ops
+
+    def record_part(self, backend, name, tensor, work, batched):
+        self.record(backend, name, tensor, work, is_p2p=True)
+
+    def close_batch(self, backend, work, batched):
+        pass
+
+    def attach(self):
+        empty = pickle.dumps({"version": "2.10", "pg_config": {}, "pg_status": {}, "entries": []}, 2)
+        c10d._dump_nccl_trace = lambda *_: empty
+        c10d._dump_fr_trace_file = None
+        c10d._dump_fr_trace = lambda *flags: self.dump(*flags[:3]) if flags[3:] == ("nccl2",) else empty
+
+
+class Torchcomms(Model):
+    """One counter for all communicators and kinds of op, no peers, no status, and JSON only."""
+
+    prefix, tick_s = "ncclx", 0.005
+
+    def __init__(self, prefix="ncclx", under_c10d=True, **options):
+        self.prefix, self.under_c10d = prefix, under_c10d
+        super().__init__(timing=True, **options)
+
+    def name_of(self, group):
+        return group.group_name if self.under_c10d else group.group_desc
+
+    def record(self, backend, name, tensor=None, work=None, is_p2p=False):
+        with self.lock:
+            entry = super().record(backend, name.partition(" ")[0], tensor, work)
+            entry |= {"collective_seq_id": entry["record_id"], "p2p_seq_id": 0, "pg_id": 0}
+            entry["process_group"] = (self.name_of(backend.group), self.prefix)
+
+    def record_part(self, backend, name, tensor, work, batched):
+        if not batched:
+            self.record(backend, name, tensor, work)
+
+    def close_batch(self, backend, work, batched):
+        if batched:
+            self.record(backend, "batch_op_issue", work=work)
+
+    def dump_json(self, include_completed=True):
+        with self.lock:
+            entries = [{**self.shown(e), **{name: e[name] or 0 for name in TIMES}} for e in self.ring]
+        config = {}
+        for group in (backend.group for backend in list(self.backends.values())):
+            ranks = str(dist.get_process_group_ranks(group)).replace(" ", "")
+            config[self.name_of(group)] = {"name": self.name_of(group), "desc": self.prefix, "ranks": ranks}
+        top = {
+            "version": "2.10",
+            "pg_config": config,
+            "pg_status": {},
+            **({"entries": entries} if entries else {}),
+        }
+        return json.dumps(top, separators=(",", ":"))
+
+    def attach(self):
+        def hook(max_entries=2048, isolated=False):
+            assert not isolated
+            return types.SimpleNamespace(dump_json=self.dump_json, size=lambda: self.next_id)
+
+        sys.modules["torchcomms"] = types.ModuleType("torchcomms")
+        sys.modules["torchcomms.hooks"] = types.SimpleNamespace(FlightRecorderHook=hook)
+        # To the hook it looks switched on, while torch itself goes on making gloo groups.
+        asker = "fr_otel.hook.recorders"
+        python_side._use_torchcomms_enabled = lambda: (
+            self.under_c10d and sys._getframe(1).f_globals["__name__"] == asker
+        )
+
+
+def install(kind, **options):
+    """Before `init_process_group("gloo")`."""
+    model = {"nccl": Legacy, "nccl2": Nccl2, "xccl": Xccl, "torchcomms": Torchcomms}[kind](**options)
+    model.attach()
+    group_type = c10d.ProcessGroup
+    on_gloo, get_backend = group_type.allreduce, group_type._get_backend
+
+    def allreduce(group, tensors, options):
+        if tensors[0].dtype == torch.int64:
+            return on_gloo(group, tensors, options)
+        return model.collective(group, "all_reduce", tensors[0])
+
+    class Graph:
+        def capture_begin(self):
+            model.driver.set_capturing(1)
+            model.capturing = True
+
+        def capture_end(self):
+            model.capturing = False
+            model.driver.set_capturing(0)
+
+    group_type.allreduce = allreduce
+    group_type.send = lambda group, tensors, peer, _: model.transfer(group, tensors[0], ("send", peer))
+    group_type.recv = lambda group, tensors, peer, _: model.transfer(group, tensors[0], ("recv", peer))
+    group_type._get_backend = lambda group, device: (
+        model.backend_of(group) if device.type == "cuda" else get_backend(group, device)
+    )
+    python_side.BackendConfig.__repr__ = lambda _: model.config
+    torch.cuda.CUDAGraph = Graph
+    return model

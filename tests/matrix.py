@@ -1,0 +1,55 @@
+"""Runs the tests marked `release` on each torch release, and once on the oldest Python and dependencies.
+
+python -m tests.matrix [--only 2.8 floors ...] [PYTEST ARGUMENTS]
+
+Each gets an environment in .venvs. All but 2.13 are CUDA builds, which take about 6 GB and run on the CPU.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+RELEASES = ("2.8.0", "2.9.1", "2.11.0", "2.13.0", "2.14.1", "2.16.0")
+TOOLS = ("numpy", "py-spy", "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "pyyaml", "tabulate")
+# Only these files have such tests. The others need tools that these environments lack.
+MARKED = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.release" in path.read_text()]
+
+
+def floors():
+    required = (ROOT / "pyproject.toml").read_text().partition("\ndependencies = [")[2].partition("]")[0]
+    return [f"{name}=={floor}" for name, floor in re.findall(r'"(\S+)>=(\S+)"', required)]
+
+
+def environments():
+    """By name: the Python, and what to install."""
+    found = {release.rpartition(".")[0]: (sys.executable, [f"torch=={release}"]) for release in RELEASES}
+    return {**found, "floors": ("3.10", [f"torch=={RELEASES[0]}", *floors()])}
+
+
+def install(name, python, packages):
+    folder, uv = ROOT / ".venvs" / name, [sys.executable, "-m", "uv", "--quiet"]
+    if not folder.exists():
+        subprocess.run([*uv, "venv", "--python", python, folder], check=True)
+    subprocess.run([*uv, "pip", "install", "--python", folder, "-e", ROOT, *packages, *TOOLS], check=True)
+    return folder / "bin" / "python"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=environments(), default=list(environments()))
+    args, for_pytest = parser.parse_known_args()
+    failed = []
+    for name in args.only:
+        print(f"--- {name}", flush=True)
+        python = install(name, *environments()[name])
+        command = [python, "-m", "pytest", "-q", "--numprocesses=3", "-m", "release", *MARKED, *for_pytest]
+        if subprocess.run(command, cwd=ROOT, check=False).returncode:
+            failed.append(name)
+    raise SystemExit(f"failed on {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
