@@ -1,8 +1,8 @@
-"""Runs the tests marked `release` on each torch release, and once on the oldest Python and dependencies.
+"""Runs the tests marked `release` on each torch release, under frameworks, and on the oldest dependencies.
 
 python -m tests.matrix [--only 2.8 floors ...] [PYTEST ARGUMENTS]
 
-Each gets an environment in .venvs. All but 2.13 are CUDA builds, which take about 6 GB and run on the CPU.
+Each gets an environment in .venvs. They are CUDA builds, which take about 6 GB each and run on the CPU.
 """
 
 import argparse
@@ -26,6 +26,7 @@ def floors():
 def environments():
     """By name: the Python, and what to install."""
     found = {release.rpartition(".")[0]: (sys.executable, [f"torch=={release}"]) for release in RELEASES}
+    found["frameworks"] = sys.executable, [f"torch=={RELEASES[-2]}", "lightning", "ray[train]", "accelerate"]
     return {**found, "floors": ("3.10", [f"torch=={RELEASES[0]}", *floors()])}
 
 

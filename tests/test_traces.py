@@ -128,13 +128,12 @@ def test_an_op_that_fails_is_an_error_span_whatever_the_sampling(launch, receive
     code = """
         import datetime
         dist.init_process_group("gloo")
-        group = dist.new_group(timeout=datetime.timedelta(seconds=120))
+        dist.barrier()
+        group = dist.new_group(timeout=datetime.timedelta(seconds=6))
         dist.barrier()
         if rank == 0:
-            options = dist.AllreduceOptions()
-            options.timeout = datetime.timedelta(seconds=0.3)
             try:
-                group.allreduce([torch.ones(1)], options).wait()
+                dist.all_reduce(torch.ones(1), group=group)
             except RuntimeError:
                 show("it failed")
         dist.barrier()

@@ -115,6 +115,8 @@ class Watch:
             ledger.context.add_call(int(before_ns), int(after_ns), int(site))
         for from_ns, until_ns in news.get("captures", ()):
             ledger.context.add_capture(int(from_ns), int(until_ns))
+        for before_ns, after_ns, at_ns, error in news.get("failures", ()):
+            ledger.failures.append((int(before_ns), int(after_ns), int(at_ns), printable(error)))
         if "stamps" in news:
             ledger.probing = True
             ledger.add_stamps(news["stamps"])

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fr_otel import config, runtime
-from fr_otel.hook import control_plane, cuda, guard, introduction, patches, recorders, sites, steps
+from fr_otel.hook import control_plane, cuda, failures, guard, introduction, patches, recorders, sites, steps
 from fr_otel.hook.groups import tables
 from fr_otel.hook.guard import guarded
 from fr_otel.hook.link import Connector
@@ -195,6 +195,8 @@ class _Rank:
             kernels.install(session.reporter.probe)
         if self._settings.call_sites:
             sites.watch(session.sites, not session.reporter.probe)
+            if recorders.has_recorder_per_backend():
+                failures.follow()
 
     @guarded("following groups")
     def _instrument_backends(self, session: Session) -> None:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from typing import Any
 
-from fr_otel.hook import control_plane, cuda, expected, sites, steps
+from fr_otel.hook import control_plane, cuda, expected, failures, sites, steps
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.link import Link
 from fr_otel.hook.probe.ops import Probe
@@ -69,6 +69,8 @@ class Reporter:
         now = time.monotonic()
         self._groups.scan()
         dumps = self._sources.read(now)
+        if failures.rows:
+            self.refresh()
         # What explains a dump's entries is gathered after it and sent before it.
         if dumps:
             self._groups.scan()
@@ -83,7 +85,7 @@ class Reporter:
     def _send_news(self, now: float) -> None:
         probe = self.probe
         queues: dict[str, deque[Any]] = {"steps": steps.marks, "calls": self._sites.calls}
-        queues["captures"] = cuda.captures
+        queues |= {"captures": cuda.captures, "failures": failures.rows}
         if probe:
             probe.sweep()
             queues |= {"stamps": probe.stamps, "ops": probe.own_ops}

@@ -55,6 +55,8 @@ class Sites:
         self.thread: int | None = None
         # (wall clock before, after, site) for each call of a wrapped method; see also BACKWARD.
         self.calls: deque[tuple[int, int, int]] = deque(maxlen=20_000)
+        # The latest of those calls, as (id of the Work, before, after).
+        self.issued: deque[tuple[int, int, int]] = deque(maxlen=256)
         # The names of the groups on which a wrapped method has sent or received.
         self.p2p_groups: set[str] = set()
 
@@ -121,15 +123,19 @@ def _noting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
             with contextlib.suppress(RuntimeError):
                 sites.p2p_groups.add(self.group_name)
         site = sites.here() if sites else None
-        before_ns = time.time_ns()
+        before_ns, work = time.time_ns(), None
         try:
-            return original(self, *args, **kwargs)
+            work = original(self, *args, **kwargs)
+            return work
         except BaseException as error:
             hide_own_frame(error)
             raise
         finally:
-            if sites and site is not None:
-                sites.calls.append((before_ns, time.time_ns(), site))
+            if sites:
+                after_ns = time.time_ns()
+                sites.issued.append((id(work), before_ns, after_ns))
+                if site is not None:
+                    sites.calls.append((before_ns, after_ns, site))
 
     # pybind11 looks for Python overrides on subclasses, and knows a call from within one by its name.
     method.__code__ = method.__code__.replace(co_name=name)

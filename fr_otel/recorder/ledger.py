@@ -56,6 +56,8 @@ class Ledger:
         self.groups = GroupTable(idle_groups)
         self.context = Context()
         self.history: deque[Record] = deque(maxlen=HISTORY)
+        # Before and after the call that issued an op which failed, when that was seen, and the error.
+        self.failures: deque[tuple[int, int, int, str]] = deque(maxlen=256)
         self.probing = False
         self.lost = 0
         self.overrun = False
@@ -206,6 +208,11 @@ class Ledger:
                 held.seen_retired_at = held.seen_retired_at or now
                 if not (stamped or (entry.timed and entry.gpu_ns is None)):
                     self._end_retired(ring, held)
+            elif failure := next((f for f in self.failures if f[0] <= entry.start_ns <= f[1]), None):
+                del ring.unsettled[record_id]
+                took = max(0, failure[2] - entry.start_ns), DurationSource.HOST
+                record = self._record(entry, held.group, held.seq, Status.FAILED, *took)
+                self._ended.append((record._replace(error=failure[3]), held.group))
             elif index < excess or (record_id < oldest_id and self._was_overtaken(held)):
                 # The ring overwrote it while it was open, so its end will never be seen.
                 del ring.unsettled[record_id]

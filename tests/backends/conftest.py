@@ -1,11 +1,9 @@
-import os
-import subprocess
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from tests.harness.servers import program
+from tests.harness.native import shared_library
 
 HERE = Path(__file__).parent
 START = """
@@ -29,10 +27,7 @@ while model.unretired and not (model.blocking or model.retire_after_s):
 
 @pytest.fixture(scope="session")
 def driver(tmp_path_factory):
-    path = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-    build = [program("cc"), "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path, HERE / "driver.c"]
-    subprocess.run(build, check=True, env={"PATH": os.environ["PATH"]})
-    return path
+    return shared_library(HERE / "driver.c", tmp_path_factory.mktemp("driver") / "libcuda.so.1")
 
 
 @pytest.fixture

@@ -78,9 +78,11 @@ def play(launch, case):
         culprit=list(map(str, case.culprits)),
         nodes=case.nodes,
         args=[f"--timeout={4 * STALL_SECONDS}"] if case.end == "timeout" else [],
-        env={"FR_OTEL_INIT_SECONDS": INIT_SECONDS if case.fault == "no_init" else 120},
-        # A stopped rank outlasts SIGTERM.
-        options=["--shutdown-timeout=2"],
+        env={
+            "FR_OTEL_INIT_SECONDS": INIT_SECONDS if case.fault == "no_init" else 120,
+            # A stopped rank outlasts SIGTERM.
+            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 2,
+        },
     )
     struck_s = float(job.wait_for(r"fault on rank \d+ at ([\d.]+)")[1])
     job.wait_for(HEADLINE, timeout=60)

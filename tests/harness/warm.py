@@ -99,6 +99,8 @@ class WarmTorchrun:
     """As much of Popen as the tests use."""
 
     def __init__(self, argv, env, folder, log):
+        # On 2.8 a forked rank waits at its exit for inductor's pool of compilers.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(list(_PRELOADED))
         self._process = context.Process(target=_torchrun, args=(argv, env, str(folder), str(log)))

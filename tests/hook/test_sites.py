@@ -2,8 +2,10 @@
 
 import json
 import re
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 from tests.harness.jobs import JOBS
 
@@ -34,7 +36,9 @@ def test_spans_name_the_users_line_also_under_backward_and_compile(probe, launch
     found = places(receiver)
     # Only the probe sees an op that a compiled graph issues. Without it there is no line, not a wrong one.
     compiled = {(str(SCRIPT), LINES[IN_A_GRAPH] - above) for above in range(5)}
-    assert found.pop(IN_A_GRAPH) <= ({*compiled, (None, None)} if probe else compiled)
+    assert found.pop(IN_A_GRAPH) <= (
+        {*compiled, (None, None)} if probe or Version(version("torch")) >= Version("2.16") else compiled
+    )
     assert found == {size: {(str(SCRIPT), line)} for size, line in LINES.items() if size != IN_A_GRAPH}
 
 

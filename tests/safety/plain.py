@@ -52,6 +52,16 @@ class PlainJob(Job):
         except OSError:
             return 0
 
+    def is_gone(self):
+        """An agent that has been scraped stays for one more scrape."""
+
+        def gone():
+            if self.scraped:
+                self.metric("fr_world_size")
+            return not self.processes()
+
+        self.until(gone, "the agent's end")
+
     def finish(self):
         self.tell("release")
         self.tell("finish")
@@ -62,6 +72,7 @@ class PlainJob(Job):
 class Nursery:
     def __init__(self, folder, env=None):
         self._folder = Path(folder)
+        self._env = env or {}
         self._count = 0
         self._jobs = []
         self._process = subprocess.Popen(
@@ -72,7 +83,7 @@ class Nursery:
 
     def prepare(self, env=None):
         self._count += 1
-        self._jobs.append(PlainJob(self._folder / f"job{self._count}", env))
+        self._jobs.append(PlainJob(self._folder / f"job{self._count}", {**self._env, **(env or {})}))
         return self._jobs[-1]
 
     def start(self, habit="ordinary", env=None, *, job=None, script=None, ranks=2, nodes=1, node_env=None):
@@ -122,4 +133,4 @@ def assert_unharmed(job, without_us):
     assert len(losses_of(job)) == job.ranks, job.output
     assert job.leaving_s < without_us.leaving_s + GENEROUS_EXIT_S
     assert "failed, " not in job.output, job.output
-    job.until(lambda: not job.processes(), "the agent's end")
+    job.is_gone()
