@@ -6,23 +6,17 @@ A finding is any exception but InputError, a case that takes over 10 s of CPU, o
 text. Each case comes from its number alone, so `--only` repeats it.
 """
 
-import argparse
 import copy
 import io
-import itertools
 import json
-import os
 import pickle
 import random
-import resource
 import tarfile
 import tempfile
-import time
-import traceback
 import zipfile
-from collections import Counter
 from pathlib import Path
 
+from benchmarks.fuzzing import campaign
 from fr_otel.diagnosis.as_json import as_json
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.diagnosis.explain import explain
@@ -31,7 +25,6 @@ from fr_otel.model.errors import InputError
 from tests.harness import dumps
 from tests.harness.cluster import Cluster, Fault, Layout
 
-MEMORY_CAP = 1 << 30
 VALUES = (
     *(
         None,
@@ -203,32 +196,5 @@ def run_case(number):
     return verdict.kind.value
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--seed", type=int, default=0, help="the first case's number")
-    parser.add_argument("--only", type=int, metavar="CASE")
-    args = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
-    if args.only is not None:
-        print(run_case(args.only))
-        return
-    outcomes, findings = Counter(), set()
-    deadline = time.monotonic() + args.seconds
-    for number in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count(args.seed)):
-        started = sum(os.times()[:4])
-        try:
-            outcomes[run_case(number)] += 1
-            if sum(os.times()[:4]) - started > 10:
-                raise TimeoutError("over 10 s of CPU")
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            if (place := f"{frame.filename}:{frame.lineno} {type(error).__name__}") not in findings:
-                findings.add(place)
-                print(f"case {number}: {place}: {error!a:.200}", flush=True)
-    print(f"{number - args.seed + 1} cases, {len(findings)} findings; {dict(outcomes)}")
-    raise SystemExit(bool(findings))
-
-
 if __name__ == "__main__":
-    main()
+    campaign(run_case, __doc__)

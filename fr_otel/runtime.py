@@ -7,6 +7,7 @@ import stat
 import struct
 import time
 from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
 # sun_path holds 108 bytes, and the longest name in the folder has about 30.
 _LONGEST_FOLDER = 72
@@ -76,6 +77,15 @@ def socket_folder() -> str:
             if is_private_folder(path) and os.access(path, os.W_OK):
                 return path
     raise OSError(f"no private folder for sockets could be made in {', '.join(parents)}")
+
+
+def anonymous_file() -> BinaryIO:
+    """In memory, but for Pythons that were built without memfd_create, as conda's are."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("fr-otel"), "r+b", buffering=0)
+    import tempfile
+
+    return tempfile.TemporaryFile(buffering=0, dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
 
 
 def pid_of_peer(connection: socket.socket) -> int | None:

@@ -8,7 +8,7 @@ From the hook:
     attach     comes with the descriptor of the memory that holds the rank's last op; before `hello`
     hello      who the rank is; first on every connection
     identity   the run and attempt that the ranks agreed on
-    news       what happened: groups, steps, call sites, graph captures, failures, and the probe's stamps and ops
+    news       groups, steps, call sites, graph captures, failures, the probe's stamps and ops
     report     a heartbeat, with what changed in the rank's state: counters, the stack, open ops
     heard      an excuse that `listen` found
     dump       one recorder's ring, as torch pickled it

@@ -30,7 +30,8 @@ def test_a_restart_is_a_new_attempt_of_the_same_run(launch, receiver, nodes):
         first = not os.path.exists("crashed")
         # gloo would find the last attempt's addresses in torchrun's store.
         store, *_ = next(dist.rendezvous("env://"))
-        dist.init_process_group("gloo", store=dist.PrefixStore(str(first), store), rank=rank, world_size=world)
+        store = dist.PrefixStore(str(first), store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
         dist.all_reduce(torch.ones(1))
         if first:
             wait_for("crash")

@@ -12,7 +12,7 @@ from fr_otel.wire import Message
 _CANCELS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # A rank that destroys its group while an exception is in flight may yet catch it and start again.
 _DOUBT_S = 3.0
-# An exit status this long after a clean destroy is about other work.
+# An exit status this long after such a destroy is about other work.
 _RELATED_S = 10.0
 
 
@@ -58,8 +58,9 @@ class Departure:
         code = None if number else os.WEXITSTATUS(status)
         doubt, self.doubt = self.doubt, None
         if self.state is RankState.ENDED and self.reason:
-            # Launchers kill ranks that have finished, and torch can abort while the interpreter shuts down.
-            unrelated = self.reason != "exit" and now - self.at > _RELATED_S
+            # Launchers kill ranks that have finished, which Ray's leave with status 1; and torch can abort
+            # while the interpreter shuts down.
+            unrelated = self.reason != "exit" and (not doubt or now - self.at > _RELATED_S)
             if code == 0 or unrelated or (number and not doubt):
                 self.ending = replace(self.ending, exit_code=code)
                 return

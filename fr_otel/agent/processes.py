@@ -1,12 +1,15 @@
 """What the kernel says of a rank's process. The agent is not its parent, so it cannot `wait` for it."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import struct
 import time
 from typing import NamedTuple
 
+# conda's Pythons lack os.pidfd_open. The number is the same on every architecture.
+_PIDFD_OPEN = 434
 # PIDFD_GET_INFO, from Linux 6.15: the exit status of a process that its parent has already reaped.
 _GET_INFO = 0xC040FF0B
 _INFO_EXIT = 1 << 3
@@ -38,9 +41,8 @@ class Process:
         self.death: Death | None = None
         self._born = _stat(pid)[19:20]
         # Readable once the process has ended. Old kernels and some sandboxes have none; then it is polled.
-        self.descriptor: int | None = None
-        with contextlib.suppress(OSError, AttributeError):
-            self.descriptor = os.pidfd_open(pid)
+        descriptor = ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)
+        self.descriptor: int | None = descriptor if descriptor >= 0 else None
 
     def _fields(self) -> list[bytes]:
         fields = _stat(self.pid)

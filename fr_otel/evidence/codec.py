@@ -5,7 +5,6 @@ default, without a new format version; renaming one, or changing a default, need
 """
 
 import dataclasses
-import math
 import types
 import typing
 from collections.abc import Callable
@@ -22,6 +21,7 @@ Convert = Callable[[Any], Any]
 _REQUIRED = dataclasses.MISSING
 # Sorted lists of numbers that are longer than this, such as a group's members, are stored as ranges.
 _LONG = 16
+_LIMIT = 1 << 63
 
 
 def encode(value: object) -> Any:
@@ -69,15 +69,19 @@ def _encoder(kind: Any) -> Convert:
         convert = _encoder(inner)
         return lambda value: None if value is None else convert(value)
     if kind == tuple[int, ...]:
-        return lambda value: _long_numbers(value) if len(value) > _LONG else value
+        number = _encoder(int)
+        return lambda value: _long_numbers(value) if len(value) > _LONG else list(map(number, value))
     if typing.get_origin(kind) is tuple:
         parts = [_encoder(part) for part in typing.get_args(kind) if part is not ...]
         if typing.get_args(kind)[-1] is ...:
             return lambda value: list(map(parts[0], value))
         return lambda value: [part(item) for part, item in zip(parts, value, strict=True)]
     if (fields := _fields(kind)) is None:
+        # One number that could not be read back would cost the whole file.
         if kind is float:
-            return lambda value: round(value, 9) if math.isfinite(value) else 0.0
+            return lambda value: round(value, 9) if -_LIMIT < value < _LIMIT else 0.0
+        if kind is int:
+            return lambda value: value if -_LIMIT < value < _LIMIT else 0
         return (lambda value: value.value) if issubclass(kind, Enum) else lambda value: value
     table = [(name, _encoder(hint), default) for name, hint, default in fields]
     return lambda value: {
@@ -92,7 +96,7 @@ def _checked(data: Any, *kinds: type) -> Any:
 
 
 def _number(data: Any, *kinds: type) -> Any:
-    if not -(1 << 63) < _checked(data, *kinds) < 1 << 63:
+    if not -_LIMIT < _checked(data, *kinds) < _LIMIT:
         raise ValueError("a number is out of range")
     return data
 

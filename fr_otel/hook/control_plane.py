@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable, Iterator
 
 from fr_otel.hook.recorders import c10d
+from fr_otel.runtime import anonymous_file
 
 _COUNTER_HANDLER = "wait_counter_values"
 
@@ -54,7 +55,7 @@ def start_worker_server(path: str) -> bool:
     if server_type is None:
         return False
     # It logs a warning as it starts. Whatever else is written in that millisecond is passed on.
-    with open(os.memfd_create("stderr"), "w+b") as captured, _keeping_sigpipe():
+    with anonymous_file() as captured, _keeping_sigpipe():
         stderr = os.dup(2)
         os.dup2(captured.fileno(), 2)
         try:

@@ -35,7 +35,7 @@ class Session:
         self.answers = Answers(self)
         self.last_op: LastOp | None = None
         if isinstance(connector, Spawner):
-            with contextlib.suppress(OSError, AttributeError):
+            with contextlib.suppress(OSError):
                 self.last_op = LastOp()
         self.proposal = proposal
         self.hello = hello

@@ -9,6 +9,7 @@ import os
 import struct
 
 from fr_otel import wire
+from fr_otel.runtime import anonymous_file
 
 _write = struct.Struct(f"{wire.LAST_OP_BYTES}s").pack_into
 # The operators that become one entry, and its name. The size of the others' tensors need not agree.
@@ -29,7 +30,7 @@ def entry_of(operator: str) -> tuple[str, bool]:
 
 class LastOp:
     def __init__(self) -> None:
-        with open(os.memfd_create("fr-otel-last-op"), "r+b", buffering=0) as file:
+        with anonymous_file() as file:
             file.write(bytes(wire.LAST_OP_BYTES))
             self._memory = mmap.mmap(file.fileno(), wire.LAST_OP_BYTES)
             self._file = open(os.dup(file.fileno()), "rb", buffering=0)  # noqa: SIM115

@@ -1,0 +1,33 @@
+"""Runs every benchmark, one after another: about an hour and a half. Name some to run only those."""
+
+import subprocess
+import sys
+
+RUNS = (
+    "overhead",
+    "durations",
+    "exits",
+    "agent",
+    "folder",
+    "diagnose",
+    "rules",
+    "accuracy",
+    "stragglers real",
+    "stragglers simulated",
+    "fuzz_dumps",
+    "fuzz_wire",
+)
+
+if __name__ == "__main__":
+    names = {run.split()[0] for run in RUNS}
+    if unknown := set(sys.argv[1:]) - names:
+        sys.exit(f"{', '.join(unknown)}: the benchmarks are {', '.join(sorted(names))}")
+    failed = []
+    for name, *arguments in map(str.split, RUNS):
+        if name in (sys.argv[1:] or names):
+            print(f"\n--- {' '.join((name, *arguments))}", flush=True)
+            if subprocess.run(
+                [sys.executable, "-m", f"benchmarks.{name}", *arguments], check=False
+            ).returncode:
+                failed.append(name)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -1,0 +1,127 @@
+"""A rank for benchmarks/overhead.py. It waits for an order, measures, and answers.
+
+Its argument is `obvious` for the design that fr-otel is compared with: a thread that dumps JSON once a second
+and makes SDK spans.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+RANK = int(os.environ["RANK"])
+TENSOR = torch.ones(16)
+models = {}
+
+
+def export_the_obvious_way():
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider()
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    tracer, seen = provider.get_tracer("obvious"), -1
+    while True:
+        time.sleep(1)
+        for entry in json.loads(torch._C._distributed_c10d._dump_fr_trace_json()).get("entries", ()):
+            if entry["record_id"] > seen:
+                seen, values = entry["record_id"], {key: str(entry[key]) for key in list(entry)[:10]}
+                tracer.start_span(entry["profiling_name"], attributes=values).end()
+
+
+def guests():
+    return [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+
+
+def guests_cpu_s():
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in guests())
+
+
+def ops(count):
+    """Microseconds of the training thread's CPU for each."""
+    began = time.thread_time()
+    for _ in range(count):
+        dist.all_reduce(TENSOR)
+    return (time.thread_time() - began) / count * 1e6
+
+
+def paced(seconds, rate):
+    """The other threads' CPU, in percent of a core."""
+    began, began_cpu_s = time.monotonic(), guests_cpu_s()
+    for number in range(int(seconds * rate)):
+        time.sleep(max(0, began + number / rate - time.monotonic()))
+        dist.all_reduce(TENSOR)
+    time.sleep(max(0, began + seconds - time.monotonic()))
+    return 100 * (guests_cpu_s() - began_cpu_s) / (time.monotonic() - began)
+
+
+def spin(seconds):
+    """A loop that never lets go of the GIL but for 500 ops a second. Its longest turn, in milliseconds."""
+    last = began = time.perf_counter()
+    longest = issued = 0
+    while last < began + seconds:
+        if issued < (last - began) * 500:
+            issued += 1
+            dist.all_reduce(TENSOR)
+        now = time.perf_counter()
+        longest, last = max(longest, now - last), now
+    return longest * 1e3
+
+
+def build(kind):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(4)))
+    if kind == "ddp":
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    else:
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        for part in (*model, model):
+            fully_shard(part, mesh=mesh)
+    return model, torch.optim.AdamW(model.parameters()), torch.randn(4, 64, 128)
+
+
+def train(kind, steps):
+    """Seconds a step."""
+    model, optimizer, batch = models[kind] = models.get(kind) or build(kind)
+    dist.barrier()
+    began = time.perf_counter()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(batch).pow(2).mean().backward()
+        optimizer.step()
+    return (time.perf_counter() - began) / steps
+
+
+def footprint():
+    """Resident megabytes, and threads."""
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmRSS"].split()[0]) / 1024, int(status["Threads"])
+
+
+def main():
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    # Training and gloo get one core, so that the others are spare.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    dist.init_process_group("gloo")
+    if sys.argv[1] == "obvious":
+        threading.Thread(target=export_the_obvious_way, daemon=True).start()
+    for thread in guests():
+        os.sched_setaffinity(thread.native_id, cores - {min(cores)} or cores)
+    with open(f"orders-{RANK}") as orders, open(f"answers-{RANK}", "w", buffering=1) as answers:
+        for name, *arguments in map(json.loads, orders):
+            print(json.dumps(globals()[name](*arguments)), file=answers)
+
+
+if __name__ == "__main__":
+    main()
