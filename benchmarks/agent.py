@@ -26,7 +26,7 @@ SCRAPE_S = 5
 
 class Load:
     def __init__(self, job, backend):
-        self.job = job
+        self.job, self.dumped = job, 0
         self.hooks = [SimulatedHook(rank, backend=backend) for rank in range(RANKS)]
         with mock.patch.dict(os.environ, job.env, clear=True), _as_a_rank_of(job):
             spawner = Spawner("benchmark", None, {})
@@ -43,19 +43,21 @@ class Load:
             connection.sendall(encoded(frames_of(hook)))
 
     def second(self, paced=True):
-        """What a hook sends at this rate: news ten times, two reports, and a dump for half a ring."""
+        """What a hook sends at this rate: news ten times, two reports, and a dump at two thirds of a ring."""
         began = time.monotonic()
         for tick in range(1, 11):
             if paced:
                 time.sleep(max(0, began + tick / 10 - time.monotonic()))
             self.send(lambda hook: hook.issue(RATE // 10, 0.1 if paced else 0.001))
-            if self.hooks[0].count % (RING // 2) == 0:
+            if self.hooks[0].count - self.dumped >= RING * 2 / 3:
+                self.dumped = self.hooks[0].count
                 self.send(SimulatedHook.dump)
             if tick % 5 == 0:
                 self.send(lambda hook, tick=tick: hook.report(whole=tick == 10))
 
     def lost(self):
         """By our own count, not only by the agent's."""
+        self.send(SimulatedHook.dump)
         sent = sum(hook.count for hook in self.hooks)
         with contextlib.suppress(AssertionError):
             wait_until(lambda: self.job.metrics().total("fr_collectives_total") == sent, "all records", 20)
@@ -89,18 +91,18 @@ def load(backend):
 def cost(backend, seconds):
     with load(backend) as running:
         # Until each group is past its first 1,000 ops, which are all traced, and those spans have gone.
-        for _ in range(5):
+        for _ in range(6):
             running.second()
         wait_until(
             lambda: running.job.metrics().total("fr_exported_total", signal="traces") >= 36_000, "spans"
         )
-        marks = [(cpu_s(running.pid), time.monotonic())]
+        marks = [(cpu_s(running.pid), time.monotonic(), running.dumped)]
         for _ in range(seconds // SCRAPE_S):
             for _ in range(SCRAPE_S):
                 running.second()
             metrics = running.job.metrics()
-            marks.append((cpu_s(running.pid), time.monotonic()))
-        shares = [100 * (new[0] - old[0]) / SCRAPE_S for old, new in pairwise(marks)]
+            marks.append((cpu_s(running.pid), time.monotonic(), running.dumped))
+        shares = [100 * (new[0] - old[0]) / (new[2] - old[2]) * RATE for old, new in pairwise(marks)]
         series = Counter(sample.labels.get("rank") for sample in metrics)
         print(
             f"agent, {backend}: CPU {shown(shares, '% of a core', statistic=lambda v: sum(v) / len(v))}; "

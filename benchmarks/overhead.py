@@ -103,6 +103,7 @@ def pauses(bench, rounds):
 
 
 def cpu(bench, rounds):
+    print(f"one dump of a full ring: {shown(bench.turns(['none'], ('dump',), 20)['none'], ' ms')}")
     for name in ("fr-otel, no probe", "fr-otel", "obvious"):
         with bench.jobs([name]) as jobs:
             busy = [jobs[name].ask("paced", 4, 500) for _ in range(max(3, rounds // 20))]

@@ -101,6 +101,13 @@ def train(kind, steps):
     return (time.perf_counter() - began) / steps
 
 
+def dump():
+    """Milliseconds of CPU for torch's own dump of the ring: a yardstick for the machine's speed."""
+    began = time.thread_time()
+    torch._C._distributed_c10d._dump_fr_trace(True, False, False)
+    return (time.thread_time() - began) * 1e3
+
+
 def footprint():
     """Resident megabytes, and threads."""
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())

@@ -17,7 +17,8 @@ BOUNDS_S = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 
 MOST_OPS_A_RANK = 96
 MOST_HISTOGRAMS = 128
 
-_MEASURED = (DurationSource.HOST, DurationSource.GPU)
+# Looking a member up in its enum is slow, and `add` runs for every op of a node.
+_HOST, _GPU, _FAILED = DurationSource.HOST, DurationSource.GPU, Status.FAILED
 
 
 @dataclass(slots=True)
@@ -25,6 +26,11 @@ class _Ops:
     count: int = 0
     size_bytes: int = 0
     wait_ns: int = 0
+    # It stands for several groups and ops.
+    shared: bool = False
+    # The histogram that its last op went into.
+    source: DurationSource | None = None
+    durations: "_Durations | None" = None
 
 
 @dataclass(slots=True)
@@ -59,20 +65,25 @@ class Totals:
         ops = totals.ops.get((record.group, name))
         if ops is None:
             key = (record.group, name) if len(totals.ops) < MOST_OPS_A_RANK else (OVERFLOW, OVERFLOW)
-            ops = totals.ops.setdefault(key, _Ops())
+            ops = totals.ops.setdefault(key, _Ops(shared=key[0] == OVERFLOW))
         ops.count += 1
         ops.size_bytes += record.payload.size_bytes or 0
-        totals.failures += record.status is Status.FAILED
+        if record.status is _FAILED:
+            totals.failures += 1
         duration_ns = record.duration_ns
         if duration_ns is None:
             return
-        durations = self._histogram(record.group, name, record.source)
-        durations.counts[bisect_left(BOUNDS_S, duration_ns / 1e9)] += 1
-        durations.total_s += duration_ns / 1e9
-        if record.source not in _MEASURED:
+        source, seconds = record.source, duration_ns / 1e9
+        if source is not ops.source or ops.shared:
+            ops.source, ops.durations = source, self._histogram(record.group, name, source)
+        durations = ops.durations
+        assert durations
+        durations.counts[bisect_left(BOUNDS_S, seconds)] += 1
+        durations.total_s += seconds
+        if source is not _HOST and source is not _GPU:
             return
         ops.wait_ns += duration_ns
-        if record.source is DurationSource.GPU and group_size and bandwidth.algorithm_bandwidth(record):
+        if source is _GPU and group_size and bandwidth.algorithm_bandwidth(record):
             durations.bus_bytes += (record.payload.size_bytes or 0) * bandwidth.bus_factor(name, group_size)
         self._add_busy(totals, record, duration_ns)
 
@@ -81,10 +92,13 @@ class Totals:
         end_ns = record.start_ns + duration_ns
         # The host issues a GPU's ops long before they run, so their start times show no overlap.
         # And an end far before the last one means that the wall clock was set back.
-        if record.source is DurationSource.GPU or end_ns < totals.busy_until_ns - 60_000_000_000:
-            totals.busy_until_ns = 0
-        busy_ns = max(0, end_ns - max(record.start_ns, totals.busy_until_ns))
-        totals.busy_until_ns = max(totals.busy_until_ns, end_ns)
+        until_ns = totals.busy_until_ns
+        if record.source is _GPU or end_ns < until_ns - 60_000_000_000:
+            until_ns = 0
+        if end_ns <= until_ns:
+            return
+        busy_ns = duration_ns if record.start_ns >= until_ns else end_ns - until_ns
+        totals.busy_until_ns = end_ns
         totals.busy_ns += busy_ns
         if record.step is not None:
             totals.step_busy_ns += busy_ns

@@ -159,7 +159,7 @@ class _Rank:
             connector = Spawner(hello["node_key"], settings.agent_python, self.options.overrides)
             hello["worker_socket"] = self._start_worker_server() if settings.worker_server else None
         proposal = Proposal(run, place.rank, place.world_size, self._generation, place.restarts)
-        self.session = session = Session(connector, hello, proposal, settings.full_dumps)
+        self.session = session = Session(connector, hello, proposal, settings)
         session.answers.point = point
         # The ring still holds earlier attempts' entries.
         hello["since_ns"] = 0 if late and not self._generation else time.time_ns()

@@ -1,4 +1,4 @@
-"""When to dump a recorder. Its status is cheap to read; a full ring costs about 16 ms of CPU."""
+"""When to dump a recorder. Its status is cheap to read; a full ring costs 15 to 40 ms of CPU."""
 
 import json
 import pickle
@@ -10,6 +10,8 @@ from fr_otel.hook.recorders import Recorder
 # The oldest that data gets while the job moves, and the shortest gap between dumps once it stands still.
 _BUSY_INTERVAL_S = 2.0
 _QUIET_INTERVAL_S = 1.0
+# Where dumps cost more than this share of a core they are rarer, down to the poller's longest interval.
+_BUDGET = 0.01
 # Without a way to free the GIL, all ranks dump on these wall-clock ticks, so that their pauses coincide.
 _SHARED_TICK_S = 1.0
 
@@ -21,9 +23,11 @@ class Dump(NamedTuple):
 
 
 class Poller:
-    def __init__(self, recorder: Recorder, ring_size: int) -> None:
+    def __init__(self, recorder: Recorder, ring_size: int, longest_interval_s: float) -> None:
         self.recorder = recorder
         self._ring_size = ring_size
+        self._longest_interval_s = longest_interval_s
+        self._cost_s = 0.0
         self._status = b""
         # For each group, the last two counters seen: NCCL shows its collective and p2p counters in turn.
         self._counters: dict[str, list[int]] = {}
@@ -32,7 +36,8 @@ class Poller:
         # torch changes the status a moment before or after the entry, so one more dump follows a change.
         self._dumps_owed = 1
         self._forced = True
-        self._busy = False
+        # The status shows an op that has not completed.
+        self.busy = False
         self.changed_at = 0.0
         self.unread = 0
         self.ops_per_s = 0.0
@@ -62,10 +67,10 @@ class Poller:
     def _count_issued(self, status: bytes) -> int:
         # This pickle comes from the process's own torch.
         parsed = json.loads(status) if status.startswith(b"{") else pickle.loads(status)
-        issued, self._busy = 0, False
+        issued, self.busy = 0, False
         for pg_id, counters in parsed.get("pg_status", {}).items():
             value = int(counters.get("last_enqueued_collective", -1))
-            self._busy |= value != int(counters.get("last_completed_collective", value))
+            self.busy |= value != int(counters.get("last_completed_collective", value))
             seen = self._counters.setdefault(pg_id, [0, 0])
             nearest = max((old for old in seen if old <= value), default=min(seen))
             issued += max(0, value - nearest)
@@ -73,15 +78,16 @@ class Poller:
         return issued
 
     def dump_if_due(self, now: float) -> Dump | None:
-        if not (self._forced or self.unread * 2 >= self._ring_size > 0 or self._is_time(now)):
+        if not (self._forced or self.unread * 3 >= self._ring_size * 2 > 0 or self._is_time(now)):
             return None
-        taken_at, taken_ns = time.monotonic(), time.time_ns()
+        taken_at, taken_ns, began_s = time.monotonic(), time.time_ns(), time.thread_time()
         data = self.recorder.ring() if self.recorder.ring else None
         if data is None:
             self._forced = True
             return None
         self._forced = False
-        unfinished = self.recorder.ends_unannounced and (self._busy or b'"retired":false' in data)
+        self._cost_s = time.thread_time() - began_s
+        unfinished = self.recorder.ends_unannounced and (self.busy or b'"retired":false' in data)
         self._dumps_owed = max(int(unfinished), self._dumps_owed - 1)
         self._dumped_at = now
         self.unread = 0
@@ -93,12 +99,16 @@ class Poller:
         age = now - self._dumped_at
         if not self.recorder.frees_gil:
             return age > time.time() % _SHARED_TICK_S + _SHARED_TICK_S / 4
-        return age >= (_QUIET_INTERVAL_S if now - self.changed_at > 0.15 else _BUSY_INTERVAL_S)
+        still_s = now - self.changed_at
+        if still_s >= _QUIET_INTERVAL_S and not self.current:
+            return True
+        affordable_s = min(self._longest_interval_s, self._cost_s / _BUDGET)
+        return age >= max(affordable_s, _QUIET_INTERVAL_S if still_s > 0.15 else _BUSY_INTERVAL_S)
 
     def next_check_s(self, longest_s: float) -> float:
-        """How long the next check can wait: a quarter of a ring at the present rate."""
+        """How long the next check can wait: a sixth of a ring at the present rate."""
         if not self.recorder.frees_gil and self._dumps_owed:
             longest_s = min(longest_s, _SHARED_TICK_S - time.time() % _SHARED_TICK_S + 1e-3)
         if not self.ops_per_s or not self._ring_size:
             return longest_s
-        return min(longest_s, max(0.02, self._ring_size / 4 / self.ops_per_s))
+        return min(longest_s, max(0.02, self._ring_size / 6 / self.ops_per_s))

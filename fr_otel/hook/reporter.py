@@ -5,6 +5,7 @@ import time
 from collections import deque
 from typing import Any
 
+from fr_otel.config import Settings
 from fr_otel.hook import control_plane, cuda, expected, failures, sites, steps
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.link import Link
@@ -13,9 +14,10 @@ from fr_otel.hook.sources import Sources
 from fr_otel.wire import Message
 
 HEARTBEAT_S = 0.5
-_BUSY_TICK_S = 0.1
+_BUSY_TICK_S = 0.125
 _IDLE_AFTER_S = 3.0
-_COUNTERS_EVERY_S = 1.0
+_COUNTERS_EVERY_S = 2.0
+_LAST_LOOKS, _LAST_LOOK_S = 4, 0.02
 # Encoding holds the GIL, so a backlog goes out in pieces.
 _ROWS_A_MESSAGE = 400
 
@@ -25,7 +27,7 @@ def _take(rows: deque[Any]) -> list[Any]:
 
 
 class Reporter:
-    def __init__(self, link: Link, groups: Groups, call_sites: sites.Sites, full_dumps: bool | None) -> None:
+    def __init__(self, link: Link, groups: Groups, call_sites: sites.Sites, settings: Settings) -> None:
         self.probe: Probe | None = None
         self.initialized_at: float | None = None
         # Entries from before this instant were sent to an earlier agent.
@@ -36,7 +38,7 @@ class Reporter:
         self._first_thread = threading.get_ident()
         self._began_at = time.monotonic()
         self._read_counters = control_plane.counter_reader()
-        self._sources = Sources(groups, call_sites, full_dumps)
+        self._sources = Sources(groups, call_sites, settings)
         self._pollers = self._sources.pollers
         self._sent: Message = {}
         self._sites_sent = 0
@@ -59,6 +61,15 @@ class Reporter:
         self._counters_at = self._stack_at = self._reported_at = 0.0
         for poller in self._pollers.values():
             poller.force()
+
+    def last_tick(self) -> None:
+        """From torch 2.16 an op retires a moment after its caller has gone on."""
+        for _ in range(_LAST_LOOKS):
+            time.sleep(_LAST_LOOK_S)
+            self.refresh()
+            self.tick()
+            if not any(poller.busy for poller in self._pollers.values()):
+                return
 
     def next_tick_s(self) -> float:
         busy = time.monotonic() - self._progress_at < _IDLE_AFTER_S

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from fr_otel.config import Settings
 from fr_otel.hook import sites
 from fr_otel.hook.answers import Answers
 from fr_otel.hook.groups import Groups
@@ -24,13 +25,11 @@ _AGREEMENT_AT_EXIT_S = 1.0
 
 
 class Session:
-    def __init__(
-        self, connector: Connector, hello: Message, proposal: Proposal, full_dumps: bool | None
-    ) -> None:
+    def __init__(self, connector: Connector, hello: Message, proposal: Proposal, settings: Settings) -> None:
         self.link = Link(connector)
         self.groups = Groups()
         self.sites = sites.Sites()
-        self.reporter = Reporter(self.link, self.groups, self.sites, full_dumps)
+        self.reporter = Reporter(self.link, self.groups, self.sites, settings)
         self.store: StoreClient | None = None
         self.answers = Answers(self)
         self.last_op: LastOp | None = None
@@ -189,8 +188,7 @@ class Session:
         if not self.link.connected:
             return
         self._send_findings()
-        self.reporter.refresh()
-        self.reporter.tick()
+        self.reporter.last_tick()
         deadline = time.monotonic() + _FAREWELL_S
         while self.link.connected and not self._acked and time.monotonic() < deadline:
             while self._byes:

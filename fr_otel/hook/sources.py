@@ -3,6 +3,7 @@
 import sys
 import time
 
+from fr_otel.config import Settings
 from fr_otel.hook import counts, recorders
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.guard import swallow
@@ -12,14 +13,15 @@ from fr_otel.hook.sites import Sites
 from fr_otel.wire import TORCHCOMMS, Message
 
 _COUNTS_EVERY_S = 0.2
+_RAREST_DUMP_S = 5.0
 
 
 class Sources:
-    def __init__(self, groups: Groups, sites: Sites, full_dumps: bool | None) -> None:
+    def __init__(self, groups: Groups, sites: Sites, settings: Settings) -> None:
         self.pollers: dict[str, Poller] = {}
         self._groups = groups
         self._sites = sites
-        self._full_dumps = full_dumps
+        self._settings = settings
         # The name of each back end's recorder.
         self._names: dict[str, str | None] = {}
         self._tried_torchcomms = False
@@ -69,7 +71,7 @@ class Sources:
 
     def _find(self) -> None:
         for backend in sorted(self._groups.backends - self._names.keys()):
-            recorder = recorders.find(backend, self._full_dumps)
+            recorder = recorders.find(backend, self._settings.full_dumps)
             self._names[backend] = recorder.name if recorder else None
             if recorder is None:
                 version = sys.modules["torch"].__version__
@@ -90,4 +92,5 @@ class Sources:
                 self._poll(recorder)
 
     def _poll(self, recorder: Recorder) -> None:
-        self.pollers.setdefault(recorder.name, Poller(recorder, recorders.ring_size()))
+        longest_s = min(_RAREST_DUMP_S, self._settings.stall_seconds / 6)
+        self.pollers.setdefault(recorder.name, Poller(recorder, recorders.ring_size(), longest_s))

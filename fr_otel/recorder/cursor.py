@@ -50,6 +50,13 @@ class Cursor:
         entries = fold_batches(parsed) if batched else parsed
         return Advance(entries, next_id, max(0, first_id - next_id), reset)
 
+    def oldest_wanted(self, unsettled: Mapping[int, object]) -> int:
+        """The next dump is of no interest before this id."""
+        return min([*unsettled, (self._next_id or 1) - 1])
+
+    def continues(self, ring: Sequence[RawEntry]) -> bool:
+        return not self._was_reset(ring, ring[0]["record_id"])
+
     def _still_wanted(self, unsettled: Mapping[int, object]) -> list[int]:
         oldest = min(unsettled, default=None)
         return [] if oldest is None else [i for i in self._again if i >= oldest]

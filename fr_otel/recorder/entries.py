@@ -129,14 +129,20 @@ def make_payload(
     return Payload(input_shapes, output_shapes, input_dtypes, output_dtypes, size)
 
 
+def _shapes(sizes: Any) -> tuple[tuple[int, ...], ...]:
+    if not sizes:
+        return ()
+    return (tuple(sizes[0]),) if len(sizes) == 1 else tuple(map(tuple, sizes))
+
+
 def parse_entry(raw: Mapping[str, Any]) -> Entry:
     get = raw.get
     backend, op, kind, peer, closes = _parse_name(get("profiling_name") or "")
     group, desc = get("process_group") or ("", "")
-    duration_ms = get("duration_ms")
-    timeout_ms = get("timeout_ms")
-    seq = get("collective_seq_id")
-    return Entry(
+    duration_ms, timeout_ms, seq = get("duration_ms"), get("timeout_ms"), get("collective_seq_id")
+    # JSON writes 0 where pickle writes None.
+    started_ns, ended_ns = get("time_discovered_started_ns"), get("time_discovered_completed_ns") or None
+    fields = (
         raw["record_id"],
         get("pg_id", 0),
         group,
@@ -149,22 +155,25 @@ def parse_entry(raw: Mapping[str, Any]) -> Entry:
         get("op_id", 0),
         peer,
         get("time_created_ns") or 0,
-        # JSON writes 0 where pickle writes None.
-        get("time_discovered_completed_ns") or None,
+        ended_ns,
         None if duration_ms is None or duration_ms < 0 else int(duration_ms * 1e6),
         # From 2.16 the start gets the end's stamp, with or without timing.
-        get("time_discovered_started_ns") not in (None, 0, get("time_discovered_completed_ns")),
+        bool(started_ns) and started_ns != ended_ns,
         get("state") == "completed",
         get("retired", False),
         timeout_ms / 1000 if timeout_ms else None,
         make_payload(
-            tuple(map(tuple, get("input_sizes") or ())),
-            tuple(map(tuple, get("output_sizes") or ())),
+            _shapes(get("input_sizes")),
+            _shapes(get("output_sizes")),
             tuple(get("input_dtypes") or ()),
             tuple(get("output_dtypes") or ()),
         ),
         closes,
+        False,
+        False,
     )
+    # Half the cost of Entry's own constructor, for every op of a node.
+    return tuple.__new__(Entry, fields)
 
 
 def parse_torchcomms_entry(raw: Mapping[str, Any]) -> Entry:

@@ -9,6 +9,7 @@ from typing import Any
 
 from fr_otel.model.record import DurationSource, Kind, Record, Status
 from fr_otel.model.snapshot import GroupView
+from fr_otel.recorder import tail, untrusted
 from fr_otel.recorder.context import Context
 from fr_otel.recorder.counts import Counts, Statuses, since_dump
 from fr_otel.recorder.cursor import Cursor, RawEntry
@@ -132,6 +133,14 @@ class Ledger:
         if moved is not None:
             ring.read_at = at
         return moved is not None
+
+    def decode(self, recorder: str, data: bytes) -> dict[str, Any]:
+        """A dump for `absorb`, without the entries that it has no more use for."""
+        if ring := self._rings.get(recorder):
+            top = tail.decode_from(data, ring.cursor.oldest_wanted(ring.unsettled))
+            if top and ring.cursor.continues(top["entries"]):
+                return top
+        return untrusted.decode(data)
 
     def absorb(self, recorder: str, raw: Sequence[RawEntry], taken_at: float, taken_ns: int) -> bool:
         """Take a full dump. Returns whether it showed anything new."""

@@ -1,4 +1,4 @@
-"""Many nodes' real keepers and announcers on one folder, fed by a simulated job, with their file use counted."""
+"""Many nodes' real keepers and announcers on one folder, fed by a simulated job. Their files are counted."""
 
 import threading
 import time

@@ -46,6 +46,8 @@ class _Pickler:
 
 
 def _integer(value):
+    if 0 <= value < 1 << 16:
+        return b"K" + bytes([value]) if value < 256 else b"M" + struct.pack("<H", value)
     return b"J" + struct.pack("<i", value) if value < 1 << 31 else b"\x8a\x08" + struct.pack("<q", value)
 
 
@@ -130,6 +132,9 @@ class SimulatedHook:
         top = {"version": "2.10", "pg_config": {}, "pg_status": {}, "entries": list(self._ring)}
         body = self._pickler.write(top)
         about = {"recorder": self.backend, "taken_at": time.monotonic(), "taken_ns": time.time_ns()}
+        # torch defines a string where it is first used, and the agent looks for this one.
+        reference = self._pickler.write("record_id")
+        body = body.replace(b"}(" + reference, b"}(X\t\0\0\0record_idq" + reference[1:], 1)
         return [({"type": "dump", **about}, b"\x80\x02" + self._pickler.memo() + body + b".")]
 
     def report(self, whole=True):

@@ -93,6 +93,7 @@ def garbled(frames, draw):
     return pieces[: draw.choice((len(pieces), -1))]
 
 
+@mock.patch("fr_otel.export.channel._GATHER_S", 0)
 def run_case(number):
     draw, said, collector = random.Random(number), [], Collector()
     hooks = [SimulatedHook(rank, 2, 2, draw.choice(("nccl", "gloo")), groups=2) for rank in (0, 1)]

@@ -1,0 +1,12 @@
+"""Cases of benchmarks/fuzz_wire.py: a few at random, and those that have found something."""
+
+import pytest
+
+from tests.harness.garbled import run_case
+
+FOUND = {106: "a step beyond 64 bits made the node's report unreadable"}
+
+
+@pytest.mark.parametrize("number", [*range(10), *FOUND])
+def test_one_ranks_garbled_messages_break_nothing_else(number):
+    assert run_case(number) in ("taken", "refused")
