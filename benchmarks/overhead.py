@@ -113,7 +113,7 @@ def cpu(bench, rounds):
 
 
 def probe(bench, rounds):
-    found = bench.turns(list(VARIANTS)[:4], ("ops", 200), 2 * rounds, batches=2)
+    found = bench.turns(list(VARIANTS)[:4], ("ops", 1000), rounds, batches=2)
     base = found.pop("none")
     for name, values in found.items():
         added = [value - plain for value, plain in zip(values, base, strict=True)]
