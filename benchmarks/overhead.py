@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks.measures import shown
@@ -69,7 +70,8 @@ class Bench:
         yield jobs
         self._nursery.clear()
 
-    def turns(self, names, order, rounds, ranks=1, batches=1):
+    def turns(self, names, order, rounds, ranks=1, batches=1, rest_s=0.0):
+        """`rest_s` lets a job's agent finish with one turn's ops before the next job is measured."""
         found = {name: [] for name in names}
         for _ in range(batches):
             with self.jobs(names, ranks) as jobs:
@@ -78,6 +80,7 @@ class Bench:
                 for _ in range(max(1, rounds // batches)):
                     for name in random.sample(names, len(names)):
                         found[name].append(jobs[name].ask(*order))
+                        time.sleep(rest_s)
         return found
 
 
@@ -88,7 +91,7 @@ def trimmed_mean(values):
 
 def steps(bench, rounds):
     for kind in ("ddp", "fsdp2"):
-        found = bench.turns(list(VARIANTS), ("train", kind, 2), rounds, ranks=2, batches=BATCHES)
+        found = bench.turns(list(VARIANTS), ("train", kind, 1), 5 * rounds, ranks=2, batches=BATCHES)
         base = found.pop("none")
         print(f"{kind}, {statistics.median(base) * 1e3:.0f} ms a step; added to it:")
         for name, values in found.items():
@@ -107,13 +110,13 @@ def cpu(bench, rounds):
     for name in ("fr-otel, no probe", "fr-otel", "obvious"):
         with bench.jobs([name]) as jobs:
             busy = [jobs[name].ask("paced", 4, 500) for _ in range(max(3, rounds // 20))]
-            idle = [jobs[name].ask("paced", 4, 0) for _ in range(4)][1:]
+            idle = [jobs[name].ask("paced", 4, 0) for _ in range(5)][2:]
         figures = (shown(values, "%", 2, statistics.mean) for values in (busy, idle))
         print("CPU of its threads, {}: {} at 500 ops a second, {} idle".format(name, *figures), flush=True)
 
 
 def probe(bench, rounds):
-    found = bench.turns(list(VARIANTS)[:4], ("ops", 1000), rounds, batches=2)
+    found = bench.turns(list(VARIANTS)[:4], ("ops", 1000), rounds // 2, batches=2, rest_s=0.2)
     base = found.pop("none")
     for name, values in found.items():
         added = [value - plain for value, plain in zip(values, base, strict=True)]

@@ -16,7 +16,7 @@ from fr_otel.text import duration
 
 Emit = Callable[[Span, bool], None]
 
-# How long a rank's record waits for those of the node's other members. Dumps come about every 2 s.
+# How long a rank's record waits for those of the node's other members. Dumps come every 1 to 5 s.
 _JOIN_S = 10.0
 _MOST_JOINING = 20_000
 _MOST_REMEMBERED = 20_000
