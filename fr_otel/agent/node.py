@@ -167,7 +167,9 @@ class Node:
         self._say_notes()
         for watch in watches.values():
             self._telemetry.take(watch, watch.ledger.release(now, final=watch.departure is not None), now)
-            watch.open = watch.ledger.open_records(watch.reported_at)
+            # What a destroyed or aborted group left unfinished never ends, and holds up no rank that goes on.
+            unfinished = watch.ledger.open_records(watch.reported_at)
+            watch.open = [pair for pair in unfinished if watch.departure or not pair[1].destroyed]
         all_left = self.all_left
         self._telemetry.expire(None if all_left else now)
         job, incomplete = self._make_job(name, now)

@@ -21,7 +21,7 @@ from fr_otel.export.state_metrics import state_samples
 from fr_otel.export.step_tracer import StepTracer
 from fr_otel.export.totals import Totals, counter_samples
 from fr_otel.export.tracer import Tracer
-from fr_otel.model.record import Frame, Kind, Record, Status
+from fr_otel.model.record import UNKNOWN_OP, Frame, Kind, Record, Status
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.model.verdict import Verdict, VerdictKind
 from fr_otel.recorder.groups import Group
@@ -104,7 +104,8 @@ class Telemetry:
                     (rank.rank, record, rank.stack)
                 )
                 overdue = (record.age_s or 0) >= stall_s and not (group.idle or excused or rank.excuse)
-                if overdue or rank.state is RankState.ENDED:
+                # Counters lag, so they do not prove that an op was left unfinished.
+                if overdue or (rank.state is RankState.ENDED and record.op != UNKNOWN_OP):
                     # An earlier agent had it beyond the threshold.
                     due[key] = record.start_ns + (stall_s + 1) * 1e9 < watch.hello.sent_until_ns
         for key, quietly in due.items():

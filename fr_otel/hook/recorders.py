@@ -26,6 +26,8 @@ class Recorder:
     hazard: str = ""
     # An op can end with no change in the status: only a dump asks the device.
     ends_unannounced: bool = False
+    # How long after its end an op may be retired.
+    lag_s: float = 0.2
     # The _WorkerServer request for a rank that holds the GIL, and whether that gives more than the status.
     rescue: str | None = None
     rescues_ring: bool = False
@@ -132,7 +134,8 @@ def _of_backend(backend: str, full_dumps: bool | None) -> Recorder | None:
         name = "nccl2" if backend == "nccl" else backend
         found = _recorder(name, "libtorch_cpu.so", "dump_fr_trace", name)
         # This handler leaves out what has finished, so only its status is of use.
-        return found and replace(found, rescue=f"fr_trace_json?backend={quote(name)}")
+        found = found and replace(found, rescue=f"fr_trace_json?backend={quote(name)}")
+        return replace(found, lag_s=1.1) if found and name.startswith("nccl") else found
     found = _recorder(backend, "libtorch_cpu.so", "dump_fr_trace") if backend == "gloo" else None
     return found and replace(found, rescue="fr_trace_json", rescues_ring=True)
 

@@ -17,7 +17,6 @@ HEARTBEAT_S = 0.5
 _BUSY_TICK_S = 0.125
 _IDLE_AFTER_S = 3.0
 _COUNTERS_EVERY_S = 2.0
-_LAST_LOOKS, _LAST_LOOK_S = 4, 0.02
 # Encoding holds the GIL, so a backlog goes out in pieces.
 _ROWS_A_MESSAGE = 400
 
@@ -62,14 +61,11 @@ class Reporter:
         for poller in self._pollers.values():
             poller.force()
 
-    def last_tick(self) -> None:
-        """From torch 2.16 an op retires a moment after its caller has gone on."""
-        for _ in range(_LAST_LOOKS):
-            time.sleep(_LAST_LOOK_S)
-            self.refresh()
-            self.tick()
-            if not any(poller.busy for poller in self._pollers.values()):
-                return
+    def last_tick(self, clean: bool) -> None:
+        """An op retires a moment after its caller has gone on, and must not be left looking stuck."""
+        self._sources.settle(patient=clean)
+        self.refresh()
+        self.tick()
 
     def next_tick_s(self) -> float:
         busy = time.monotonic() - self._progress_at < _IDLE_AFTER_S

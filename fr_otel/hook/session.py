@@ -188,7 +188,7 @@ class Session:
         if not self.link.connected:
             return
         self._send_findings()
-        self.reporter.last_tick()
+        self.reporter.last_tick(clean="exception" not in self._byes[0])
         deadline = time.monotonic() + _FAREWELL_S
         while self.link.connected and not self._acked and time.monotonic() < deadline:
             while self._byes:

@@ -14,6 +14,7 @@ from fr_otel.wire import TORCHCOMMS, Message
 
 _COUNTS_EVERY_S = 0.2
 _RAREST_DUMP_S = 5.0
+_LOOK_S = 0.02
 
 
 class Sources:
@@ -58,6 +59,18 @@ class Sources:
         if self._counted and now - self._counted_at >= _COUNTS_EVERY_S:
             self._count(self._counted)
         return dumps
+
+    def settle(self, patient: bool) -> None:
+        """Wait, briefly, until no status shows an unfinished op."""
+        began, busy = time.monotonic(), list(self.pollers.values())
+        while busy:
+            now = time.monotonic()
+            for poller in busy:
+                poller.check(now)
+            waited_s = now - began
+            busy = [p for p in busy if p.busy and waited_s < (p.recorder.lag_s if patient else _LOOK_S)]
+            # The status can change just before the entry does.
+            time.sleep(_LOOK_S)
 
     def _count(self, recorder: Recorder) -> None:
         self._counted_at = time.monotonic()

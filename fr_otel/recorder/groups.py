@@ -31,6 +31,7 @@ class Group:
     idle: bool = False
     # When `new_group` was entered, on the monotonic clock, until it returns.
     creating_at: float | None = None
+    destroyed: bool = False
     entered: int = 0
     # Only `entered` is known, and not whether that collective has ended.
     counted: bool = False
@@ -128,6 +129,7 @@ class GroupTable:
         return group
 
     def _retire(self, group: Group) -> None:
+        group.destroyed = True
         self._destroyed.append(group)
         if len(self._destroyed) > _MOST_DESTROYED:
             gone = self._destroyed.popleft()

@@ -107,6 +107,26 @@ def test_the_members_of_a_batch_end_with_it_and_pair_up(on_model, receiver, kind
     assert values(receiver, "op") == {"all_reduce", "send", "recv"}
 
 
+def test_an_op_that_a_destroyed_group_left_unfinished_is_no_stall(on_model):
+    code = f"""
+    group = dist.new_group()
+    model.record(model.backend_of(group), "all_reduce", x)["collective_seq_id"] = 1
+    step()
+    wait_for("release")
+    dist.destroy_process_group(group)
+    time.sleep({2 * STALL_SECONDS + 3})
+    """
+    job = on_model("nccl", code, env={"FR_OTEL_STALL_SECONDS": 2 * STALL_SECONDS})
+    job.until(lambda: job.metrics().total("fr_collective_pending_seconds"), "the open op")
+    job.tell("release")
+    assert_quiet(job)
+
+
+def test_the_last_op_is_waited_for_where_the_watchdog_ticks_once_a_second(on_model, receiver):
+    on_model("nccl2", "step(); model.retire_after_s = 1e-9").succeeds()
+    assert [span.state for span in receiver.spans] == ["done"] * 3
+
+
 def test_a_reset_repeats_nothing_and_what_follows_is_seen(on_model, receiver):
     code = """
     for _ in range(3): step()

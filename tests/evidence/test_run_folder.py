@@ -114,8 +114,6 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     assert {view.desc: view.ranks for view in culprit.groups}["mesh_tp"] == (2, 3)
     assert (culprit.stack[0].function, culprit.step, culprit.host) == ("load_batch", 3, "node-0")
     assert "pytorch.wait_counter.c10d.init_process_group" in {counter.name for counter in culprit.counters}
-    assert all(
-        record.duration_ns and record.payload.input_shapes and record.site for record in culprit.records
-    )
+    assert all(record.duration_ns and record.payload.size_bytes and record.site for record in culprit.records)
     assert [saved.verdict.culprits for saved in read_verdicts(find_run(tmp_path))] == [(3,)]
     assert verdict_of(next(tmp_path.glob("*/*/dumps/gloo"))).culprits == (3,)

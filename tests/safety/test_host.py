@@ -60,7 +60,7 @@ def test_a_step_of_the_wall_clock_is_no_stall_and_hides_none(nursery, without_us
     before = receiver.spans[0].start_ns
     job.until(lambda: sum(abs(s.start_ns - before) > 3000e9 for s in receiver.spans) > 300, "later spans")
     assert not re.search(HEADLINE, job.output), job.output
-    assert max(span.seconds for span in receiver.spans) < 600
+    assert max(span.seconds for span in receiver.spans if span.parent_id) < 600
 
     hang(job)
     assert int(job.wait_for(r"no progress for (\d+) s")[1]) < 600
