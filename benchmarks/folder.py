@@ -10,6 +10,7 @@ import argparse
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 from tests.harness.cluster import Cluster, Fault, Layout
 from tests.harness.crowd import PER_NODE, Node
@@ -31,9 +32,15 @@ def main():
             for node in nodes:
                 node.use.clear()
             said = [node.turn(job) for node in others]
+            # Taking turns is slow, and the first would by now look lost.
+            for path in Path(folder).glob("*/*/nodes/*"):
+                path.touch()
             began = time.process_time()
             said.append(leader.turn(job))
             print(f"{phase}: a turn of the leader takes {time.process_time() - began:.1f} s of CPU")
+            for node in others:
+                node.use.clear()
+                node.turn(job)
             for who, group in (("the leader", [leader]), ("each other node", others)):
                 use = {
                     key: statistics.mean(n.use[key] for n in group)

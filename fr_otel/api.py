@@ -83,4 +83,6 @@ def step(number: int | None = None) -> None:
 
     From the first call on, the optimizer's steps are not counted.
     """
-    steps.step(None if number is None else operator.index(number))
+    if number is not None and abs(number := operator.index(number)) >= 1 << 63:
+        raise ValueError(f"a step's number must fit in 64 bits, which {number} does not")
+    steps.step(number)

@@ -23,6 +23,7 @@ From the agent:
 """
 
 import json
+import re
 import struct
 from typing import Any
 
@@ -47,6 +48,7 @@ PROFILE_START_S = 8.0
 _HEADER = struct.Struct("!II")
 _MOST_JSON = 64 << 20
 _MOST_BLOB = 512 << 20
+_MAY_BE_HUGE = re.compile(rb"[:,\[]-?(?:\d{20}|9\d{18}|[\d.]+[eE][+\d])")
 
 
 class WireError(ValueError):
@@ -60,6 +62,22 @@ def encode(message: Message, blob: bytes = b"") -> bytes:
 
 def _refuse(constant: str) -> None:
     raise ValueError(constant)
+
+
+def _in_range(number: int | float) -> int | float:
+    return number if abs(number) < 1 << 63 else 0
+
+
+def _parse(text: bytearray) -> Any:
+    """No number that comes out needs more than 64 bits. Checking each is slow, and seldom called for."""
+    if not _MAY_BE_HUGE.search(text):
+        return json.loads(text, parse_constant=_refuse)
+    return json.loads(
+        text,
+        parse_constant=_refuse,
+        parse_int=lambda digits: _in_range(int(digits)),
+        parse_float=lambda digits: _in_range(float(digits)),
+    )
 
 
 class Decoder:
@@ -80,7 +98,7 @@ class Decoder:
             if len(buffer) < split + blob_size:
                 break
             try:
-                message = json.loads(buffer[_HEADER.size : split], parse_constant=_refuse)
+                message = _parse(buffer[_HEADER.size : split])
             except (ValueError, RecursionError) as error:
                 raise WireError("a frame is not JSON") from error
             if not isinstance(message, dict) or not isinstance(message.get("type"), str):

@@ -109,9 +109,6 @@ class Watch:
         for event in news.get("groups", ()):
             ledger.groups.apply(event)
         for number, start_ns, began_at in news.get("steps", ()):
-            # The user chooses the number, and OTLP has 64 bits for it.
-            if abs(number) >= 1 << 63:
-                continue
             ledger.context.add_step(int(number), int(start_ns))
             self.new_steps.append((int(number), int(start_ns), float(began_at)))
         for before_ns, after_ns, site in news.get("calls", ()):

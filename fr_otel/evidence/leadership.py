@@ -5,12 +5,23 @@ first of them to claim the next term takes over. No two clocks are compared.
 """
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 from fr_otel.evidence import files
 from fr_otel.evidence import run_format as layout
 from fr_otel.evidence.run_format import Bulletin
 from fr_otel.model.verdict import Verdict
+
+_MOST_STALLS = 16
+
+
+def _brief(verdict: Verdict | None) -> Verdict | None:
+    """Every node reads it several times a second, so it must not grow with the job."""
+    if verdict is None:
+        return None
+    stalls = tuple(replace(stall, waiting=stall.waiting[:1]) for stall in verdict.stalls[:_MOST_STALLS])
+    return replace(verdict, stalls=stalls, waits_for=())
 
 
 class Leadership:
@@ -40,7 +51,8 @@ class Leadership:
         return self.bulletin.term, self.bulletin.serial
 
     def publish(self, verdict: Verdict | None, told: Verdict | None, attentive: bool, resigned: bool) -> None:
-        self.bulletin = Bulletin(self._term, self.bulletin.serial + 1, verdict, told, attentive, resigned)
+        serial = self.bulletin.serial + 1
+        self.bulletin = Bulletin(self._term, serial, _brief(verdict), _brief(told), attentive, resigned)
         files.save(self._attempt / layout.BULLETIN_FILE, self.bulletin)
 
     def call_for_attention(self) -> None:

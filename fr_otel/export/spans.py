@@ -16,6 +16,8 @@ from fr_otel.export import bandwidth
 from fr_otel.model.record import Frame, Kind, Record
 from fr_otel.text import printable
 
+# One time that OTLP cannot hold would cost its whole batch.
+_LAST_NS = (1 << 63) - 1
 SCOPE = InstrumentationScope("fr_otel", __version__)
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 # Tempo cuts a value at 2,048 bytes.
@@ -154,7 +156,7 @@ def render(span: Span, resource: Resource) -> ReadableSpan:
         resource=resource,
         attributes={name: value for name, value in found.items() if value is not None},
         status=status,
-        start_time=span.start_ns,
-        end_time=span.end_ns,
+        start_time=min(max(0, span.start_ns), _LAST_NS),
+        end_time=min(max(0, span.end_ns), _LAST_NS),
         instrumentation_scope=SCOPE,
     )

@@ -4,7 +4,12 @@ import pytest
 
 from tests.harness.garbled import run_case
 
-FOUND = {106: "a step beyond 64 bits made the node's report unreadable"}
+FOUND = {
+    106: "a step beyond 64 bits made the node's report unreadable",
+    330: "a time that OTLP cannot hold cost a batch of spans",
+    1081: "a duration beyond any float broke the totals",
+    2013: "such a sequence number broke every scrape",
+}
 
 
 @pytest.mark.parametrize("number", [*range(10), *FOUND])

@@ -7,6 +7,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from workloads import keep_for_good
 
 WIDTH = 64
 LAYERS = 3
@@ -159,7 +160,7 @@ def main():
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     Clock.busy = args.busy
-    train_step = globals()[args.workload]()
+    train_step = keep_for_good(globals()[args.workload]())
     lengths = []
     for step in range(args.steps):
         began = time.monotonic()

@@ -31,7 +31,7 @@ def main():
     fault = faults.Fault(args, rank)
     fault.before_init()
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=args.timeout))
-    train_step = workloads.WORKLOADS[args.workload](rank, dist.get_world_size())
+    train_step = workloads.keep_for_good(workloads.WORKLOADS[args.workload](rank, dist.get_world_size()))
     fault.after_init()
     losses = []
     for step in range(args.steps):

@@ -1,5 +1,7 @@
 """Small real models in each style of parallelism. Each function returns one that takes a step."""
 
+import ctypes
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -135,3 +137,9 @@ def moe(rank, world):
 
 
 WORKLOADS = {f.__name__: f for f in (plain, overlapped, compiled, ddp, fsdp2, tp_dp, pipeline, moe)}
+
+
+def keep_for_good(train_step):
+    """DDP's destructor holds the GIL and joins gloo's threads, which can deadlock with or without fr-otel."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(train_step))
+    return train_step

@@ -157,6 +157,10 @@ def main():
     if HABIT == "surroundings":
         Path(f"surroundings-{RANK}").write_text(json.dumps(surroundings()))
     dist.barrier()
+    # torch alone can deadlock here: DDP's destructor holds the GIL and joins gloo's threads, which need it to
+    # let go of the last op's tensors. So the model is never freed, and they get a moment.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(model))
+    time.sleep(0.2)
     say(f"leaves at {time.monotonic()}")
     leave()
 
