@@ -9,6 +9,7 @@ FOUND = {
     330: "a time that OTLP cannot hold cost a batch of spans",
     1081: "a duration beyond any float broke the totals",
     2013: "such a sequence number broke every scrape",
+    5120: "such a start broke the export of stuck ops",
 }
 
 
