@@ -8,7 +8,7 @@ import yaml
 
 from fr_otel.catalog import activity, pace, state
 from fr_otel.catalog.metric import RUN_LABELS
-from tests.harness.prometheus import ALERTMANAGER_CONFIG, RULES
+from tests.harness.prometheus import ALERTMANAGER_CONFIG, RULE_GROUPS, RULES
 from tests.harness.servers import REPO, program
 
 ALL_RULES = [rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]]
@@ -33,6 +33,8 @@ def test_amtool_accepts_the_configuration():
 
 @pytest.mark.parametrize("path", UNIT_TESTS, ids=lambda path: path.stem)
 def test_the_promtool_tests_pass(path):
+    # Without an order, promtool evaluates the groups in a random one.
+    assert yaml.safe_load(path.read_text())["group_eval_order"] == RULE_GROUPS
     passes("promtool", "test", "rules", path)
 
 

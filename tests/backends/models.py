@@ -60,8 +60,9 @@ class Model:
     config, prefix, tick_s = "cuda:nccl", "nccl", 0.1
     blocking = capturing = False
 
-    def __init__(self, timing=False, retire_after_s=0.0, duration_after_s=0.0, config=None):
-        self.timing, self.retire_after_s, self.duration_after_s = timing, retire_after_s, duration_after_s
+    def __init__(self, timing=False, retire_after_s=0.0, late_durations=False, config=None):
+        self.timing, self.retire_after_s, self.late_durations = timing, retire_after_s, late_durations
+        self.undelivered = []
         self.config = config or self.config
         self.ring = collections.deque(maxlen=int(os.environ["TORCH_FR_BUFFER_SIZE"]))
         self.next_id, self.backends, self.unretired, self.last = 0, {}, [], None
@@ -101,7 +102,10 @@ class Model:
             entry.update(self.discovered(work), retired=True, work=None)
             if self.timing:
                 took_ms = (work.ended_ns - work.started_ns) / 1e6
-                threading.Timer(self.duration_after_s, entry.update, kwargs={"duration_ms": took_ms}).start()
+                if self.late_durations:
+                    self.undelivered.append((entry, took_ms))
+                else:
+                    entry["duration_ms"] = took_ms
 
     def discovered(self, work):
         started = time.time_ns() if self.timing and work.started_ns else None
@@ -195,6 +199,10 @@ class Model:
         with self.lock:
             statuses = {str(b.uid): dict(b.status) for b in self.backends.values() if b.status}
             found = {"entries": [self.shown(entry) for entry in self.ring]} if entries else {}
+            # torch lets go of its lock between retiring an entry and giving it a duration.
+            while entries and self.undelivered:
+                entry, took_ms = self.undelivered.pop()
+                entry["duration_ms"] = took_ms
         return pickle.dumps({"version": "2.10", "pg_config": {}, "pg_status": statuses, **found}, 2)
 
 

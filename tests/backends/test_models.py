@@ -52,9 +52,9 @@ def test_ranks_are_joined_over_groups_and_a_chain_of_waiting_is_followed(on_mode
     }
 
 
-@pytest.mark.parametrize(("kind", "late_s"), [("nccl", 0), ("nccl", 1.2), ("nccl2", 0)])
+@pytest.mark.parametrize(("kind", "late"), [("nccl", False), ("nccl", True), ("nccl2", False)])
 def test_with_timing_durations_are_the_devices_even_when_they_come_a_poll_late(
-    on_model, receiver, kind, late_s
+    on_model, receiver, kind, late
 ):
     code = """
     for _ in range(3):
@@ -62,7 +62,7 @@ def test_with_timing_durations_are_the_devices_even_when_they_come_a_poll_late(
         step()
     wait_for("finish")
     """
-    job = on_model(kind, code, ranks=4, timing=True, duration_after_s=late_s)
+    job = on_model(kind, code, ranks=4, timing=True, late_durations=late)
     job.until(lambda: len(receiver.spans) == 15, "the spans")
 
     assert values(receiver, "duration_source") == {"gpu"}

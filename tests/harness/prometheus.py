@@ -24,6 +24,7 @@ import yaml
 from tests.harness.servers import ALERTMANAGER_TEMPLATES, REPO, program
 
 RULES = REPO / "deploy/prometheus/rules.yml"
+RULE_GROUPS = [group["name"] for group in yaml.safe_load(RULES.read_text())["groups"]]
 ALERTMANAGER_CONFIG = REPO / "deploy/alertmanager/alertmanager.yml"
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

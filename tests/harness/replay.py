@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from tests.harness.prometheus import RULES
+from tests.harness.prometheus import RULE_GROUPS, RULES
 from tests.harness.servers import program
 from tests.harness.simulated import EPOCH_S, finished
 
@@ -110,7 +110,14 @@ def alerts_by_run(tmp_path, deliveries, end_s):
     }
     path = tmp_path / "replay.json"
     path.write_text(
-        json.dumps({"rule_files": [str(RULES)], "evaluation_interval": f"{EVALUATION_S}s", "tests": [test]})
+        json.dumps(
+            {
+                "rule_files": [str(RULES)],
+                "group_eval_order": RULE_GROUPS,
+                "evaluation_interval": f"{EVALUATION_S}s",
+                "tests": [test],
+            }
+        )
     )
     done = subprocess.run([program("promtool"), "test", "rules", path], capture_output=True, text=True)
     results = list(map(_parse, re.findall(r"^\s+got: ?(.*)$", done.stdout + done.stderr, re.M)))

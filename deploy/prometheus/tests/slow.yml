@@ -1,6 +1,7 @@
 # The alerts that need minutes of data.
 # Run with `promtool test rules deploy/prometheus/tests/*.yml`. Rank 0 is on node a, and rank 1 on node b.
 rule_files: [../rules.yml]
+group_eval_order: [fr-otel, fr-otel-slow]
 evaluation_interval: 15s
 
 tests:
