@@ -29,6 +29,7 @@ VARIANTS = {
     "none again": OFF,
     "fr-otel": {},
     "fr-otel, no probe": {"FR_OTEL_PROBE": 0},
+    "empty kernel": OFF,
     "obvious": OFF,
 }
 RING = 2000
@@ -90,8 +91,9 @@ def trimmed_mean(values):
 
 
 def steps(bench, rounds):
+    names = [name for name in VARIANTS if name != "empty kernel"]
     for kind in ("ddp", "fsdp2"):
-        found = bench.turns(list(VARIANTS), ("train", kind, 1), 5 * rounds, ranks=2, batches=BATCHES)
+        found = bench.turns(names, ("train", kind, 1), 5 * rounds, ranks=2, batches=BATCHES)
         base = found.pop("none")
         print(f"{kind}, {statistics.median(base) * 1e3:.0f} ms a step; added to it:")
         for name, values in found.items():
@@ -116,7 +118,7 @@ def cpu(bench, rounds):
 
 
 def probe(bench, rounds):
-    found = bench.turns(list(VARIANTS)[:4], ("ops", 1000), rounds // 2, batches=2, rest_s=0.2)
+    found = bench.turns(list(VARIANTS)[:5], ("ops", 1000), rounds // 2, batches=2, rest_s=0.2)
     base = found.pop("none")
     for name, values in found.items():
         added = [value - plain for value, plain in zip(values, base, strict=True)]

@@ -36,6 +36,13 @@ def export_the_obvious_way():
                 tracer.start_span(entry["profiling_name"], attributes=values).end()
 
 
+def install_empty_kernels():
+    """The probe's kernels with no probe behind them: what torch charges for any kernel in Python."""
+    from fr_otel.hook.probe import kernels
+
+    kernels.install(None)
+
+
 def guests():
     return [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
 
@@ -123,6 +130,8 @@ def main():
     dist.init_process_group("gloo")
     if sys.argv[1] == "obvious":
         threading.Thread(target=export_the_obvious_way, daemon=True).start()
+    if sys.argv[1] == "empty kernel":
+        install_empty_kernels()
     for thread in guests():
         os.sched_setaffinity(thread.native_id, cores - {min(cores)} or cores)
     with open(f"orders-{RANK}") as orders, open(f"answers-{RANK}", "w", buffering=1) as answers:

@@ -48,6 +48,7 @@ PROFILE_START_S = 8.0
 _HEADER = struct.Struct("!II")
 _MOST_JSON = 64 << 20
 _MOST_BLOB = 512 << 20
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _MAY_BE_HUGE = re.compile(rb"[:,\[]-?(?:\d{20}|9\d{18}|[\d.]+[eE][+\d])")
 
 
@@ -56,7 +57,7 @@ class WireError(ValueError):
 
 
 def encode(message: Message, blob: bytes = b"") -> bytes:
-    text = json.dumps(message, separators=(",", ":")).encode()
+    text = _to_json(message).encode()
     return b"".join((_HEADER.pack(len(text), len(blob)), text, blob))
 
 

@@ -69,14 +69,14 @@ class Telemetry:
             if steps:
                 steps.begin(rank, number, start_ns, now)
         watch.new_steps.clear()
-        count, pace = self._totals.add, watch.tracker.add
+        count, pace, collective = self._totals.add, watch.tracker.add, Kind.COLLECTIVE
         trace = self._tracer.add if self.otlp.traces else None
         infos: dict[Group, tuple[GroupInfo, int]] = {}
         for record, group in ended:
             if group not in infos:
                 infos[group] = GroupInfo(group.desc, group.ranks), len(group.ranks or ())
             info, size = infos[group]
-            count(rank, record, size if record.kind is Kind.COLLECTIVE else 2)
+            count(rank, record, size if record.kind is collective else 2)
             pace(record, size)
             if trace:
                 trace(rank, record, info, now)

@@ -86,8 +86,7 @@ class Watch:
             self._report(message, now)
         elif kind == "dump":
             recorder, rescue = str(message["recorder"])[:40], message.get("rescue")
-            top = self.ledger.decode(recorder, blob)
-            self._absorb(recorder, top, float(message["taken_at"]), int(message["taken_ns"]))
+            top, _ = self._absorb(recorder, blob, float(message["taken_at"]), int(message["taken_ns"]))
             whole = bool(message.get("rescues_ring"))
             statuses = untrusted.statuses(top) if rescue and not whole else {}
             self.dumps[recorder] = LastDump(blob, statuses, str(rescue) if rescue else None, whole)
@@ -97,11 +96,15 @@ class Watch:
                 self._stack, self._stack_since = self._stack_before
             self.leave(RankState.ENDED, now, min(int(message["at_ns"]), time.time_ns())).hear_bye(message)
 
-    def _absorb(self, recorder: str, top: dict[str, Any], taken_at: float, taken_ns: int) -> bool:
+    def _absorb(
+        self, recorder: str, blob: bytes, taken_at: float, taken_ns: int
+    ) -> tuple[dict[str, Any], bool]:
+        """The dump's top level, and whether it showed anything new."""
+        top, entries = self.ledger.decode(recorder, blob)
         for name, (backend, text) in untrusted.groups(top).items() if recorder == TORCHCOMMS else ():
             if self.rank in (ranks := untrusted.parse_ranks(text)):
                 self.ledger.groups.learn(name, backend, ranks)
-        return self.ledger.absorb(recorder, untrusted.entries(top), taken_at, taken_ns)
+        return top, self.ledger.absorb(recorder, entries, taken_at, taken_ns)
 
     def _news(self, news: Message) -> None:
         ledger = self.ledger
@@ -160,12 +163,12 @@ class Watch:
 
     def rescued(self, recorder: str, blob: bytes, taken_at: float, taken_ns: int) -> None:
         """A dump, or a status, that was read past the hook."""
-        last, top = self.dumps[recorder], untrusted.decode(blob)
+        last = self.dumps[recorder]
         if last.rescues_ring:
-            moved = self._absorb(recorder, top, taken_at, taken_ns)
+            _, moved = self._absorb(recorder, blob, taken_at, taken_ns)
             self.dumps[recorder] = last._replace(data=blob, rescued_at=taken_at)
         else:
-            statuses = untrusted.statuses(top)
+            statuses = untrusted.statuses(untrusted.decode(blob))
             moved = statuses != last.statuses
             if self.ledger.absorb_status(recorder, last.statuses, statuses, taken_at, taken_ns):
                 self.dumps[recorder] = last._replace(statuses=statuses, rescued_at=taken_at)

@@ -19,6 +19,7 @@ _LOOSE_MARGIN_NS = 2_500_000_000
 _LONGEST_QUEUE_NS = 600_000_000_000
 _DECAY = 0.999
 _MOST_KINDS = 4096
+_GPU = DurationSource.GPU
 
 
 @dataclass(slots=True)
@@ -49,12 +50,14 @@ class SlowOps:
         longest = end = 0
         for _, record in records:
             duration = record.duration_ns or 0
-            longest = max(longest, duration)
+            if duration > longest:
+                longest = duration
             start = record.start_ns
             # The host runs ahead, but the device begins an op only after the group's last.
-            if record.source is DurationSource.GPU and last_end and 0 < last_end - start < _LONGEST_QUEUE_NS:
+            if record.source is _GPU and last_end and 0 < last_end - start < _LONGEST_QUEUE_NS:
                 start = last_end
-            end = max(end, start + duration)
+            if start + duration > end:
+                end = start + duration
         cycle = end - (last_end or end)
         self._last_ends[stream] = end
         # all_to_all sizes differ between ranks and steps.

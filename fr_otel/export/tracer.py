@@ -6,12 +6,13 @@ The root is sent by the agent of the op's lowest rank, and covers the children t
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 from fr_otel.export.ids import Ids, OpKey, op_key, span_id
 from fr_otel.export.lateness import late_ranks
 from fr_otel.export.slow_ops import SlowOps
 from fr_otel.export.spans import GroupInfo, Member, Span, State
-from fr_otel.model.record import Frame, Record, Status
+from fr_otel.model.record import Frame, Kind, Record, Status
 from fr_otel.text import duration
 
 Emit = Callable[[Span, bool], None]
@@ -22,10 +23,13 @@ _MOST_JOINING = 20_000
 _MOST_REMEMBERED = 20_000
 # Viewers order rows by their start, to the microsecond. This puts absent ranks above those that wait.
 _LEAD_NS = 1000
+# Looking a member up in its enum is slow, and `add` runs for every op of a node.
+_COLLECTIVE, _FAILED = Kind.COLLECTIVE, Status.FAILED
 
 
 @dataclass(slots=True)
 class _Op:
+    key: OpKey
     ranks: Sequence[int]
     desc: str
     expected: int
@@ -67,16 +71,20 @@ class Tracer:
         return self._ids.trace(op_key(rank, record, group_ranks)[0])
 
     def add(self, rank: int, record: Record, group: GroupInfo, now: float) -> None:
-        key, ranks = op_key(rank, record, group.ranks)
-        op = self._joining.get(key)
+        # Most records join a collective that another rank has begun, and a plain tuple finds it sooner.
+        key: Any = record.group, record.seq, ()
+        op = self._joining.get(key) if record.kind is _COLLECTIVE and record.seq and group.ranks else None
+        if op is None:
+            key, ranks = op_key(rank, record, group.ranks)
+            op = self._joining.get(key)
         if op is None:
             # Once part of an op has gone out, what comes later follows at once.
             expected = 1 if key in self._begun else self._count_local(key, ranks)
-            op = self._joining[key] = _Op(ranks, group.desc, expected, now)
+            op = self._joining[key] = _Op(key, ranks, group.desc, expected, now)
         op.records.append((rank, record))
         if len(op.records) >= op.expected:
             del self._joining[key]
-            self._send(key, op)
+            self._send(op)
 
     def _count_local(self, key: OpKey, ranks: Sequence[int]) -> int:
         if key.channel:
@@ -97,8 +105,7 @@ class Tracer:
                 break
             due.append(key)
         for key in due:
-            op = self._joining.pop(key)
-            self._send(key, op, remember=True)
+            self._send(self._joining.pop(key), remember=True)
 
     def _remember(self, key: OpKey, kept: bool) -> _Begun:
         if len(self._begun) >= _MOST_REMEMBERED:
@@ -108,10 +115,11 @@ class Tracer:
         begun.kept |= kept
         return begun
 
-    def _send(self, key: OpKey, op: _Op, remember: bool = False) -> None:
+    def _send(self, op: _Op, remember: bool = False) -> None:
+        key = op.key
         begun = self._begun.get(key)
         first = op.records[0][1]
-        failed = any(record.status is Status.FAILED for _, record in op.records)
+        failed = _FAILED in [record.status for _, record in op.records]
         notable = self._slow.is_unusual(key, op.records, len(op.records) == len(op.ranks)) or failed
         sampled = not self._in_step_trace(first) and self._ids.samples_op(key)
         kept = notable or (begun.kept if begun else sampled)
@@ -174,7 +182,7 @@ class Tracer:
         for span in () if quietly else spans:
             self._emit(span, True)
         if op := self._joining.pop(key, None):
-            self._send(key, op)
+            self._send(op)
 
     def explain_stall(
         self,

@@ -13,7 +13,8 @@ from fr_otel.hook.probe.ops import Probe
 from fr_otel.hook.sources import Sources
 from fr_otel.wire import Message
 
-HEARTBEAT_S = 0.5
+# The agent calls a rank silent when it has missed two of these, at the least.
+HEARTBEAT_S = 0.6
 _BUSY_TICK_S = 0.125
 _IDLE_AFTER_S = 3.0
 _COUNTERS_EVERY_S = 2.0

@@ -74,11 +74,15 @@ class Context:
 
 
 def _insert(times: list[int], values: list[Any], time_ns: int, value: Any) -> None:
-    if times and time_ns < times[-1] - 1_000_000_000:
+    if not times or time_ns >= times[-1]:
+        times.append(time_ns)
+        values.append(value)
+    elif time_ns < times[-1] - 1_000_000_000:
         # The wall clock was set back, and what is kept would claim the ops to come.
-        del times[:], values[:]
-    place = bisect_right(times, time_ns)
-    times.insert(place, time_ns)
-    values.insert(place, value)
+        times[:], values[:] = [time_ns], [value]
+    else:
+        place = bisect_right(times, time_ns)
+        times.insert(place, time_ns)
+        values.insert(place, value)
     if len(times) > 2 * _KEPT:
         del times[:_KEPT], values[:_KEPT]

@@ -1,12 +1,10 @@
 """A reader's place in one recorder's ring. torch has no incremental dump, so each one repeats the last."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from fr_otel.recorder.batches import fold_batches
-from fr_otel.recorder.entries import Entry, parse_entry
-
-RawEntry = Mapping[str, Any]
+from fr_otel.recorder.entries import Entry
 
 
 class Advance(NamedTuple):
@@ -21,49 +19,48 @@ class Advance(NamedTuple):
 
 
 class Cursor:
-    def __init__(self, parse: Callable[[RawEntry], Entry] = parse_entry) -> None:
-        self._parse = parse
+    def __init__(self) -> None:
         self._next_id: int | None = None
         self._last_start_ns = 0
         # Ids to read again. A batch stays whole here until its members are settled.
         self._again: list[int] = []
 
-    def advance(self, ring: Sequence[RawEntry], unsettled: Mapping[int, object]) -> Advance:
+    def advance(self, ring: Sequence[Entry], unsettled: Mapping[int, object]) -> Advance:
         """Read a dump's entries. `unsettled` holds the ids that the caller wants to see again."""
         if not ring:
             reset = bool(self._next_id)
             self._next_id, self._again = 0, []
             return Advance([], 0, 0, reset)
-        first_id = ring[0]["record_id"]
-        if ring[-1]["record_id"] - first_id != len(ring) - 1:
+        first_id = ring[0].record_id
+        if ring[-1].record_id - first_id != len(ring) - 1:
             raise ValueError("the ids of a full dump have gaps")
         reset = self._was_reset(ring, first_id)
         if reset:
             self._next_id, self._again = 0, []
         next_id = first_id if self._next_id is None else self._next_id
         again = [ring[i - first_id] for i in self._still_wanted(unsettled) if i >= first_id]
-        parsed = [self._parse(raw) for raw in (*again, *ring[max(0, next_id - first_id) :])]
+        wanted = [*again, *ring[max(0, next_id - first_id) :]]
         self._next_id = first_id + len(ring)
-        self._last_start_ns = ring[-1]["time_created_ns"]
-        batched = any(entry.closes_batch for entry in parsed)
-        self._again = [entry.record_id for entry in parsed if batched or not entry.retired or entry.timed]
-        entries = fold_batches(parsed) if batched else parsed
+        self._last_start_ns = ring[-1].start_ns
+        batched = any(entry.closes_batch for entry in wanted)
+        self._again = [entry.record_id for entry in wanted if batched or not entry.retired or entry.timed]
+        entries = fold_batches(wanted) if batched else wanted
         return Advance(entries, next_id, max(0, first_id - next_id), reset)
 
     def oldest_wanted(self, unsettled: Mapping[int, object]) -> int:
         """The next dump is of no interest before this id."""
         return min([*unsettled, (self._next_id or 1) - 1])
 
-    def continues(self, ring: Sequence[RawEntry]) -> bool:
-        return not self._was_reset(ring, ring[0]["record_id"])
+    def continues(self, ring: Sequence[Entry]) -> bool:
+        return not self._was_reset(ring, ring[0].record_id)
 
     def _still_wanted(self, unsettled: Mapping[int, object]) -> list[int]:
         oldest = min(unsettled, default=None)
         return [] if oldest is None else [i for i in self._again if i >= oldest]
 
-    def _was_reset(self, ring: Sequence[RawEntry], first_id: int) -> bool:
+    def _was_reset(self, ring: Sequence[Entry], first_id: int) -> bool:
         """Ids alone can hide a reset, so the last entry that was seen must still be the same one."""
         if not self._next_id or self._next_id <= first_id:
             return False
         place = self._next_id - 1 - first_id
-        return place >= len(ring) or bool(ring[place]["time_created_ns"] != self._last_start_ns)
+        return place >= len(ring) or ring[place].start_ns != self._last_start_ns

@@ -44,6 +44,9 @@ _ELEMENT_BYTES = {dtype: size for size, dtypes in _BYTES.items() for dtype in dt
 
 # Back ends that stamp the end as it happens. The others notice it on a watchdog's tick.
 _PROMPT_BACKENDS = ("gloo",)
+# Looking a member up in its enum is slow, and `duration` runs for every op of a node.
+_GPU, _HOST = DurationSource.GPU, DurationSource.HOST
+_UPPER_BOUND, _UNKNOWN = DurationSource.UPPER_BOUND, DurationSource.UNKNOWN
 
 
 class Entry(NamedTuple):
@@ -81,11 +84,11 @@ class Entry(NamedTuple):
     def duration(self) -> tuple[int | None, DurationSource]:
         """The best that the recorder alone knows."""
         if self.gpu_ns is not None:
-            return self.gpu_ns, DurationSource.GPU
+            return self.gpu_ns, _GPU
         if self.ended_ns is None or self.ended_ns < self.start_ns:
-            return None, DurationSource.UNKNOWN
+            return None, _UNKNOWN
         prompt = self.prompt or self.backend in _PROMPT_BACKENDS
-        return self.ended_ns - self.start_ns, DurationSource.HOST if prompt else DurationSource.UPPER_BOUND
+        return self.ended_ns - self.start_ns, _HOST if prompt else _UPPER_BOUND
 
 
 def op_name(spelling: str) -> str:
@@ -135,13 +138,24 @@ def _shapes(sizes: Any) -> tuple[tuple[int, ...], ...]:
     return (tuple(sizes[0]),) if len(sizes) == 1 else tuple(map(tuple, sizes))
 
 
+def timings(
+    started_ns: int | None, ended_ns: int | None, duration_ms: float | None
+) -> tuple[int | None, int | None, bool]:
+    """An entry's `ended_ns`, `gpu_ns` and `timed`."""
+    return (
+        # JSON writes 0 where pickle writes None.
+        ended_ns or None,
+        None if duration_ms is None or duration_ms < 0 else int(duration_ms * 1e6),
+        # From 2.16 the start gets the end's stamp, with or without timing.
+        bool(started_ns) and started_ns != ended_ns,
+    )
+
+
 def parse_entry(raw: Mapping[str, Any]) -> Entry:
     get = raw.get
     backend, op, kind, peer, closes = _parse_name(get("profiling_name") or "")
     group, desc = get("process_group") or ("", "")
-    duration_ms, timeout_ms, seq = get("duration_ms"), get("timeout_ms"), get("collective_seq_id")
-    # JSON writes 0 where pickle writes None.
-    started_ns, ended_ns = get("time_discovered_started_ns"), get("time_discovered_completed_ns") or None
+    timeout_ms, seq = get("timeout_ms"), get("collective_seq_id")
     fields = (
         raw["record_id"],
         get("pg_id", 0),
@@ -155,10 +169,7 @@ def parse_entry(raw: Mapping[str, Any]) -> Entry:
         get("op_id", 0),
         peer,
         get("time_created_ns") or 0,
-        ended_ns,
-        None if duration_ms is None or duration_ms < 0 else int(duration_ms * 1e6),
-        # From 2.16 the start gets the end's stamp, with or without timing.
-        bool(started_ns) and started_ns != ended_ns,
+        *timings(get("time_discovered_started_ns"), get("time_discovered_completed_ns"), get("duration_ms")),
         get("state") == "completed",
         get("retired", False),
         timeout_ms / 1000 if timeout_ms else None,

@@ -12,10 +12,11 @@ from fr_otel.model.snapshot import GroupView
 from fr_otel.recorder import tail, untrusted
 from fr_otel.recorder.context import Context
 from fr_otel.recorder.counts import Counts, Statuses, since_dump
-from fr_otel.recorder.cursor import Cursor, RawEntry
+from fr_otel.recorder.cursor import Cursor
 from fr_otel.recorder.entries import Entry, parse_entry, parse_torchcomms_entry
 from fr_otel.recorder.groups import Group, GroupTable
-from fr_otel.recorder.probed import Stamp, Stamps, last_op_record, own_record
+from fr_otel.recorder.probed import Stamps, last_op_record, own_record
+from fr_otel.recorder.records import record_of, stamped_record
 from fr_otel.wire import TORCHCOMMS
 
 HISTORY = 2000
@@ -42,7 +43,7 @@ class _Unsettled:
 
 @dataclass(slots=True)
 class _Ring:
-    cursor: Cursor
+    cursor: Cursor = field(default_factory=Cursor)
     unsettled: dict[int, _Unsettled] = field(default_factory=dict)
     read_at: float | None = None
     # For each pg_id, its newest entry; and what the status has shown beyond that.
@@ -79,7 +80,7 @@ class Ledger:
         for record_id, held in list(ring.unsettled.items()) if ring else ():
             if ring and (stamp := self._stamps.take(held.entry.group, held.entry.op_id)):
                 del ring.unsettled[record_id]
-                self._end_stamped(held.entry, held.group, stamp)
+                self._ended.append((stamped_record(held.entry, held.group, self.context, stamp), held.group))
 
     def add_own_ops(self, rows: Sequence[Mapping[str, Any]]) -> None:
         for row in rows:
@@ -134,33 +135,34 @@ class Ledger:
             ring.read_at = at
         return moved is not None
 
-    def decode(self, recorder: str, data: bytes) -> dict[str, Any]:
-        """A dump for `absorb`, without the entries that it has no more use for."""
-        if ring := self._rings.get(recorder):
-            top = tail.decode_from(data, ring.cursor.oldest_wanted(ring.unsettled))
-            if top and ring.cursor.continues(top["entries"]):
-                return top
-        return untrusted.decode(data)
+    def decode(self, recorder: str, data: bytes) -> tuple[dict[str, Any], list[Entry]]:
+        """A dump's top level, and for `absorb` its entries, without those that it has no more use for."""
+        ring = self._rings.get(recorder) or _Ring()
+        wanted = ring.cursor.oldest_wanted(ring.unsettled)
+        if (found := tail.decode_from(data, wanted)) and ring.cursor.continues(found[1]):
+            return found
+        top = untrusted.decode(data)
+        raw, parse = untrusted.entries(top), parse_torchcomms_entry if recorder == TORCHCOMMS else parse_entry
+        entries = [parse(entry) for entry in raw if entry["record_id"] >= wanted]
+        return top, entries if entries and ring.cursor.continues(entries) else list(map(parse, raw))
 
-    def absorb(self, recorder: str, raw: Sequence[RawEntry], taken_at: float, taken_ns: int) -> bool:
+    def absorb(self, recorder: str, entries: Sequence[Entry], taken_at: float, taken_ns: int) -> bool:
         """Take a full dump. Returns whether it showed anything new."""
         recounts = recorder == TORCHCOMMS
-        if recorder not in self._rings:
-            self._rings[recorder] = _Ring(Cursor(parse_torchcomms_entry if recounts else parse_entry))
-        ring = self._rings[recorder]
+        ring = self._rings.get(recorder) or self._rings.setdefault(recorder, _Ring())
         if ring.read_at is not None and taken_at < ring.read_at:
             return False
         ring.beyond.clear()
         if len(ring.last) > _MOST_OPEN:
             ring.last.clear()
-        advance = ring.cursor.advance(raw, ring.unsettled)
+        advance = ring.cursor.advance(entries, ring.unsettled)
         self.lost += advance.lost
         self.overrun |= advance.lost > 0
         if advance.reset:
             self.lost += len(ring.unsettled)
             ring.unsettled.clear()
         first_dump = ring.read_at is None
-        if first_dump and raw and raw[0]["record_id"] and raw[0]["time_created_ns"] >= self._since_ns:
+        if first_dump and entries and entries[0].record_id and entries[0].start_ns >= self._since_ns:
             self.groups.forget_pairing()
         if advance.lost or advance.reset:
             self.groups.forget_pairing()
@@ -168,7 +170,7 @@ class Ledger:
         # An entry cannot be older than the last dump, which lacked it, whatever the wall clock did.
         earliest_at = -1e9 if ring.read_at is None else ring.read_at - 0.1
         before = len(self._ended), len(ring.unsettled)
-        used = {}
+        used, context, collective, done = {}, self.context, Kind.COLLECTIVE, Status.DONE
         for entry in advance.entries:
             if entry.record_id < advance.first_new_id:
                 if held := ring.unsettled.get(entry.record_id):
@@ -179,9 +181,9 @@ class Ledger:
             group = self.groups.resolve(entry.group, entry.desc, entry.start_ns, entry.backend)
             used[group] = entry.start_ns
             ring.last[entry.pg_id] = entry, group
-            if not entry.retired and self.context.was_capturing(entry.start_ns):
+            if not entry.retired and context.was_capturing(entry.start_ns):
                 continue
-            if entry.kind is not Kind.COLLECTIVE:
+            if entry.kind is not collective:
                 seq = group.next_on_channel(entry.kind, group.global_rank(entry.peer_position))
             elif recounts:
                 # One counter serves all its communicators, and a count that has missed some matches nothing.
@@ -189,22 +191,23 @@ class Ledger:
                 group.entered = seq = group.entered + 1 if self.groups.paired and group.ranks else 0
             else:
                 seq = entry.seq
-                group.entered = max(group.entered, seq)
+                if seq > group.entered:
+                    group.entered = seq
             if first_dump and entry.retired and entry.start_ns < self._sent_until_ns:
                 continue
             if stamped and (stamp := self._stamps.take(entry.group, entry.op_id)):
-                self._end_stamped(entry, group, stamp)
+                self._ended.append((stamped_record(entry, group, context, stamp), group))
             elif entry.retired and (
                 entry.gpu_ns is not None or first_dump or (entry.completed and not entry.timed)
             ):
-                self._ended.append((self._record(entry, group, seq, Status.DONE, *entry.duration()), group))
+                self._ended.append((record_of(entry, group, context, seq, done, *entry.duration()), group))
             else:
                 start_at = min(taken_at, max(earliest_at, taken_at - (taken_ns - entry.start_ns) / 1e9))
                 ring.unsettled[entry.record_id] = _Unsettled(entry, group, seq, start_at)
         for group in sorted(used, key=used.__getitem__):
             self.groups.touch(group)
         ring.read_at = taken_at
-        self._settle(ring, taken_at, raw[0]["record_id"] if raw else 0, stamped)
+        self._settle(ring, taken_at, entries[0].record_id if entries else 0, stamped)
         if stamped:
             self._stamps.age()
         return before != (len(self._ended), len(ring.unsettled))
@@ -220,7 +223,7 @@ class Ledger:
             elif failure := next((f for f in self.failures if f[0] <= entry.start_ns <= f[1]), None):
                 del ring.unsettled[record_id]
                 took = max(0, failure[2] - entry.start_ns), DurationSource.HOST
-                record = self._record(entry, held.group, held.seq, Status.FAILED, *took)
+                record = record_of(entry, held.group, self.context, held.seq, Status.FAILED, *took)
                 self._ended.append((record._replace(error=failure[3]), held.group))
             elif index < excess or (record_id < oldest_id and self._was_overtaken(held)):
                 # The ring overwrote it while it was open, so its end will never be seen.
@@ -243,65 +246,12 @@ class Ledger:
                 int((held.seen_retired_at - held.start_at) * 1e9),
                 DurationSource.UPPER_BOUND,
             )
-        record = self._record(entry, held.group, held.seq, Status.DONE, duration_ns, source)
+        record = record_of(entry, held.group, self.context, held.seq, Status.DONE, duration_ns, source)
         # An op that timed out retires like any other.
         open_s = max(held.seen_open_at or 0, self._confirmed_at if held.seen_open_at else 0) - held.start_at
         if entry.timeout_s and duration_ns and duration_ns / 1e9 >= entry.timeout_s <= open_s + 2:
             record = record._replace(status=Status.FAILED, error="timed out")
         self._ended.append((record, held.group))
-
-    def _end_stamped(self, entry: Entry, group: Group, stamp: Stamp) -> None:
-        record = Record(
-            group.key,
-            entry.op,
-            entry.seq,
-            entry.kind,
-            Status.FAILED if stamp.error else Status.DONE,
-            entry.start_ns,
-            stamp.duration_ns,
-            stamp.source,
-            entry.payload,
-            entry.backend,
-            entry.timeout_s,
-            None,
-            0,
-            stamp.called,
-            False,
-            stamp.error,
-            self.context.step_at(entry.start_ns),
-            self.context.site(stamp.site),
-            None,
-            self.context.backward_at(entry.start_ns),
-        )
-        self._ended.append((record, group))
-
-    def _record(
-        self,
-        entry: Entry,
-        group: Group,
-        seq: int,
-        status: Status,
-        duration_ns: int | None = None,
-        source: DurationSource = DurationSource.UNKNOWN,
-    ) -> Record:
-        return Record(
-            group.key,
-            entry.op,
-            seq,
-            entry.kind,
-            status,
-            entry.start_ns,
-            duration_ns,
-            source,
-            entry.payload,
-            entry.backend,
-            entry.timeout_s or group.timeout_s,
-            group.global_rank(entry.peer_position),
-            coalesced=entry.coalesced,
-            step=self.context.step_at(entry.start_ns),
-            site=self.context.site_at(entry.start_ns),
-            backward=self.context.backward_at(entry.start_ns),
-        )
 
     def confirm(self, now: float) -> None:
         """The recorders have not changed since they were dumped, so what was open still is."""
@@ -323,8 +273,9 @@ class Ledger:
                     self._end_retired(ring, held)
         ended, self._ended = self._ended, []
         ended.sort(key=lambda pair: pair[0].start_ns)
+        collective = Kind.COLLECTIVE
         for record, group in ended:
-            (group.collectives if record.kind is Kind.COLLECTIVE else group.transfers).append(record)
+            (group.collectives if record.kind is collective else group.transfers).append(record)
             self.history.append(record)
         return ended
 
@@ -336,7 +287,7 @@ class Ledger:
             # `completed` without `retired` may be false, but then the next dump says so.
             pending = (h for h in ring.unsettled.values() if not (h.entry.retired or h.entry.completed))
             for held in islice(pending, _OPEN_SHOWN):
-                record = self._record(held.entry, held.group, held.seq, Status.OPEN)
+                record = record_of(held.entry, held.group, self.context, held.seq, Status.OPEN)
                 found.append((record._replace(age_s=seen_at - held.start_at), held.group))
             found += ring.beyond.open_records(seen_at)
         found += self._counts.open_records(heard_at)
@@ -371,7 +322,9 @@ class Ledger:
         records += [record for record, _ in self._ended[-64:]]
         for ring in self._rings.values():
             finished = (h for h in ring.unsettled.values() if h.entry.retired or h.entry.completed)
-            records += (self._record(h.entry, h.group, h.seq, Status.DONE) for h in islice(finished, 64))
+            records += (
+                record_of(h.entry, h.group, self.context, h.seq, Status.DONE) for h in islice(finished, 64)
+            )
         shown = {*islice(self.groups.by_key.values(), 1), *busy, *latest}
         groups = sorted(shown, key=lambda group: (group.since_ns, len(group.key), group.key))
         return tuple(group.view(is_seen(group)) for group in groups), tuple(sorted(records, key=_by_start))

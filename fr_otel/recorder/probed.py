@@ -57,14 +57,16 @@ class Stamps:
         self._old: dict[tuple[str, int], Stamp] = {}
 
     def add(self, rows: Sequence[Sequence[Any]]) -> None:
+        host = DurationSource.HOST
         for group, before, last, duration_ns, exact, called, site, error in rows:
-            stamp = Stamp(
+            fields = (
                 None if duration_ns is None else int(duration_ns),
-                _source(duration_ns, exact),
+                host if exact and duration_ns is not None else _source(duration_ns, exact),
                 printable(called, 60) if called else None,
                 None if site is None else int(site),
                 printable(error) if error else None,
             )
+            stamp = tuple.__new__(Stamp, fields)
             if last == before + 1:
                 self._new[group, last] = stamp
                 continue

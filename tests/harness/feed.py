@@ -17,15 +17,26 @@ _COUNTERS = (
 )
 
 
-class _Pickler:
+class TorchPickler:
     """Writes as torch's C++ does, which keeps only strings in the memo. Python's form loads more slowly."""
 
     def __init__(self):
         self.strings = {}
+        self._inline = False
+
+    def dumps(self, value):
+        """Each string is defined where it is first used. With `write` alone, `memo` must come first."""
+        self._inline = True
+        return b"\x80\x02" + self.write(value) + b"."
 
     def write(self, value):
+        if isinstance(value, float):
+            return b"G" + struct.pack(">d", value)
         if isinstance(value, str):
+            new = value not in self.strings
             index = self.strings.setdefault(value, len(self.strings))
+            if new and self._inline:
+                return _definition(value, index)
             return b"h" + bytes([index]) if index < 256 else b"j" + struct.pack("<I", index)
         if isinstance(value, bytes):
             return value
@@ -39,10 +50,12 @@ class _Pickler:
         return parts + b"\x86" if isinstance(value, tuple) else b"](" + parts + b"e"
 
     def memo(self):
-        encoded = ((text.encode(), index) for text, index in self.strings.items())
-        return b"".join(
-            b"X%b%br%b0" % (struct.pack("<I", len(t)), t, struct.pack("<I", i)) for t, i in encoded
-        )
+        return b"".join(_definition(text, index) + b"0" for text, index in self.strings.items())
+
+
+def _definition(text, index):
+    put = b"q" + bytes([index]) if index < 256 else b"r" + struct.pack("<I", index)
+    return b"X" + struct.pack("<I", len(text.encode())) + text.encode() + put
 
 
 def _integer(value):
@@ -58,7 +71,7 @@ class SimulatedHook:
         self.rank, self.backend, self.count = rank, backend, 0
         self._world_size, self._local_size, self._counters = world_size, local_size, counters
         self._seqs = [0] * groups
-        self._pickler = _Pickler()
+        self._pickler = TorchPickler()
         self._patterns = {}
         self._ring = deque(maxlen=RING)
         self._progress_at = time.monotonic()
@@ -132,9 +145,6 @@ class SimulatedHook:
         top = {"version": "2.10", "pg_config": {}, "pg_status": {}, "entries": list(self._ring)}
         body = self._pickler.write(top)
         about = {"recorder": self.backend, "taken_at": time.monotonic(), "taken_ns": time.time_ns()}
-        # torch defines a string where it is first used, and the agent looks for this one.
-        reference = self._pickler.write("record_id")
-        body = body.replace(b"}(" + reference, b"}(X\t\0\0\0record_idq" + reference[1:], 1)
         return [({"type": "dump", **about}, b"\x80\x02" + self._pickler.memo() + body + b".")]
 
     def report(self, whole=True):

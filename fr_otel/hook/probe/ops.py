@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from fr_otel import wire
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.probe.last_op import LastOp
 from fr_otel.hook.sites import Sites
@@ -67,6 +66,7 @@ class Probe:
         self._by_work: dict[int, Op] = {}
         self._watched: dict[Op, None] = {}
         self._p2p_counts: dict[tuple[Any, ...], int] = {}
+        self._transfers: dict[str, int] = {}
         self._stopped = False
         self._resting = False
         self._alarm = threading.Lock()
@@ -79,17 +79,14 @@ class Probe:
         if self._last_op is None:
             return
         self._latest = op
-        key, elements, dtype = group["key"], -1, ""
-        tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else tensors
-        if tensor is not None and type(tensor) is not list:
-            elements, dtype, name = tensor.numel(), tensor.dtype, "" if tensor.is_sparse else name
-        counted = name and group["since_ns"] and key not in self._miscounted
-        seq = op_id - self._p2p_counts.get((key, "all"), 0) + 1 if counted else 0
-        self._last_op.note(f"{key}\t{name}\t{seq}\t{time.time_ns()}\t{op.site}\t{elements}\t{dtype}\n")
+        key = group["key"]
+        counted = group["since_ns"] and key not in self._miscounted
+        seq = op_id - self._transfers.get(key, 0) + 1 if counted else 0
+        self._last_op.note(key, name, seq, op.site, tensors)
 
     def left(self, op: Op) -> None:
         if self._last_op and self._latest is op and not self._unfinished:
-            self._last_op.note(wire.NO_OP)
+            self._last_op.clear()
 
     def issued(self, op: Op, work: Any, asynchronous: bool) -> None:
         op.work = work
@@ -104,13 +101,13 @@ class Probe:
     def describe_p2p(self, op: Op, key: str, tensor: Any, peer: int | None, tag: int) -> None:
         op.own = {"key": key, "start_ns": time.time_ns(), "tag": tag % _TAG_BUCKETS}
         op.own.update(shape=tuple(tensor.shape), dtype=str(tensor.dtype))
-        self._count(key, "all")
+        self._transfers[key] = self._transfers.get(key, 0) + 1
         self._number(op, peer)
         self.active_at = op.start
 
     def describe_barrier(self, op: Op, key: str, op_id: int) -> None:
         # gloo's op ids count sends and recvs too; its collectives' numbers do not.
-        seq = op_id - self._p2p_counts.get((key, "all"), 0) + 1
+        seq = op_id - self._transfers.get(key, 0) + 1
         op.own = {"key": key, "start_ns": time.time_ns(), "seq": seq}
         op.waited_since = self.active_at = op.start
         self._miscounted.add(key)
@@ -139,10 +136,13 @@ class Probe:
         if error is not None and op.call is None and not work.is_completed():
             op.waited_since = 0  # Only this wait timed out.
             return
+        if op.call is None:
+            self.finish(op, now, True, error)
+            return
         if error is None and work is not None and op.own and op.own["peer"] is None:
             self._number(op, work._source_rank())
         # A late wait that returns at once says only that the op ended at some time before.
-        late = bool(op.call) and op.waited_since - op.start > 5 * _MS and now - op.waited_since < _MS
+        late = op.waited_since - op.start > 5 * _MS and now - op.waited_since < _MS
         self.finish(op, now, not late, error)
 
     def finish(self, op: Op, now: int | None, exact: bool, error: BaseException | None = None) -> None:
