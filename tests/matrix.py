@@ -3,6 +3,7 @@
 python -m tests.matrix [--only 2.8 floors ...] [PYTEST ARGUMENTS]
 
 Each gets an environment in .venvs. They are CUDA builds, which take about 6 GB each and run on the CPU.
+`floors` needs Python 3.10, which uv downloads unless it is on PATH.
 """
 
 import argparse
