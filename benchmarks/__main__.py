@@ -1,4 +1,4 @@
-"""Runs every benchmark, one after another: about an hour and a half. Name some to run only those."""
+"""Runs every benchmark, one after another: about two hours. Name some to run only those."""
 
 import subprocess
 import sys

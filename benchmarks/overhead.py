@@ -1,6 +1,6 @@
 """What fr-otel costs a rank, beside no exporter and beside the obvious design.
 
-python -m benchmarks.overhead [--only steps pauses cpu probe memory import] [--rounds 100]
+python -m benchmarks.overhead [--only steps long pauses cpu probe memory import] [--rounds 100]
 
 The jobs that are compared are all alive and take short turns in shuffled order, so that the machine's noise
 meets them alike. A second job without an exporter shows what noise remains. Intervals are 95% bootstrap ones.
@@ -90,15 +90,21 @@ def trimmed_mean(values):
     return statistics.mean(sorted(values)[cut : len(values) - cut])
 
 
-def steps(bench, rounds):
-    names = [name for name in VARIANTS if name != "empty kernel"]
+def steps(
+    bench, rounds, batch_size=4, names=("none", "none again", "fr-otel", "fr-otel, no probe", "obvious")
+):
     for kind in ("ddp", "fsdp2"):
-        found = bench.turns(names, ("train", kind, 1), 5 * rounds, ranks=2, batches=BATCHES)
+        found = bench.turns(names, ("train", kind, batch_size), 4 * rounds, ranks=2, batches=BATCHES)
         base = found.pop("none")
         print(f"{kind}, {statistics.median(base) * 1e3:.0f} ms a step; added to it:")
         for name, values in found.items():
             added = [100 * (value / plain - 1) for value, plain in zip(values, base, strict=True)]
             print(f"  {name:18} {shown(added, '%', 2, trimmed_mean)}", flush=True)
+
+
+def long_steps(bench, rounds):
+    """The same ops, with six times the work between them."""
+    steps(bench, rounds, 24, ("none", "fr-otel"))
 
 
 def pauses(bench, rounds):
@@ -145,7 +151,15 @@ def importing(_bench, _rounds):
     print(f"added to `import torch` when off: {shown(values, ' ms', 2)}")
 
 
-PARTS = {"steps": steps, "pauses": pauses, "cpu": cpu, "probe": probe, "memory": memory, "import": importing}
+PARTS = {
+    "steps": steps,
+    "long": long_steps,
+    "pauses": pauses,
+    "cpu": cpu,
+    "probe": probe,
+    "memory": memory,
+    "import": importing,
+}
 
 
 def main():

@@ -93,19 +93,19 @@ def build(kind):
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for part in (*model, model):
             fully_shard(part, mesh=mesh)
-    return model, torch.optim.AdamW(model.parameters()), torch.randn(4, 64, 128)
+    return model, torch.optim.AdamW(model.parameters())
 
 
-def train(kind, steps):
-    """Seconds a step."""
-    model, optimizer, batch = models[kind] = models.get(kind) or build(kind)
+def train(kind, batch_size):
+    """The seconds of one step."""
+    model, optimizer = models[kind] = models.get(kind) or build(kind)
+    batch = torch.randn(batch_size, 64, 128)
     dist.barrier()
     began = time.perf_counter()
-    for _ in range(steps):
-        optimizer.zero_grad()
-        model(batch).pow(2).mean().backward()
-        optimizer.step()
-    return (time.perf_counter() - began) / steps
+    optimizer.zero_grad()
+    model(batch).pow(2).mean().backward()
+    optimizer.step()
+    return time.perf_counter() - began
 
 
 def dump():
