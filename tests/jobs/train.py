@@ -30,7 +30,9 @@ def main():
     torch.manual_seed(0)
     fault = faults.Fault(args, rank)
     fault.before_init()
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=args.timeout))
+    # Groups that are made later take torch's default, and not the timeout of the first.
+    dist.distributed_c10d.default_pg_timeout = datetime.timedelta(seconds=args.timeout)
+    dist.init_process_group("gloo")
     train_step = workloads.keep_for_good(workloads.WORKLOADS[args.workload](rank, dist.get_world_size()))
     fault.after_init()
     losses = []

@@ -287,15 +287,21 @@ spec:
             )
 
         # ---- Who disagrees. The ops compared are the newest that a group's members share in each slot.
+        # These are a stalled job's most numerous series, so only slots that hold unlike ops are taken further.
+        - record: group:fr_slot_ranks
+          expr: |
+            count by (run, attempt, group, slot, call, fingerprint) (
+              group by (run, attempt, rank, group, slot, call, fingerprint) (last_over_time(fr_recent_op_sequence[10m]) > 0)
+            )
+            and on (run, attempt) rank:fr_stall_seconds
         - record: rank:fr_recent_sequence
           expr: |
             max by (run, attempt, rank, group, slot, op, dtype, call, fingerprint) (
-              (
-                fr_recent_op_sequence > 0 and on (run, attempt, rank, job, instance) rank:fr_source
-                or last_over_time(fr_recent_op_sequence[10m]) > 0
-                and on (run, attempt, rank) rank:fr_state{state=~"cancelled|crashed"}
+              last_over_time(fr_recent_op_sequence[10m]) > 0
+              and on (run, attempt, group, slot) (
+                count by (run, attempt, group, slot) (group:fr_slot_ranks) > 1
+                and on (run, attempt, group) rank:fr_stall_seconds
               )
-              and on (run, attempt, group) rank:fr_stall_seconds
             )
         - record: group:fr_votes
           expr: |
@@ -325,11 +331,8 @@ spec:
         # or else the same but for the size, as in another stage of a pipeline.
         - record: group:fr_agreed_votes
           expr: |
-            count by (run, attempt, group, call, fingerprint) (
-              group by (run, attempt, rank, group, call, fingerprint) (
-                last_over_time(fr_recent_op_sequence[10m]) > 0 and on (run, attempt) rank:fr_disputed_sequence
-              )
-            ) > 1
+            max by (run, attempt, group, call, fingerprint) (group:fr_slot_ranks) > 1
+            and on (run, attempt) rank:fr_disputed_sequence
             unless on (run, attempt, group) rank:fr_disputed_sequence
         - record: group:fr_backed_votes
           expr: |
