@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.measures import cpu_s, resident_mb, shown, status
+from benchmarks.measures import cpu_s, resident_mb, shown, status, yardstick_ms
 from fr_otel.hook.spawn import Spawner
 from tests.harness.feed import RING, SimulatedHook, encoded
 from tests.harness.jobs import Job
@@ -97,9 +97,11 @@ def cost(backend, seconds):
             lambda: running.job.metrics().total("fr_exported_total", signal="traces") >= 36_000, "spans"
         )
         marks = [(cpu_s(running.pid), time.monotonic(), running.dumped)]
+        yardsticks = []
         for _ in range(seconds // SCRAPE_S):
             for _ in range(SCRAPE_S):
                 running.second()
+                yardsticks.append(yardstick_ms())
             metrics = running.job.metrics()
             marks.append((cpu_s(running.pid), time.monotonic(), running.dumped))
         shares = [100 * (new[0] - old[0]) / (new[2] - old[2]) * RATE for old, new in pairwise(marks)]
@@ -108,7 +110,8 @@ def cost(backend, seconds):
             f"agent, {backend}: CPU {shown(shares, '% of a core', statistic=lambda v: sum(v) / len(v))}; "
             f"peak memory {status(running.pid, 'VmHWM') / 1024:.0f} MB; {running.lost()} records lost; "
             f"{series['0']} series a rank and {series[None]} for the node; "
-            f"the feed took {(marks[-1][1] - marks[0][1]) / seconds:.2f} of real time",
+            f"the feed took {(marks[-1][1] - marks[0][1]) / seconds:.2f} of real time; "
+            f"yardstick {shown(yardsticks, ' ms')}",
             flush=True,
         )
 

@@ -11,6 +11,13 @@ def cpu_s(pid):
     return time.clock_gettime(~pid << 3 | 2)
 
 
+def yardstick_ms():
+    """The CPU time of a fixed loop. On a shared host it can double from one minute to the next."""
+    began = time.thread_time()
+    sum(range(1_000_000))
+    return (time.thread_time() - began) * 1e3
+
+
 def status(pid, field):
     return int(Path(f"/proc/{pid}/status").read_text().partition(f"\n{field}:")[2].split()[0])
 

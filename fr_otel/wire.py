@@ -49,7 +49,9 @@ _HEADER = struct.Struct("!II")
 _MOST_JSON = 64 << 20
 _MOST_BLOB = 512 << 20
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_MAY_BE_HUGE = re.compile(rb"[:,\[]-?(?:\d{20}|9\d{18}|[\d.]+[eE][+\d])")
+_AS_ZEROS = bytes.maketrans(b"123456789E", b"000000000e")
+_AS_COMMAS = bytes.maketrans(b":[- \t\r\n", b",,,,,,,")
+_NEAR_THE_LIMIT = re.compile(rb",9\d{18}")
 
 
 class WireError(ValueError):
@@ -69,9 +71,15 @@ def _in_range(number: int | float) -> int | float:
     return number if abs(number) < 1 << 63 else 0
 
 
+def _may_be_huge(text: bytearray) -> bool:
+    """Several times as fast as one regular expression for the same."""
+    shape = text.translate(_AS_ZEROS)
+    return b"0" * 20 in shape or b"0e" in shape or bool(_NEAR_THE_LIMIT.search(text.translate(_AS_COMMAS)))
+
+
 def _parse(text: bytearray) -> Any:
     """No number that comes out needs more than 64 bits. Checking each is slow, and seldom called for."""
-    if not _MAY_BE_HUGE.search(text):
+    if not _may_be_huge(text):
         return json.loads(text, parse_constant=_refuse)
     return json.loads(
         text,

@@ -13,6 +13,7 @@ from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any, TypeVar
 
+from fr_otel.model.record import Frame, Payload
 from fr_otel.text import parse_rank_ranges, printable, rank_ranges
 
 T = TypeVar("T")
@@ -22,6 +23,8 @@ _REQUIRED = dataclasses.MISSING
 # Sorted lists of numbers that are longer than this, such as a group's members, are stored as ranges.
 _LONG = 16
 _LIMIT = 1 << 63
+# Thousands of records share a few of these.
+_REPEATED = (Frame, Payload)
 
 
 def encode(value: object) -> Any:
@@ -84,9 +87,15 @@ def _encoder(kind: Any) -> Convert:
             return lambda value: value if -_LIMIT < value < _LIMIT else 0
         return (lambda value: value.value) if issubclass(kind, Enum) else lambda value: value
     table = [(name, _encoder(hint), default) for name, hint, default in fields]
-    return lambda value: {
-        name: convert(item) for name, convert, default in table if (item := getattr(value, name)) != default
-    }
+
+    def as_object(value: Any) -> dict[str, Any]:
+        return {
+            name: convert(item)
+            for name, convert, default in table
+            if (item := getattr(value, name)) != default
+        }
+
+    return lru_cache(maxsize=1024)(as_object) if kind in _REPEATED else as_object
 
 
 def _checked(data: Any, *kinds: type) -> Any:
