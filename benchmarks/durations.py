@@ -2,8 +2,8 @@
 
 python -m benchmarks.durations
 
-A span's excess is how far its length is from the time between its start and the late rank's. That includes the
-transfer, so the second table compares spans with the job's own stopwatch, and times the op without fr-otel.
+A span's excess is how far its length is from the time between its start and the late rank's. That includes
+the transfer, so a second table compares spans with the job's stopwatch, and times the op without fr-otel.
 """
 
 import contextlib
