@@ -15,6 +15,7 @@ from fr_otel.evidence import run_reader
 from fr_otel.evidence.leadership import Leadership
 from fr_otel.evidence.run_format import AttemptHead, NodeReport
 from fr_otel.evidence.run_writer import RunWriter
+from fr_otel.model.errors import InputError
 from fr_otel.model.snapshot import Job
 from fr_otel.model.verdict import Verdict
 from fr_otel.text import printable
@@ -123,6 +124,8 @@ class Keeper:
             return work()
         except OSError as error:
             self._fail(printable(error.strerror or repr(error)))
+        except InputError as error:
+            self._fail(printable(str(error)))
         except Exception as error:
             self._fail(printable(repr(error)))
         return None

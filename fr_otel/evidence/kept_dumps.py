@@ -11,6 +11,7 @@ from fr_otel.evidence.run_writer import RunWriter
 from fr_otel.model.errors import InputError
 from fr_otel.model.record import Frame
 from fr_otel.recorder import untrusted
+from fr_otel.recorder.entries import MALFORMED
 from fr_otel.text import file_name
 
 _TIMES = ("time_discovered_started_ns", "time_discovered_completed_ns")
@@ -55,7 +56,11 @@ def repaired(kept: KeptDump, environ: Mapping[str, str]) -> dict[str, Any]:
 
 def keep(writer: RunWriter, kept: KeptDump, environ: Mapping[str, str]) -> None:
     path = writer.attempt / layout.DUMPS / file_name(kept.recorder) / f"rank_{kept.rank}"
-    dump = repaired(kept, environ)
+    try:
+        dump = repaired(kept, environ)
+    except (InputError, *MALFORMED) as error:
+        # While the job ran, only its new entries were loaded.
+        raise InputError(f"the last dump of rank {kept.rank} is damaged, and was not kept") from error
     count = len(dump["entries"])
     # Open ops alone are few by nature, and the latest are the ones that matter.
     if _count_entries(path) <= count or (count and torch_switch(environ, "TORCH_INCLUDE_ONLY_ACTIVE", False)):

@@ -6,6 +6,7 @@ from tests.harness.garbled import run_case
 
 FOUND = {
     106: "a step beyond 64 bits made the node's report unreadable",
+    234: "damage in an entry that was not loaded was blamed on the evidence folder",
     330: "a time that OTLP cannot hold cost a batch of spans",
     1081: "a duration beyond any float broke the totals",
     2013: "such a sequence number broke every scrape",

@@ -117,14 +117,15 @@ def run_case(number):
         registry.register(collector)
         generate_latest(registry)
         job = read_run(Path(folder), history=True)
+    own_loss = [line for line in said if f"the last dump of rank {odd.rank} is damaged" in line]
     lost = [
         line
-        for line in said
+        for line in set(said) - set(own_loss)
         if line.startswith(("the agent's", "evidence is", "your span")) or "used" in line
     ]
     assert not lost and not job.notes, (lost, job.notes)
     assert all(line.isprintable() for line in (*said, *explain(job, diagnose(job)))), said
-    return "refused" if any("reading from a rank" in line for line in said) else "taken"
+    return "refused" if own_loss or any("reading from a rank" in line for line in said) else "taken"
 
 
 def _play(server, loop, streams):
