@@ -30,6 +30,7 @@ _DTYPES = {
 _LAST_OP = re.compile(
     r"(.*)\t([a-z_]+)\t([1-9]\d{0,17})\t(\d{1,19})\t(None|\d{1,9})\t(-1|\d{1,18})\t(.*)\n", re.A
 )
+_HOST = DurationSource.HOST
 _MOST_STAMPS = 100_000
 # One call becomes several entries only where it takes a list with an element for each rank.
 _MOST_ENTRIES_A_CALL = 1 << 14
@@ -46,7 +47,7 @@ class Stamp(NamedTuple):
 def _source(duration_ns: int | None, exact: bool) -> DurationSource:
     if duration_ns is None:
         return DurationSource.UNKNOWN
-    return DurationSource.HOST if exact else DurationSource.UPPER_BOUND
+    return _HOST if exact else DurationSource.UPPER_BOUND
 
 
 class Stamps:
@@ -57,11 +58,10 @@ class Stamps:
         self._old: dict[tuple[str, int], Stamp] = {}
 
     def add(self, rows: Sequence[Sequence[Any]]) -> None:
-        host = DurationSource.HOST
         for group, before, last, duration_ns, exact, called, site, error in rows:
             fields = (
                 None if duration_ns is None else int(duration_ns),
-                host if exact and duration_ns is not None else _source(duration_ns, exact),
+                _source(duration_ns, exact),
                 printable(called, 60) if called else None,
                 None if site is None else int(site),
                 printable(error) if error else None,

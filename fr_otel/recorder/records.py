@@ -1,6 +1,6 @@
 """An entry and what is known around it, as a Record.
 
-These run for every op of a node, so they fill the tuple directly, at half the cost of Record's constructor.
+These run for every op of a node, so they fill the tuple directly, which costs less than Record's constructor.
 """
 
 from fr_otel.model.record import DurationSource, Record, Status

@@ -1,4 +1,4 @@
-"""The new part of a pickled ring, as entries, at a third of the cost of loading and parsing it.
+"""The new part of a pickled ring, as entries, without loading and parsing each one.
 
 Each dump repeats up to 2,000 entries of the last, and most entries differ from an earlier one only in their
 numbers. So only one entry of each kind is loaded, and the numbers of the others are cut from their bytes.

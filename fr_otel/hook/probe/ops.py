@@ -133,11 +133,11 @@ class Probe:
 
     def waited(self, op: Op, work: Any, error: BaseException | None) -> None:
         now = clock()
-        if error is not None and op.call is None and not work.is_completed():
-            op.waited_since = 0  # Only this wait timed out.
-            return
         if op.call is None:
-            self.finish(op, now, True, error)
+            if error is None or work.is_completed():
+                self.finish(op, now, True, error)
+            else:
+                op.waited_since = 0  # Only this wait timed out.
             return
         if error is None and work is not None and op.own and op.own["peer"] is None:
             self._number(op, work._source_rank())
