@@ -20,7 +20,7 @@ test-matrix: servers
 	$(BIN)/python -m tests.matrix $(ARGS)
 
 test-gpu: .venv/has-tools
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+	JOB_BACKEND=nccl $(BIN)/python -m pytest --numprocesses $(WORKERS) -m gpu $(ARGS)
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .

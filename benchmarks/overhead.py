@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measures import shown
-from tests.harness.jobs import clean_environ
+from tests.harness.jobs import ON_GPUS, clean_environ
 from tests.harness.otlp import Receiver
 from tests.safety.plain import nursery_in
 
@@ -32,6 +32,8 @@ VARIANTS = {
     "empty kernel": OFF,
     "obvious": OFF,
 }
+if ON_GPUS:
+    del VARIANTS["fr-otel, no probe"], VARIANTS["empty kernel"]
 RING = 2000
 # New processes for each batch of rounds, since a process can be lucky in its memory for life.
 BATCHES = 4
@@ -90,9 +92,12 @@ def trimmed_mean(values):
     return statistics.mean(sorted(values)[cut : len(values) - cut])
 
 
-def steps(
-    bench, rounds, batch_size=4, names=("none", "none again", "fr-otel", "fr-otel, no probe", "obvious")
-):
+def variants_but(*names):
+    return [name for name in VARIANTS if name not in names]
+
+
+def steps(bench, rounds, batch_size=4, names=None):
+    names = names or variants_but("empty kernel")
     for kind in ("ddp", "fsdp2"):
         found = bench.turns(names, ("train", kind, batch_size), 4 * rounds, ranks=2, batches=BATCHES)
         base = found.pop("none")
@@ -115,7 +120,7 @@ def pauses(bench, rounds):
 
 def cpu(bench, rounds):
     print(f"one dump of a full ring: {shown(bench.turns(['none'], ('dump',), 20)['none'], ' ms')}")
-    for name in ("fr-otel, no probe", "fr-otel", "obvious"):
+    for name in variants_but("none", "none again", "empty kernel"):
         with bench.jobs([name]) as jobs:
             busy = [jobs[name].ask("paced", 4, 500) for _ in range(max(3, rounds // 20))]
             idle = [jobs[name].ask("paced", 4, 0) for _ in range(5)][2:]
@@ -124,7 +129,7 @@ def cpu(bench, rounds):
 
 
 def probe(bench, rounds):
-    found = bench.turns(list(VARIANTS)[:5], ("ops", 1000), rounds // 2, batches=2, rest_s=0.2)
+    found = bench.turns(variants_but("obvious"), ("ops", 1000), rounds // 2, batches=2, rest_s=0.2)
     base = found.pop("none")
     for name, values in found.items():
         added = [value - plain for value, plain in zip(values, base, strict=True)]

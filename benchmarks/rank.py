@@ -4,6 +4,7 @@ Its argument is `obvious` for the design that fr-otel is compared with: a thread
 and makes SDK spans.
 """
 
+import functools
 import json
 import os
 import sys
@@ -13,10 +14,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from device import DEVICE, init
 from torch import nn
 
 RANK = int(os.environ["RANK"])
-TENSOR = torch.ones(16)
+# Of the transformer and its input: width, heads and tokens.
+WIDTH, HEADS, TOKENS = (1024, 16, 512) if DEVICE == "cuda" else (128, 4, 64)
+DUMP = "_dump_nccl_trace" if DEVICE == "cuda" else "_dump_fr_trace"
 models = {}
 
 
@@ -30,7 +34,7 @@ def export_the_obvious_way():
     tracer, seen = provider.get_tracer("obvious"), -1
     while True:
         time.sleep(1)
-        for entry in json.loads(torch._C._distributed_c10d._dump_fr_trace_json()).get("entries", ()):
+        for entry in json.loads(getattr(torch._C._distributed_c10d, f"{DUMP}_json")()).get("entries", ()):
             if entry["record_id"] > seen:
                 seen, values = entry["record_id"], {key: str(entry[key]) for key in list(entry)[:10]}
                 tracer.start_span(entry["profiling_name"], attributes=values).end()
@@ -41,6 +45,11 @@ def install_empty_kernels():
     from fr_otel.hook.probe import kernels
 
     kernels.install(None)
+
+
+@functools.cache
+def small():
+    return torch.ones(16, device=DEVICE)
 
 
 def guests():
@@ -55,7 +64,7 @@ def ops(count):
     """Microseconds of the training thread's CPU for each."""
     began = time.thread_time()
     for _ in range(count):
-        dist.all_reduce(TENSOR)
+        dist.all_reduce(small())
     return (time.thread_time() - began) / count * 1e6
 
 
@@ -64,7 +73,7 @@ def paced(seconds, rate):
     began, began_cpu_s = time.monotonic(), guests_cpu_s()
     for number in range(int(seconds * rate)):
         time.sleep(max(0, began + number / rate - time.monotonic()))
-        dist.all_reduce(TENSOR)
+        dist.all_reduce(small())
     time.sleep(max(0, began + seconds - time.monotonic()))
     return 100 * (guests_cpu_s() - began_cpu_s) / (time.monotonic() - began)
 
@@ -76,7 +85,7 @@ def spin(seconds):
     while last < began + seconds:
         if issued < (last - began) * 500:
             issued += 1
-            dist.all_reduce(TENSOR)
+            dist.all_reduce(small())
         now = time.perf_counter()
         longest, last = max(longest, now - last), now
     return longest * 1e3
@@ -86,11 +95,12 @@ def build(kind):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    model = nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(4)))
+    layers = (nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, 0.0, batch_first=True) for _ in range(4))
+    model = nn.Sequential(*layers).to(DEVICE)
     if kind == "ddp":
         model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     else:
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
         for part in (*model, model):
             fully_shard(part, mesh=mesh)
     return model, torch.optim.AdamW(model.parameters())
@@ -99,19 +109,21 @@ def build(kind):
 def train(kind, batch_size):
     """The seconds of one step."""
     model, optimizer = models[kind] = models.get(kind) or build(kind)
-    batch = torch.randn(batch_size, 64, 128)
+    batch = torch.randn(batch_size, TOKENS, WIDTH, device=DEVICE)
     dist.barrier()
     began = time.perf_counter()
     optimizer.zero_grad()
     model(batch).pow(2).mean().backward()
     optimizer.step()
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
     return time.perf_counter() - began
 
 
 def dump():
     """Milliseconds of CPU for torch's own dump of the ring: a yardstick for the machine's speed."""
     began = time.thread_time()
-    torch._C._distributed_c10d._dump_fr_trace(True, False, False)
+    getattr(torch._C._distributed_c10d, DUMP)(True, False, False)
     return (time.thread_time() - began) * 1e3
 
 
@@ -124,10 +136,10 @@ def footprint():
 def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    # Training and gloo get one core, so that the others are spare.
+    # Training and gloo get one core, so that the others are spare. NCCL's threads spin, and need their own.
     cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    dist.init_process_group("gloo")
+    os.sched_setaffinity(0, {min(cores)} if DEVICE == "cpu" else cores)
+    init()
     if sys.argv[1] == "obvious":
         threading.Thread(target=export_the_obvious_way, daemon=True).start()
     if sys.argv[1] == "empty kernel":

@@ -18,7 +18,12 @@ from tests.harness.waiting import free_port, wait_until
 from tests.harness.warm import WarmTorchrun
 
 JOBS = Path(__file__).parents[1] / "jobs"
-STALL_SECONDS = 3
+# With JOB_BACKEND=nccl the jobs of tests/jobs run on GPUs, where a first step loads kernels for seconds.
+ON_GPUS = os.environ.get("JOB_BACKEND") == "nccl"
+STALL_SECONDS = 6 if ON_GPUS else 3
+if ON_GPUS:
+    # Ranks are forked, and CUDA is spoilt for them if their parent has asked it for the GPUs.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # How long a test waits for a job before it fails.
 PATIENCE_S = float(os.environ.get("PATIENCE_S", 120))
 

@@ -7,6 +7,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from device import DEVICE
 
 
 def load_batch():
@@ -85,7 +86,9 @@ class Fault:
             self.groups = [dist.new_group(group_desc=desc) for desc in ("first", "second")]
         elif self.name == "idle_group":
             group = dist.new_group(group_desc="control")
-            self.listening = self.guilty and dist.broadcast(torch.ones(1), 0, group, async_op=True)
+            self.listening = self.guilty and dist.broadcast(
+                torch.ones(1, device=DEVICE), 0, group, async_op=True
+            )
 
     def before_step(self, step):
         if self._strikes(step, *BEFORE_A_STEP):
@@ -97,19 +100,19 @@ class Fault:
 
     def average(self, step, loss):
         """Every step ends by averaging the loss. The faults that concern a collective strike this one."""
-        total = torch.full((5,), float(loss))
+        total = torch.full((5,), float(loss), device=DEVICE)
         if self.name == "opposite_order":
             for group in self.groups[:: -1 if self._strikes(step, "opposite_order") else 1]:
                 dist.all_reduce(total, group=group)
         elif self._strikes(step, "wrong_op"):
             dist.all_gather([total.clone() for _ in range(dist.get_world_size())], total)
         elif self._strikes(step, "wrong_shape"):
-            dist.all_reduce(torch.ones(500))
+            dist.all_reduce(torch.ones(500, device=DEVICE))
         elif not self._strikes(step, "skip"):
             dist.all_reduce(total)
 
     def is_told_to(self, name):
         """Whether any rank sees the file, so that all act on it in the same step."""
-        seen = torch.tensor([int(os.path.exists(name))])
+        seen = torch.tensor([int(os.path.exists(name))], device=DEVICE)
         dist.all_reduce(seen)
         return bool(seen)

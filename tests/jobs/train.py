@@ -5,6 +5,7 @@ import datetime
 import os
 import time
 
+import device
 import faults
 import torch
 import torch.distributed as dist
@@ -31,8 +32,9 @@ def main():
     fault = faults.Fault(args, rank)
     fault.before_init()
     # Groups that are made later take torch's default, and not the timeout of the first.
-    dist.distributed_c10d.default_pg_timeout = datetime.timedelta(seconds=args.timeout)
-    dist.init_process_group("gloo")
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        setattr(dist.distributed_c10d, name, datetime.timedelta(seconds=args.timeout))
+    device.init()
     train_step = workloads.keep_for_good(workloads.WORKLOADS[args.workload](rank, dist.get_world_size()))
     fault.after_init()
     losses = []

@@ -4,17 +4,18 @@ import ctypes
 
 import torch
 import torch.distributed as dist
+from device import DEVICE
 from torch import nn
 
 WIDTH = 16
 
 
 def _model():
-    return nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, WIDTH))
+    return nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, WIDTH)).to(DEVICE)
 
 
 def _batch(step, seed):
-    return torch.randn(8, WIDTH, generator=torch.Generator().manual_seed(1000 * step + seed))
+    return torch.randn(8, WIDTH, generator=torch.Generator().manual_seed(1000 * step + seed)).to(DEVICE)
 
 
 def _trainer(model, seed, after_backward=None):
@@ -69,7 +70,7 @@ def fsdp2(rank, world):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh, model = init_device_mesh("cpu", (world,)), _model()
+    mesh, model = init_device_mesh(DEVICE, (world,)), _model()
     for part in (model[0], model[2], model):
         fully_shard(part, mesh=mesh)
     return _trainer(model, rank)
@@ -80,7 +81,7 @@ def tp_dp(rank, world):
     from torch.distributed.tensor import Shard
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    mesh = init_device_mesh("cpu", (world // 2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(DEVICE, (world // 2, 2), mesh_dim_names=("dp", "tp"))
     plan = {"0": ColwiseParallel(input_layouts=Shard(0)), "2": RowwiseParallel(output_layouts=Shard(0))}
     model = parallelize_module(_model(), mesh["tp"], plan)
 
@@ -123,9 +124,10 @@ def moe(rank, world):
     def train_step(step):
         optimizer.zero_grad()
         sent = torch.randint(1, 6, (world,), generator=torch.Generator().manual_seed(100 * step + rank))
+        sent = sent.to(DEVICE)
         taken = torch.empty_like(sent)
         dist.all_to_all_single(taken, sent)
-        tokens, mine = torch.ones(int(sent.sum()), WIDTH), torch.empty(int(taken.sum()), WIDTH)
+        tokens, mine = (torch.ones(int(counts.sum()), WIDTH, device=DEVICE) for counts in (sent, taken))
         dist.all_to_all_single(mine, tokens, taken.tolist(), sent.tolist())
         outputs = expert(mine)
         outputs.pow(2).mean().backward()
@@ -139,7 +141,7 @@ def moe(rank, world):
 WORKLOADS = {f.__name__: f for f in (plain, overlapped, compiled, ddp, fsdp2, tp_dp, pipeline, moe)}
 
 
-def keep_for_good(train_step):
+def keep_for_good(thing):
     """DDP's destructor holds the GIL and joins gloo's threads, which can deadlock with or without fr-otel."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(train_step))
-    return train_step
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing

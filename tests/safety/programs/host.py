@@ -3,7 +3,6 @@
 Between its two halves it issues collectives until a file named `finish` appears. Its argument names a habit.
 """
 
-import ctypes
 import datetime
 import json
 import logging
@@ -19,7 +18,9 @@ from pathlib import Path
 import numpy
 import torch
 import torch.distributed as dist
+from device import DEVICE, init
 from torch import nn
+from workloads import keep_for_good
 
 RANK, HABIT = int(os.environ["RANK"]), sys.argv[1]
 kept = []
@@ -46,7 +47,7 @@ def train(model, optimizer):
     workers = {"num_workers": 2, "multiprocessing_context": "fork"} if HABIT == "dataloader" else {}
     for batch in torch.utils.data.DataLoader(Samples(), batch_size=4, shuffle=True, **workers):
         optimizer.zero_grad()
-        loss = model(batch.float()).pow(2).mean()
+        loss = model(batch.float().to(DEVICE)).pow(2).mean()
         loss.backward()
         optimizer.step()
         yield loss.item().hex()
@@ -54,14 +55,14 @@ def train(model, optimizer):
 
 def make_a_group():
     group = dist.new_group(group_desc=os.environ.get("GROUP_DESC", "passing"))
-    dist.all_reduce(torch.ones(1), group=group)
+    dist.all_reduce(torch.ones(1, device=DEVICE), group=group)
     return group
 
 
 def fork_a_child():
     if not (child := os.fork()):
         # Without this, gloo's destructor waits in the child for threads that only the parent has.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
+        keep_for_good(dist.group.WORLD)
         sys.exit(7)
     say(f"child left with {os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}")
 
@@ -87,7 +88,7 @@ def keep_busy():
             os.rename(f"counting-{RANK}", f"alive-{RANK}")
         if RANK == 1 and os.path.exists("hang"):
             wait_for("release")
-        told = torch.tensor([os.path.exists("finish"), 0.0])
+        told = torch.tensor([os.path.exists("finish"), 0.0], device=DEVICE)
         dist.all_reduce(told, group=group)
         count += 1
         time.sleep(float(os.environ.get("PAUSE_SECONDS", 0.02)))
@@ -117,11 +118,11 @@ def surroundings():
 
 def leave():
     if HABIT == "pending_op":
-        kept.append(dist.all_reduce(torch.ones(1 << 20), async_op=True))
+        kept.append(dist.all_reduce(torch.ones(1 << 20, device=DEVICE), async_op=True))
     elif HABIT == "endless_op":
         if RANK == 0:
             group = kept[0]
-            kept.append(dist.all_reduce(torch.ones(1), group=group, async_op=True))
+            kept.append(dist.all_reduce(torch.ones(1, device=DEVICE), group=group, async_op=True))
         else:
             wait_for("exit-0")
     elif HABIT == "os_exit":
@@ -140,11 +141,11 @@ def main():
     signal.signal(signal.SIGPIPE, signal.SIG_DFL if HABIT == "surroundings" else signal.SIG_IGN)
     for seed in (random.seed, numpy.random.seed, torch.manual_seed):
         seed(RANK)
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=240))
+    init(timeout=datetime.timedelta(seconds=240))
     if HABIT == "endless_op":
         kept.append(dist.new_group(timeout=datetime.timedelta(seconds=5)))
     model = nn.parallel.DistributedDataParallel(
-        nn.Sequential(nn.Linear(16, 32), nn.Dropout(), nn.Linear(32, 1))
+        nn.Sequential(nn.Linear(16, 32), nn.Dropout(), nn.Linear(32, 1)).to(DEVICE)
     )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     losses = list(train(model, optimizer))
@@ -157,9 +158,8 @@ def main():
     if HABIT == "surroundings":
         Path(f"surroundings-{RANK}").write_text(json.dumps(surroundings()))
     dist.barrier()
-    # torch alone can deadlock here: DDP's destructor holds the GIL and joins gloo's threads, which need it to
-    # let go of the last op's tensors. So the model is never freed, and they get a moment.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(model))
+    keep_for_good(model)
+    # gloo's threads need a moment, and the GIL, to let go of the last op's tensors.
     time.sleep(0.2)
     say(f"leaves at {time.monotonic()}")
     leave()

@@ -56,5 +56,5 @@ if __name__ == "__main__":
     import fr_otel
 
     fr_otel._autoload()
-    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    sys.path[:0] = os.path.dirname(sys.argv[0]), str(Path(__file__).parents[2] / "jobs")
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,0 +1,87 @@
+"""What healthy NCCL jobs send."""
+
+import re
+import statistics
+
+import pytest
+
+from tests.harness.jobs import STALL_SECONDS
+from tests.harness.matrix import HEADLINE, verdict_of
+
+pytestmark = pytest.mark.gpu
+TIMING = [("0", "upper_bound"), ("1", "gpu")]
+
+
+def children(receiver):
+    return [span for span in receiver.spans if span.parent_id]
+
+
+def assert_whole_and_quiet(job, receiver):
+    assert not re.search(HEADLINE, job.succeeds().output), job.output
+    assert {span.state for span in receiver.spans} == {"done"}
+    for spans in receiver.traces().values():
+        (root,) = [span for span in spans if not span.parent_id]
+        assert len(spans) - 1 == root.attributes["collective.group_size"]
+    assert verdict_of(job.dir).kind.value == "healthy"
+
+
+@pytest.mark.parametrize(("timing", "source"), TIMING)
+def test_each_kind_of_op_becomes_a_whole_trace(on_gpus, receiver, timing, source):
+    code = f"import every_op; every_op.issue(rank, world); time.sleep({STALL_SECONDS + 3})"
+    assert_whole_and_quiet(on_gpus(code, ranks=3, cold=True, TORCH_NCCL_ENABLE_TIMING=timing), receiver)
+
+    own = sorted((span for span in children(receiver) if span.rank == 0), key=lambda span: span.start_ns)
+    assert sorted(span.attributes["collective.op"] for span in own) == sorted(
+        "all_reduce broadcast reduce all_gather all_gather reduce_scatter all_to_all all_to_all gather "
+        "scatter barrier all_gather all_reduce all_reduce send send recv all_reduce".split()
+    )
+    assert {span.attributes["collective.duration_source"] for span in own} == {source}
+    assert {span.attributes["collective.backend"] for span in own} == {"nccl"}
+    assert [span.name for span in own if span.attributes.get("code.function.name") != "issue"] == []
+
+
+@pytest.mark.parametrize("lazy", ["", "1"], ids=["eager", "lazy"])
+@pytest.mark.parametrize("workload", ["ddp", "fsdp2", "tp_dp", "pipeline", "moe", "compiled"])
+def test_a_workload_is_traced_and_its_losses_are_untouched(launch, receiver, workload, lazy):
+    env = {"JOB_LAZY": lazy, "FR_OTEL_STALL_SECONDS": 60}
+    job = launch(workload, steps=5, env={**receiver.env, **env})
+    assert_whole_and_quiet(job, receiver)
+    assert {span.rank for span in children(receiver)} == {0, 1, 2, 3}
+
+    plain = launch(workload, steps=5, env={"FR_OTEL": None, **env}).succeeds()
+    ours, theirs = (sorted(re.findall(r"rank \d losses .*", one.output)) for one in (job, plain))
+    assert ours == theirs and len(ours) == 4
+
+
+@pytest.mark.parametrize(("timing", "source"), TIMING)
+def test_the_wait_for_a_late_rank_is_in_the_others_spans(on_gpus, receiver, timing, source):
+    code = """
+    for _ in range(10):
+        time.sleep(0.5 * rank)
+        step()
+    """
+    job = on_gpus(code, TORCH_NCCL_ENABLE_TIMING=timing).succeeds()
+
+    seconds = [statistics.median(s.seconds for s in children(receiver) if s.rank == rank) for rank in (0, 1)]
+    print(f"{source}: {seconds}")
+    assert seconds[0] > 0.45 and seconds[1] < seconds[0] - 0.3, job.output
+    assert all(("collective.bus_bandwidth" in s.attributes) == (source == "gpu") for s in children(receiver))
+
+
+def test_a_group_with_gloo_and_nccl_is_traced_on_both(launch, receiver):
+    code = """
+    import device
+    torch.cuda.set_device(device.prepare_nccl())
+    dist.init_process_group("cpu:gloo,cuda:nccl")
+    for place in ("cuda", "cuda", "cpu") * 3:
+        dist.all_reduce(torch.ones(4, device=place))
+    torch.cuda.synchronize()
+    dist.destroy_process_group()
+    """
+    assert_whole_and_quiet(launch(script="script.py", args=[code], ranks=2, env=receiver.env), receiver)
+
+    own = [span.attributes for span in children(receiver) if span.rank == 0]
+    assert sorted((a["collective.group"], a["collective.seq"]) for a in own) == [
+        *(("0", seq) for seq in range(1, 7)),
+        *(("0:gloo", seq) for seq in range(1, 4)),
+    ]
