@@ -2,6 +2,8 @@
 #
 # The rules of the first group build on each other and on their own last results, so keep their order
 # and the group's interval. They work with any scrape interval up to a minute, and with pushed metrics.
+# A query pays for every series that it selects, even beside an empty `and`. So a metric with a series for
+# each rank is read as seldom as can be, and what later rules need of it is recorded in few series.
 # To make the links yours, replace `http://localhost:3000` (Grafana) and `docs/runbooks.md`.
 groups:
   - name: fr-otel
@@ -130,7 +132,9 @@ groups:
           unless on (run, attempt, rank, group, route) (
             rank:fr_wait_sequence{route!=""}
             <= on (run, attempt, group, route) group_left
-            max by (run, attempt, group, route) (fr_p2p_sequence or last_over_time(fr_p2p_sequence[30s]))
+            max by (run, attempt, group, route) (
+              last_over_time(fr_p2p_sequence[5m]) and on (run, attempt, group, route) rank:fr_wait_sequence{route!=""}
+            )
           )
       # After a timeout, the ops that ranks ended in still lead to the culprit.
       - record: rank:fr_stall_seconds
@@ -141,50 +145,52 @@ groups:
             or rank:fr_wait_seconds{outcome="abandoned"} and on (run, attempt) rank:fr_wait_seconds{outcome="timed_out"}
           )
           unless on (run, attempt, rank) rank:fr_excused
+      # One stalled op for each group and awaited peer: a live rank's, where there is one.
+      - record: group:fr_longest_stall_seconds
+        expr: |
+          topk by (run, attempt, group, peer) (1, rank:fr_stall_seconds{outcome=""})
+          or on (run, attempt, group, peer) topk by (run, attempt, group, peer) (1, rank:fr_stall_seconds{outcome!=""})
       - record: attempt:fr_stalled_seconds
-        expr: max by (run, attempt) (rank:fr_stall_seconds{outcome=""})
+        expr: max by (run, attempt) (group:fr_longest_stall_seconds{outcome=""})
       - record: attempt:fr_time_to_timeout_seconds
         expr: |
           min by (run, attempt) (
-            max by (run, attempt, rank, group, op, route) (fr_pending_op_timeout_seconds > 0)
-            - max by (run, attempt, rank, group, op, route) (rank:fr_stall_seconds{outcome=""})
+            min by (run, attempt, group, peer) (fr_pending_op_timeout_seconds > 0)
+            - on (run, attempt, group, peer) group:fr_longest_stall_seconds{outcome=""}
           )
-      # One stalled op for each group and awaited peer, with its trace where there is one.
+      # The same ops, with their traces where there are any.
       - record: group:fr_stall_seconds
         expr: |
           max by (run, attempt, group, op, peer, trace_id) (
-            topk by (run, attempt, group, peer) (1,
-              rank:fr_stall_seconds{outcome=""}
-              * on (run, attempt, rank, group, op, route) group_left (trace_id)
-              topk by (run, attempt, rank, group, op, route) (1, fr_pending_op_trace_info > 0)
-              or on (run, attempt, group, peer) rank:fr_stall_seconds
+            group:fr_longest_stall_seconds{outcome=""}
+            * on (run, attempt, rank, group, op, route) group_left (trace_id)
+            topk by (run, attempt, rank, group, op, route) (1,
+              fr_pending_op_trace_info > 0 and on (run, attempt, rank) group:fr_longest_stall_seconds
             )
+            or on (run, attempt, group, peer) group:fr_longest_stall_seconds
           )
       - record: group:fr_stall_sequence
         expr: |
           max by (run, attempt, group) (
             rank:fr_wait_sequence{op!~"send|recv"} and on (run, attempt, rank, group, op) rank:fr_stall_seconds
           )
-      # How far each rank has come: kept only in a stall, and for ranks that have left.
-      - record: rank:fr_sequence
-        expr: |
-          max by (run, attempt, rank, group) (
-            (fr_group_sequence or last_over_time(fr_group_sequence[30s]) or rank:fr_sequence)
-            and on (run, attempt) (group:fr_stall_sequence or attempt:fr_ranks{state=~"ended|cancelled|crashed"})
-          )
 
       # ---- Who is waited for, and waits for nobody.
+      - record: rank:fr_free
+        expr: |
+          group by (run, attempt, rank, agent, state) (
+            (rank:fr_state unless on (run, attempt, rank) rank:fr_wait_seconds)
+            and on (run, attempt) group:fr_stall_seconds
+          )
       # As after a GPU error: most members have gone on to a later op, and it still lists this one as open.
       - record: rank:fr_left_behind
         expr: |
           group by (run, attempt, rank) (
-            (
-              rank:fr_wait_sequence{op=~"all_reduce|all_gather|reduce_scatter|all_to_all|barrier"}
-              and on (run, attempt, rank, group, op) rank:fr_stall_seconds{outcome=""}
-            )
+            rank:fr_wait_sequence{op=~"all_reduce|all_gather|reduce_scatter|all_to_all|barrier"}
             < on (run, attempt, group) group_left
             quantile by (run, attempt, group) (0.5, rank:fr_wait_sequence{op!~"send|recv"})
-            and on (run, attempt, rank, group) fr_group_info{backend!~".*gloo.*"}
+            and on (run, attempt, rank, group, op) rank:fr_stall_seconds{outcome=""}
+            unless on (run, attempt, rank, group) last_over_time(fr_group_info{backend=~".*gloo.*"}[5m])
           )
       # It may have entered more than its records show, and cannot do its part.
       - record: rank:fr_halted
@@ -193,6 +199,17 @@ groups:
             rank:fr_state{state="stopped"}
             or last_over_time(fr_rank_end_time_seconds{state_before=~"stopped|silent"}[10m]) > 0
             or rank:fr_state{state="silent"} and on (run, attempt, rank) fr_rank_blind_spot{kind="records"} > 0
+          )
+      # How far a rank has come, if it has left, or cannot do its part, or is behind in a stalled group.
+      - record: rank:fr_sequence
+        expr: |
+          max by (run, attempt, rank, group) (
+            last_over_time(fr_group_sequence[5m]) and on (run, attempt, rank) (
+              rank:fr_state{state=~"ended|cancelled|crashed"} or rank:fr_halted or rank:fr_left_behind
+            )
+            or rank:fr_sequence and on (run, attempt, rank) rank:fr_state{state=~"ended|cancelled|crashed"}
+            or fr_group_sequence < on (run, attempt, group) group_left group:fr_stall_sequence
+            and on (run, attempt, rank, job, instance) rank:fr_source
           )
       # A sequence of 0 is believed at the first op only: a pushed series that was dropped reads 0 too.
       - record: rank:fr_awaited
@@ -215,7 +232,7 @@ groups:
         expr: |
           group by (run, attempt, rank) (
             (
-              (rank:fr_awaited unless on (run, attempt, rank) rank:fr_wait_seconds)
+              rank:fr_awaited and on (run, attempt, rank) rank:fr_free
               or on (run, attempt, rank) rank:fr_left_behind
             )
             unless on (run, attempt, rank) rank:fr_excused
@@ -227,7 +244,8 @@ groups:
               and on (run, attempt) (attempt:fr_stalled_seconds or rank:fr_wait_seconds{outcome="timed_out"})
             )
             unless on (run, attempt, rank) (
-              fr_rank_quiet_seconds < on (run, attempt) group_left attempt:fr_threshold_seconds / 2
+              (fr_rank_quiet_seconds and on (run, attempt, rank) (rank:fr_awaited or rank:fr_left_behind))
+              < on (run, attempt) group_left attempt:fr_threshold_seconds / 2
               and on (run, attempt, rank, job, instance) rank:fr_source{state="running"}
               unless on (job, instance) up
               unless on (run, attempt) attempt:fr_stalled_seconds > attempt:fr_threshold_seconds + 120
@@ -246,19 +264,19 @@ groups:
               fr_verdict_culprit{verdict=~"absent|unresponsive", confidence="certain"} > 0
               and on (run, attempt, agent, job, instance) agent:fr_source
               and on (run, attempt) attempt:fr_stalled_seconds
-              unless on (run, attempt, rank) (rank:fr_wait_seconds or rank:fr_excused)
-              unless on (run, attempt, rank) rank:fr_state{state=~"cancelled|crashed|lost"}
+              and on (run, attempt, rank) rank:fr_free{state!~"cancelled|crashed|lost"}
+              unless on (run, attempt, rank) rank:fr_excused
             )
           )
           or on (run, attempt) (
-            group by (run, attempt, rank) (rank:fr_source unless on (run, attempt, rank) rank:fr_wait_seconds)
+            group by (run, attempt, rank) (rank:fr_free and on (run, attempt, agent) agent:fr_source)
             and on (run, attempt) (
               rank:fr_stall_seconds{outcome="", op="new_group"}
               or rank:fr_stall_seconds{outcome="", group=""}
               or rank:fr_stall_seconds{outcome="", peer="any"}
             )
-            and on (run, attempt)
-            attempt:fr_world_size - count by (run, attempt) (group by (run, attempt, rank) (rank:fr_wait_seconds)) == 1
+            and on (run, attempt) count by (run, attempt) (rank:fr_free) == 1
+            and on (run, attempt) sum by (run, attempt) (attempt:fr_ranks) == attempt:fr_world_size
             unless on (run, attempt) rank:fr_excused
           )
           or on (run, attempt) (
@@ -271,11 +289,9 @@ groups:
             )
             and on (run, attempt) attempt:fr_stalled_seconds
             and on (run, attempt) attempt:fr_world_size - count by (run, attempt) (
-              group by (run, attempt, rank) (
-                fr_rank_in_distributed{inside="true"} > 0
-                and on (run, attempt, rank, job, instance) rank:fr_source{state="running"}
-                and on (run, attempt, rank) rank:fr_wait_seconds
-              )
+              fr_rank_in_distributed{inside="true"} > 0
+              and on (run, attempt, rank, job, instance) rank:fr_source{state="running"}
+              and on (run, attempt, rank) rank:fr_wait_seconds
             ) == 1
             unless on (run, attempt) rank:fr_excused
           )
@@ -284,19 +300,19 @@ groups:
       # These are a stalled job's most numerous series, so only slots that hold unlike ops are taken further.
       - record: group:fr_slot_ranks
         expr: |
-          count by (run, attempt, group, slot, call, fingerprint) (
-            group by (run, attempt, rank, group, slot, call, fingerprint) (last_over_time(fr_recent_op_sequence[10m]) > 0)
+          max by (run, attempt, group, slot, call, fingerprint) (
+            count by (run, attempt, group, slot, call, fingerprint, job) (last_over_time(fr_recent_op_sequence[10m]) > 0)
           )
-          and on (run, attempt) rank:fr_stall_seconds
+          and on (run, attempt) group:fr_stall_seconds
       - record: rank:fr_recent_sequence
         expr: |
           max by (run, attempt, rank, group, slot, op, dtype, call, fingerprint) (
-            last_over_time(fr_recent_op_sequence[10m]) > 0
+            last_over_time(fr_recent_op_sequence[10m])
             and on (run, attempt, group, slot) (
               count by (run, attempt, group, slot) (group:fr_slot_ranks) > 1
-              and on (run, attempt, group) rank:fr_stall_seconds
+              and on (run, attempt, group) group:fr_stall_seconds
             )
-          )
+          ) > 0
       - record: group:fr_votes
         expr: |
           count by (run, attempt, group, slot, call, fingerprint) (
@@ -414,7 +430,8 @@ groups:
       - record: rank:fr_culprit
         expr: |
           finding:fr_confirmed{rank!=""}
-          * on (run, attempt, rank) group_left (host, state) topk by (run, attempt, rank) (1, rank:fr_state)
+          * on (run, attempt, rank) group_left (host, state)
+          topk by (run, attempt, rank) (1, rank:fr_state and on (run, attempt, rank) finding:fr_confirmed)
       - record: attempt:fr_state
         expr: |
           group by (run, attempt, state) (
