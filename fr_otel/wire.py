@@ -34,10 +34,10 @@ BACKWARD = 0
 # In place of its site: it ends.
 NO_BACKWARD = -2
 
-# The last op's memory holds zeros while nothing is known, NO_OP between ops, or else one line with tabs: the
-# group's key, the op, its number (0 if unknown), its start, its site, its elements (or -1), and its dtype.
-LAST_OP_BYTES = 512
-NO_OP = "-"
+# The last op's memory: a state (0 while nothing is known); the op's number (0 if unknown), its start on the
+# monotonic clock, its site and its elements (-1 if unknown); then a line: its group's key, name and dtype.
+LAST_OP = struct.Struct("Bqqqq255p")
+IN_AN_OP, BETWEEN_OPS = 1, 2
 
 # The recorder whose entries count differently.
 TORCHCOMMS = "torchcomms"

@@ -43,7 +43,7 @@ class Connection:
         if descriptor is None:
             return b""
         try:
-            return os.pread(descriptor, wire.LAST_OP_BYTES, 0)
+            return os.pread(descriptor, wire.LAST_OP.size, 0)
         except OSError:
             return b""
         finally:

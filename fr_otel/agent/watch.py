@@ -20,7 +20,7 @@ from fr_otel.recorder.groups import Group
 from fr_otel.recorder.ledger import Ledger
 from fr_otel.recorder.pace import PaceTracker
 from fr_otel.text import printable
-from fr_otel.wire import NO_OP, TORCHCOMMS, Message
+from fr_otel.wire import IN_AN_OP, TORCHCOMMS, Message
 
 # A rank that has stood still for this long is where its last report says, and its stack means something.
 _STILL_S = 1.0
@@ -66,7 +66,7 @@ class Watch:
         self.reported_at = 0.0
         self.unread = 0
         self.open: list[tuple[Record, Group]] = []
-        self._silent_s = min(2.0, max(1.25, settings.stall_seconds / 2))
+        self._silent_s = self._least_silent_s = min(2.0, max(1.25, settings.stall_seconds / 2))
         self._initialized = self._current = self._hides_p2p = False
         self._unrecorded: tuple[str, ...] | None = None
         self._state = RankState.INITIALIZING
@@ -134,6 +134,8 @@ class Watch:
         self._state = RankState.RUNNING if self._initialized else RankState.INITIALIZING
         self._current = bool(report.get("current", self._current))
         self._hides_p2p = bool(report.get("hides_p2p", self._hides_p2p))
+        if "every_s" in report:
+            self._silent_s = max(self._least_silent_s, min(3.0, 2 * float(report["every_s"]) + 0.05))
         if "unrecorded" in report and self.hello.ring_size:
             self._unrecorded = tuple(map(str, report["unrecorded"]))
         if "notes" in report:
@@ -182,10 +184,9 @@ class Watch:
 
     def read_last_op(self, now: float) -> None:
         """For a rank that died without a word."""
-        note = self.last_op.partition(b"\0")[0].decode(errors="replace")
-        if note:
-            self._died_in_an_op = note != NO_OP
-            self.ledger.add_last_op(note, now)
+        if state := next(iter(self.last_op), 0):
+            self._died_in_an_op = state == IN_AN_OP
+            self.ledger.add_last_op(self.last_op, time.time_ns() - time.monotonic_ns(), now)
 
     def observe(self, now: float, listening_since: float) -> RankState:
         """`listening_since`: before then the agent itself was held up, so the silence was not the rank's."""

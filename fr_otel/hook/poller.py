@@ -12,6 +12,8 @@ _BUSY_INTERVAL_S = 2.0
 _QUIET_INTERVAL_S = 1.0
 # Where dumps cost more than this share of a core they are rarer, down to the poller's longest interval.
 _BUDGET = 0.01
+# At each check that finds new ops.
+_BURST_FADING = 0.98
 # Without a way to free the GIL, all ranks dump on these wall-clock ticks, so that their pauses coincide.
 _SHARED_TICK_S = 1.0
 
@@ -41,6 +43,8 @@ class Poller:
         self.changed_at = 0.0
         self.unread = 0
         self.ops_per_s = 0.0
+        # The most ops between two checks, of late.
+        self._burst = 0.0
 
     @property
     def current(self) -> bool:
@@ -62,6 +66,7 @@ class Poller:
         self._dumps_owed = 2
         issued = self._count_issued(status)
         self.unread += issued
+        self._burst = max(issued, self._burst * _BURST_FADING)
         self.ops_per_s = issued / max(elapsed, 1e-3)
 
     def _count_issued(self, status: bytes) -> int:
@@ -78,7 +83,7 @@ class Poller:
         return issued
 
     def dump_if_due(self, now: float) -> Dump | None:
-        if not (self._forced or self.unread * 3 >= self._ring_size * 2 > 0 or self._is_time(now)):
+        if not (self._forced or self._is_filling() or self._is_time(now)):
             return None
         taken_at, taken_ns, began_s = time.monotonic(), time.time_ns(), time.thread_time()
         data = self.recorder.ring() if self.recorder.ring else None
@@ -92,6 +97,11 @@ class Poller:
         self._dumped_at = now
         self.unread = 0
         return Dump(data, taken_at, taken_ns)
+
+    def _is_filling(self) -> bool:
+        """Room is kept for three bursts: a third of the ring, down to a fifth where ops come evenly."""
+        room = min(self._ring_size / 3, max(self._ring_size / 5, 3 * self._burst))
+        return self.unread >= self._ring_size - room > 0
 
     def _is_time(self, now: float) -> bool:
         if not self._dumps_owed:

@@ -13,9 +13,9 @@ from fr_otel.hook.probe.ops import Probe
 from fr_otel.hook.sources import Sources
 from fr_otel.wire import Message
 
-# The agent calls a rank silent when it has missed two of these, at the least.
-HEARTBEAT_S = 0.6
-_BUSY_TICK_S = 0.125
+# The agent calls a rank silent when it has missed two of these. One that is idle and in no op sends half.
+_HEARTBEAT_S = 0.6
+_BUSY_TICK_S = 0.2
 _IDLE_AFTER_S = 3.0
 _COUNTERS_EVERY_S = 2.0
 # Encoding holds the GIL, so a backlog goes out in pieces.
@@ -70,7 +70,7 @@ class Reporter:
 
     def next_tick_s(self) -> float:
         busy = time.monotonic() - self._progress_at < _IDLE_AFTER_S
-        longest_s = _BUSY_TICK_S if busy else HEARTBEAT_S
+        longest_s = _BUSY_TICK_S if busy else _HEARTBEAT_S
         return min((poller.next_check_s(longest_s) for poller in self._pollers.values()), default=longest_s)
 
     def tick(self) -> None:
@@ -119,17 +119,21 @@ class Reporter:
             probe.active_at / 1e9 if probe else 0.0,
             self._sources.changed_at,
         )
+        open_ops = probe.open_own_ops() if probe else []
+        idle = now - self._progress_at >= _IDLE_AFTER_S and not (open_ops or self._sources.busy)
+        every_s = 2 * _HEARTBEAT_S if idle else _HEARTBEAT_S
         state: Message = {
+            "every_s": every_s,
             "initialized": self.initialized_at is not None,
             **self._sources.state(),
             "probe": probe is not None,
-            "open_ops": probe.open_own_ops() if probe else [],
+            "open_ops": open_ops,
             "expected": expected.current(),
         }
         changes = {name: value for name, value in state.items() if self._sent.get(name) != value}
-        if not (changes or dumped or now - self._reported_at >= HEARTBEAT_S * 0.9):
+        if not (changes or dumped or now - self._reported_at >= every_s * 0.9):
             return
-        if now - self._stack_at >= HEARTBEAT_S * 0.9:
+        if now - self._stack_at >= _HEARTBEAT_S * 0.9:
             self._stack_at = now
             state["stack"] = sites.stack_of(
                 self._sites.thread, self._first_thread, threading.main_thread().ident

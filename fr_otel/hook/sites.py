@@ -60,9 +60,15 @@ class Sites:
         # The names of the groups on which a wrapped method has sent or received.
         self.p2p_groups: set[str] = set()
 
-    def here(self) -> int | None:
-        """The innermost frame of the user's own; failing that, of a library other than torch."""
-        frame = self._innermost(sys._getframe(1))
+    def here(self, own_frames: int = 1) -> int | None:
+        """The innermost frame of the user's own; failing that, of a library other than torch.
+
+        The innermost `own_frames` callers are the hook's, and are skipped unseen, which is quicker.
+        """
+        try:
+            frame = self._innermost(sys._getframe(own_frames + 1))
+        except ValueError:
+            return None  # A thread of torch's, with no other frames.
         if frame is None:
             return None
         self.thread = threading.get_ident()

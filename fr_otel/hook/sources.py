@@ -35,6 +35,11 @@ class Sources:
     def changed_at(self) -> float:
         return max([self._counts_changed_at, *(poller.changed_at for poller in self.pollers.values())])
 
+    @property
+    def busy(self) -> bool:
+        """Whether an op may be unfinished. Counters alone do not always tell."""
+        return self._counted is not None or any(poller.busy for poller in self.pollers.values())
+
     def state(self) -> Message:
         read = {*self.pollers, self._counted.name if self._counted else ""}
         return {

@@ -96,9 +96,9 @@ class Ledger:
             if (group := self.groups.by_key.get(row["key"]))
         ]
 
-    def add_last_op(self, note: str, now: float) -> None:
+    def add_last_op(self, note: bytes, clock_offset_ns: int, now: float) -> None:
         """The collective that the rank died in, unless a dump has shown it."""
-        if found := last_op_record(note, self.groups.by_key, self.context):
+        if found := last_op_record(note, clock_offset_ns, self.groups.by_key, self.context):
             record, group = found
             if record.seq > group.entered:
                 group.entered = record.seq

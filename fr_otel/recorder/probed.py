@@ -9,6 +9,7 @@ from fr_otel.recorder.context import Context
 from fr_otel.recorder.entries import make_payload
 from fr_otel.recorder.groups import Group
 from fr_otel.text import printable
+from fr_otel.wire import IN_AN_OP, LAST_OP
 
 # Python's names of the dtypes, to the recorder's.
 _DTYPES = {
@@ -27,9 +28,7 @@ _DTYPES = {
     "complex64": "ComplexFloat",
     "complex128": "ComplexDouble",
 }
-_LAST_OP = re.compile(
-    r"(.*)\t([a-z_]+)\t([1-9]\d{0,17})\t(\d{1,19})\t(None|\d{1,9})\t(-1|\d{1,18})\t(.*)\n", re.A
-)
+_WHAT = re.compile(r"(.*)\t([a-z_]+)\t(.*)\n", re.A)
 _HOST = DurationSource.HOST
 _MOST_STAMPS = 100_000
 # One call becomes several entries only where it takes a list with an element for each rank.
@@ -115,15 +114,21 @@ def own_record(row: Mapping[str, Any], group: Group, context: Context, is_open: 
     )
 
 
-def last_op_record(note: str, groups: Mapping[str, Group], context: Context) -> tuple[Record, Group] | None:
+def last_op_record(
+    note: bytes, clock_offset_ns: int, groups: Mapping[str, Group], context: Context
+) -> tuple[Record, Group] | None:
     """From the note that `wire` describes. None where it does not give a numbered op of a known group."""
-    match = _LAST_OP.fullmatch(note)
-    group = groups.get(match[1]) if match else None
-    if match is None or group is None:
+    if len(note) != LAST_OP.size:
         return None
-    op, seq, start_ns, site, elements, dtype = match.groups()[1:]
-    row = {"op": op, "seq": seq, "start_ns": start_ns, "site": None if site == "None" else int(site)}
-    if elements == "-1":
+    state, seq, start, site, elements, what = LAST_OP.unpack(note)
+    match = _WHAT.fullmatch(what.decode(errors="replace"))
+    group = groups.get(match[1]) if match else None
+    start_ns = start + clock_offset_ns
+    if match is None or group is None or state != IN_AN_OP or seq <= 0 or not 0 < start_ns < 1 << 63:
+        return None
+    _, op, dtype = match.groups()
+    row = {"op": op, "seq": seq, "start_ns": start_ns, "site": site}
+    if elements < 0:
         return own_record(row, group, context, is_open=True), group
     record = own_record({**row, "shape": [elements], "dtype": dtype}, group, context, is_open=True)
     part, dtypes = record.payload.output_shapes, record.payload.output_dtypes

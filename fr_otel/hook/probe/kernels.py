@@ -64,13 +64,11 @@ def _kernel(torch: Any, name: str) -> Callable[..., Any]:
         if probe is not None:
             try:
                 group = unbox_group(args[group_at])
-                known = probe.groups.live.get(group.group_name)
-                if known and known["backends"] == ("gloo",):
-                    before = group._get_sequence_number_for_group()
-                    op = Op(known["name"], call, clock(), probe.sites.here() if probe.sites else None)
-                    probe.entering(op, known, before, entry, args[group_at - 1] if sized else None)
-                    if blocks and known["since_ns"]:
-                        probe.describe_barrier(op, known["key"], before)
+                op = probe.begin(group, entry, args[group_at - 1] if sized else None)
+                if op and call:
+                    op.call = call
+                    if blocks:
+                        probe.describe_barrier(op)
             except Exception as error:
                 swallow("timing an op", error)
         try:
@@ -86,17 +84,17 @@ def _kernel(torch: Any, name: str) -> Callable[..., Any]:
             if blocks:
                 probe.finish(op, clock(), True)
             # The number stands still where only shapes are traced.
-            elif (last := group._get_sequence_number_for_group()) > before:
-                op.ids = (before, last)
+            elif (last := group._get_sequence_number_for_group()) > op.before:
+                op.last = last
                 if call:
                     tensor = args[0][0] if isinstance(args[0], list) else args[0]
                     op.storage = storage_of(tensor)
                     if call != "reduce_scatter":
                         peer = None if name == "recv_any_source_" else args[2]
-                        probe.describe_p2p(op, known["key"], tensor, peer, args[-1])  # type: ignore[index]
-                work = unbox_work(result[1] if isinstance(result, tuple) else result)
+                        probe.describe_p2p(op, tensor, peer, args[-1])
+                work = unbox_work(result[1] if type(result) is tuple else result)
                 # torch leaves out trailing arguments that have their default, and this one's is True.
-                probe.issued(op, work, len(args) <= async_at or args[async_at])
+                probe.issued(op, work, not call and (len(args) <= async_at or args[async_at]))
             else:
                 probe.left(op)
         except Exception as error:
@@ -144,7 +142,7 @@ def _stamping(original: Callable[..., Any]) -> Callable[..., Any]:
     @never_traced
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         probe = active
-        op = probe.op_of(self) if probe else None
+        op = probe.unfinished.get(id(self)) if probe else None
         if op:
             op.waited_since = clock()
         try:
@@ -155,7 +153,10 @@ def _stamping(original: Callable[..., Any]) -> Callable[..., Any]:
             hide_own_frame(error)
             raise
         if probe and op:
-            _wait_for(probe, [op], self, None)
+            if op.call:
+                _wait_for(probe, [op], self, None)
+            else:
+                probe.finish(op, clock(), True)
         return result
 
     wait.__doc__ = original.__doc__

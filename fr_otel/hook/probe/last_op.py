@@ -6,16 +6,10 @@ note is in anonymous shared memory, so writing it makes no system call and touch
 
 import mmap
 import os
-import struct
-import time
-from functools import lru_cache
-from typing import Any
 
 from fr_otel import wire
 from fr_otel.runtime import anonymous_file
 
-_write = struct.Struct(f"{wire.LAST_OP_BYTES}s").pack_into
-_NO_OP = f"{wire.NO_OP}\0".encode()
 # The operators that become one entry, and its name. The size of the others' tensors need not agree.
 _SIZED = {
     "allreduce_": "all_reduce",
@@ -32,33 +26,19 @@ def entry_of(operator: str) -> tuple[str, bool]:
     return _SIZED.get(operator) or _UNSIZED.get(operator, ""), operator in _SIZED
 
 
-@lru_cache(maxsize=1024)
-def _line(key: str, name: str, site: int | None, dtype: object) -> bytes:
-    """A note with gaps for its numbers."""
-    return f"{key.replace('%', '%%')}\t{name}\t%d\t%d\t{site}\t%d\t{dtype or ''}\n".encode(errors="replace")
+def what_of(key: str, name: str, dtype: object) -> bytes:
+    return f"{key}\t{name}\t{dtype or ''}\n".encode(errors="replace")
 
 
 class LastOp:
     def __init__(self) -> None:
         with anonymous_file() as file:
-            file.write(bytes(wire.LAST_OP_BYTES))
-            self._memory = mmap.mmap(file.fileno(), wire.LAST_OP_BYTES)
+            file.write(bytes(wire.LAST_OP.size))
+            self.memory = mmap.mmap(file.fileno(), wire.LAST_OP.size)
             self._file = open(os.dup(file.fileno()), "rb", buffering=0)  # noqa: SIM115
 
     def fileno(self) -> int:
         return self._file.fileno()
-
-    def note(self, key: str, name: str, seq: int, site: int | None, tensors: Any) -> None:
-        """`tensors` is the op's input, where that says how large the op is."""
-        tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else tensors
-        elements, dtype = -1, None
-        if tensor is not None and type(tensor) is not list:
-            elements, dtype, name = tensor.numel(), tensor.dtype, "" if tensor.is_sparse else name
-        line = _line(key, name, site, dtype)
-        _write(self._memory, 0, line % (seq if name else 0, time.time_ns(), elements))
-
-    def clear(self) -> None:
-        self._memory[:2] = _NO_OP
 
     def close(self) -> None:
         # The memory stays mapped for as long as a thread may be inside an op.

@@ -1,6 +1,7 @@
 """The ops that the probe has seen start, until it sees them end."""
 
 import contextlib
+import functools
 import threading
 import time
 import weakref
@@ -9,64 +10,53 @@ from collections.abc import Callable
 from typing import Any
 
 from fr_otel.hook.groups import Groups
-from fr_otel.hook.probe.last_op import LastOp
+from fr_otel.hook.probe.last_op import LastOp, what_of
+from fr_otel.hook.probe.track import TAG_BUCKETS, Track
 from fr_otel.hook.sites import Sites
+from fr_otel.wire import BETWEEN_OPS, IN_AN_OP, LAST_OP
 
 _MOST_UNFINISHED = 4096
-# Sends and recvs are numbered for each tag. A job may use a new tag each step, so tags share counters.
-_TAG_BUCKETS = 1024
 _MS = 1_000_000
+_write_note = LAST_OP.pack_into
 
 clock = time.monotonic_ns
 
 
 class Op:
-    """An op from its start until its row is queued."""
+    """An op from its start until its row is queued. Most keep most of these defaults."""
 
-    __slots__ = (
-        "call",
-        "group",
-        "ids",
-        "own",
-        "ref",
-        "site",
-        "start",
-        "storage",
-        "waited_since",
-        "watched",
-        "work",
-    )
-
-    def __init__(self, group: str, call: str | None, start: int, site: int | None) -> None:
-        self.group, self.call, self.start, self.site = group, call, start, site
-        # The recorder's op ids that it became, as (before, last); or, where it has no entry, its own details.
-        self.ids = (0, 0)
-        self.own: dict[str, Any] | None = None
-        self.work: Any = None
-        self.ref: Callable[[], Any] | None = None
-        self.storage = 0
-        self.watched = False
-        self.waited_since = 0
+    track: Track
+    start: int
+    site: int | None = None
+    # What the user called, if it finishes only inside wait().
+    call: str | None = None
+    # The recorder's op ids that it became; or, where it has no entry, its own details.
+    before = last = 0
+    own: dict[str, Any] | None = None
+    # In `Probe.unfinished`: the id of its Work for as long as that lives, and else its own.
+    key = 0
+    work: Any = None
+    ref: Callable[[], Any] | None = None
+    storage = 0
+    watched = False
+    waited_since = 0
 
 
 class Probe:
+    """`begin`, `issued` and `finish` run on the training thread for every op, where each call counts."""
+
     def __init__(self, groups: Groups, sites: Sites | None, last_op: LastOp | None = None) -> None:
-        self._last_op = last_op
+        self._note = last_op.memory if last_op else None
         self._latest: Op | None = None
-        # Groups whose collectives' numbers no longer follow from their op ids.
-        self._miscounted: set[str] = set()
-        self.groups = groups
-        self.sites = sites
+        self._live = groups.live
+        self._tracks: dict[str, Track] = {}
+        self._sites = sites
         # Rows for the hook's thread to send: the ends of recorded ops, and whole ops that have no entry.
         self.stamps: deque[tuple[Any, ...]] = deque(maxlen=50_000)
         self.own_ops: deque[dict[str, Any]] = deque(maxlen=20_000)
-        self.own_count = 0
         self.active_at = 0
-        self._unfinished: dict[Op, None] = {}
-        self._by_work: dict[int, Op] = {}
+        self.unfinished: dict[int, Op] = {}
         self._watched: dict[Op, None] = {}
-        self._p2p_counts: dict[tuple[Any, ...], int] = {}
-        self._transfers: dict[str, int] = {}
         self._stopped = False
         self._resting = False
         self._alarm = threading.Lock()
@@ -74,60 +64,78 @@ class Probe:
         self._thread = threading.Thread(target=self._watch, name="fr-otel-probe", daemon=True)
         self._thread.start()
 
-    def entering(self, op: Op, group: dict[str, Any], op_id: int, name: str, tensors: Any) -> None:
-        """Before the op is handed to gloo, which may abort the process in it."""
-        if self._last_op is None:
-            return
-        self._latest = op
-        key = group["key"]
-        counted = group["since_ns"] and key not in self._miscounted
-        seq = op_id - self._transfers.get(key, 0) + 1 if counted else 0
-        self._last_op.note(key, name, seq, op.site, tensors)
+    def begin(self, group: Any, name: str, tensor: Any) -> Op | None:
+        """Before the op is handed to gloo, which may abort the process in it. None on another back end.
+
+        `name` is the op's in the recorder, and `tensor` its input, where that says how large it is.
+        """
+        known = self._live.get(group.group_name)
+        if known is None:
+            return None
+        track = self._tracks.get(known["name"])
+        if track is None or track.group is not known:
+            track = self._tracks[known["name"]] = Track(known)
+        if not track.on_gloo:
+            return None
+        op = self._latest = Op()
+        op.track = track
+        op.before = before = group._get_sequence_number_for_group()
+        op.site = site = self._sites.here(2) if self._sites else None
+        op.start = start = clock()
+        if self._note is not None:
+            seq = before - track.transfers + 1 if name and track.counted else 0
+            elements, dtype = -1, None
+            if type(tensor) is list:
+                tensor = tensor[0] if len(tensor) == 1 else None
+            if tensor is not None:
+                elements, dtype, seq = tensor.numel(), tensor.dtype, 0 if tensor.is_sparse else seq
+            what = track.notes.get((name, dtype))
+            if what is None:
+                what = track.notes[name, dtype] = what_of(track.key, name, dtype)
+            _write_note(self._note, 0, IN_AN_OP, seq, start, -1 if site is None else site, elements, what)
+        return op
 
     def left(self, op: Op) -> None:
-        if self._last_op and self._latest is op and not self._unfinished:
-            self._last_op.clear()
+        if self._latest is op and not self.unfinished and self._note is not None:
+            self._note[0] = BETWEEN_OPS
 
-    def issued(self, op: Op, work: Any, asynchronous: bool) -> None:
+    def issued(self, op: Op, work: Any, polled: bool) -> None:
         op.work = work
-        self._unfinished[op] = None
-        self._by_work[id(work)] = op
-        if asynchronous and op.call is None:
+        op.key = key = id(work)
+        self.unfinished[key] = op
+        if polled:
             op.watched = True
             self._watched[op] = None
             if self._resting:
                 self._ring()
 
-    def describe_p2p(self, op: Op, key: str, tensor: Any, peer: int | None, tag: int) -> None:
-        op.own = {"key": key, "start_ns": time.time_ns(), "tag": tag % _TAG_BUCKETS}
+    def describe_p2p(self, op: Op, tensor: Any, peer: int | None, tag: int) -> None:
+        op.own = {"key": op.track.key, "start_ns": time.time_ns(), "tag": tag % TAG_BUCKETS}
         op.own.update(shape=tuple(tensor.shape), dtype=str(tensor.dtype))
-        self._transfers[key] = self._transfers.get(key, 0) + 1
+        op.track.transfers += 1
         self._number(op, peer)
         self.active_at = op.start
 
-    def describe_barrier(self, op: Op, key: str, op_id: int) -> None:
-        # gloo's op ids count sends and recvs too; its collectives' numbers do not.
-        seq = op_id - self._transfers.get(key, 0) + 1
-        op.own = {"key": key, "start_ns": time.time_ns(), "seq": seq}
-        op.waited_since = self.active_at = op.start
-        self._miscounted.add(key)
-        self._unfinished[op] = None
+    def describe_barrier(self, op: Op) -> None:
+        """A monitored barrier, which has no Work, and takes up numbers that the op ids do not show."""
+        track = op.track
+        if track.group["since_ns"]:
+            op.own = {"key": track.key, "start_ns": time.time_ns(), "seq": op.before - track.transfers + 1}
+            op.waited_since = self.active_at = op.start
+            track.counted = False
+            self._file_without_work(op)
 
-    def _count(self, *channel: Any) -> int:
-        self._p2p_counts[channel] = count = self._p2p_counts.get(channel, 0) + 1
-        return count
+    def _file_without_work(self, op: Op) -> None:
+        op.key = id(op)
+        self.unfinished[op.key] = op
 
     def _number(self, op: Op, peer: int | None) -> None:
         assert op.own is not None
-        seq = 0 if peer is None else self._count(op.own["key"], op.call, peer, op.own["tag"])
+        seq = 0 if peer is None else op.track.next_message(op.call, peer, op.own["tag"])
         op.own.update(peer=peer, seq=seq)
 
-    def op_of(self, work: Any) -> Op | None:
-        op = self._by_work.get(id(work))
-        return op if op and (op.work is work or (op.ref and op.ref() is work)) else None
-
     def ops_writing(self, tensor: Any) -> list[Op]:
-        waited = [op for op in list(self._unfinished) if op.storage]
+        waited = [op for op in list(self.unfinished.values()) if op.storage]
         storage = storage_of(tensor) if waited else 0
         return [op for op in waited if op.storage == storage]
 
@@ -147,21 +155,20 @@ class Probe:
 
     def finish(self, op: Op, now: int | None, exact: bool, error: BaseException | None = None) -> None:
         # Several threads may see the same end, and one wins here.
-        if self._unfinished.pop(op, False) is False:
+        if self.unfinished.pop(op.key, None) is None:
             return
-        self._watched.pop(op, None)
+        op.key = 0
+        op.work = op.ref = text = None
+        if op.watched:
+            self._watched.pop(op, None)
         if error is None:
             self.left(op)
-        work = op.work if op.ref is None else op.ref()
-        if self._by_work.get(id(work)) is op:
-            self._by_work.pop(id(work), None)
-        op.work = None
-        duration = None if now is None else now - op.start
-        text = None if error is None else f"{type(error).__name__}: {str(error)[:400]}"
-        if op.own is None:
-            self.stamps.append((op.group, *op.ids, duration, exact, op.call, op.site, text))
         else:
-            self.own_count += 1
+            text = f"{type(error).__name__}: {str(error)[:400]}"
+        duration = None if now is None else now - op.start
+        if op.own is None:
+            self.stamps.append((op.track.name, op.before, op.last, duration, exact, op.call, op.site, text))
+        else:
             self.own_ops.append({**self._row(op), "duration_ns": duration, "exact": exact, "error": text})
             self.active_at = now or self.active_at
 
@@ -170,16 +177,16 @@ class Probe:
 
     def open_own_ops(self) -> list[dict[str, Any]]:
         """A send or recv is known to be unfinished only while someone waits for it."""
-        waited = [op for op in list(self._unfinished) if op.own and op.waited_since]
+        waited = [op for op in list(self.unfinished.values()) if op.own and op.waited_since]
         return [{**self._row(op), "at": op.waited_since / 1e9} for op in waited]
 
     def has_unfinished(self, from_ns: int, until_ns: int) -> bool:
-        return any(from_ns <= op.start <= until_ns for op in list(self._unfinished))
+        return any(from_ns <= op.start <= until_ns for op in list(self.unfinished.values()))
 
     def sweep(self) -> None:
         """Let go of ops that nobody waits for in Python, since a Work keeps its tensors alive."""
         now = clock()
-        unfinished = list(self._unfinished)
+        unfinished = list(self.unfinished.values())
         excess = len(unfinished) - _MOST_UNFINISHED
         for index, op in enumerate(unfinished):
             age, work = now - op.start, op.work
@@ -188,10 +195,17 @@ class Probe:
             if work is not None and work.is_completed():
                 self.finish(op, now, False, _failure_of(work) if op.call is None else None)
             elif work is not None and op.call is not None and age > 1000 * _MS:
-                key = id(work)
-                op.ref, op.work = weakref.ref(work, lambda _, key=key: self._by_work.pop(key, None)), None  # type: ignore[misc]
+                op.ref, op.work = weakref.ref(work, functools.partial(self._work_died, op.key)), None
             elif index < excess or (op.ref and op.ref() is None and age > 60_000 * _MS):
                 self.finish(op, None, False)
+        if len(self._tracks) > len(self._live):
+            for name in self._tracks.keys() - self._live.keys():
+                del self._tracks[name]
+
+    def _work_died(self, key: int, _ref: object) -> None:
+        """Its id may be another Work's from now on."""
+        if op := self.unfinished.pop(key, None):
+            self._file_without_work(op)
 
     def _ring(self) -> None:
         self._resting = False
@@ -224,7 +238,7 @@ class Probe:
         self._stopped = True
         self._ring()
         self._thread.join(0.2)
-        for op in list(self._unfinished):
+        for op in list(self.unfinished.values()):
             work = op.work
             if work is not None and op.call is None and work.is_completed():
                 self.finish(op, clock(), op.watched, _failure_of(work))
