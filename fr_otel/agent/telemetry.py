@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 
 from opentelemetry.sdk.resources import Resource
 
@@ -23,11 +24,10 @@ from fr_otel.export.totals import Totals, counter_samples
 from fr_otel.export.tracer import Tracer
 from fr_otel.model.record import UNKNOWN_OP, Frame, Kind, Record, Status
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
-from fr_otel.model.verdict import Verdict, VerdictKind
+from fr_otel.model.verdict import STALLS_SHOWN, Verdict, VerdictKind
 from fr_otel.recorder.groups import Group
 from fr_otel.text import rank_ranges
 
-_MOST_STALLS = 16
 _MOST_ABSENT = 64
 _GONE = (RankState.ENDED, RankState.CANCELLED, RankState.CRASHED, RankState.LOST)
 
@@ -71,10 +71,8 @@ class Telemetry:
         watch.new_steps.clear()
         count, pace, collective = self._totals.add, watch.tracker.add, Kind.COLLECTIVE
         trace = self._tracer.add if self.otlp.traces else None
-        infos: dict[Group, tuple[GroupInfo, int]] = {}
+        infos = {g: (GroupInfo(g.desc, g.ranks), len(g.ranks or ())) for g in set(map(itemgetter(1), ended))}
         for record, group in ended:
-            if group not in infos:
-                infos[group] = GroupInfo(group.desc, group.ranks), len(group.ranks or ())
             info, size = infos[group]
             count(rank, record, size if record.kind is collective else 2)
             pace(record, size)
@@ -115,7 +113,7 @@ class Telemetry:
         """Give stuck traces their roots, and a span for each rank that they wait for."""
         ranks = {rank.rank: rank for rank in job.ranks}
         waits_for = dict(verdict.waits_for)
-        for stall in verdict.stalls[:_MOST_STALLS]:
+        for stall in verdict.stalls[:STALLS_SHOWN]:
             record = stall.record
             if not (stall.members and stall.waiting and self._is_stuck(record)):
                 continue

@@ -1,7 +1,8 @@
 """Whether some ranks wait less than their peers so steadily that chance cannot be the cause."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import sqrt
+from operator import truediv
 from statistics import median, median_low
 from typing import NamedTuple
 
@@ -37,9 +38,13 @@ def _beyond_chance(values: Sequence[float]) -> bool:
     return sum(kept) / len(kept) > (4.75 + 44 / (len(kept) - 1)) * error
 
 
+def _sums(values: Sequence[float], merged: int) -> Iterable[float]:
+    return values if merged == 1 else map(sum, zip(*[iter(values)] * merged, strict=True))
+
+
 def _shares(lost: Sequence[float], elapsed: Sequence[int], merged: int, count: int) -> list[float]:
-    starts = range(len(lost) - merged * count, len(lost), merged)
-    return [sum(lost[i : i + merged]) / sum(elapsed[i : i + merged]) for i in starts]
+    first = len(lost) - merged * count
+    return list(map(truediv, _sums(lost[first:], merged), _sums(elapsed[first:], merged)))
 
 
 def _lost(usual: Sequence[float], own: Sequence[float]) -> list[float]:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from enum import Enum
 from functools import cache, lru_cache
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from fr_otel.model.record import Frame, Payload
@@ -85,14 +86,16 @@ def _encoder(kind: Any) -> Convert:
             return lambda value: round(value, 9) if -_LIMIT < value < _LIMIT else 0.0
         if kind is int:
             return lambda value: value if -_LIMIT < value < _LIMIT else 0
-        return (lambda value: value.value) if issubclass(kind, Enum) else lambda value: value
+        return attrgetter("_value_") if issubclass(kind, Enum) else lambda value: value
     table = [(name, _encoder(hint), default) for name, hint, default in fields]
+    is_tuple = issubclass(kind, tuple)
 
     def as_object(value: Any) -> dict[str, Any]:
+        items = value if is_tuple else [getattr(value, name) for name, _, _ in table]
         return {
             name: convert(item)
-            for name, convert, default in table
-            if (item := getattr(value, name)) != default
+            for (name, convert, default), item in zip(table, items, strict=True)
+            if item is not default and item != default
         }
 
     return lru_cache(maxsize=1024)(as_object) if kind in _REPEATED else as_object

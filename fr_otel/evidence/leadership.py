@@ -11,16 +11,14 @@ from pathlib import Path
 from fr_otel.evidence import files
 from fr_otel.evidence import run_format as layout
 from fr_otel.evidence.run_format import Bulletin
-from fr_otel.model.verdict import Verdict
-
-_MOST_STALLS = 16
+from fr_otel.model.verdict import STALLS_SHOWN, Verdict
 
 
 def _brief(verdict: Verdict | None) -> Verdict | None:
     """Every node reads it several times a second, so it must not grow with the job."""
     if verdict is None:
         return None
-    stalls = tuple(replace(stall, waiting=stall.waiting[:1]) for stall in verdict.stalls[:_MOST_STALLS])
+    stalls = tuple(replace(stall, waiting=stall.waiting[:1]) for stall in verdict.stalls[:STALLS_SHOWN])
     return replace(verdict, stalls=stalls, waits_for=())
 
 

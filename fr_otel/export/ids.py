@@ -27,7 +27,8 @@ def op_key(rank: int, record: Record, group_ranks: Sequence[int] | None) -> tupl
     """The key of an op, and the ranks that take part."""
     if record.kind is Kind.COLLECTIVE:
         if group_ranks and (record.seq or record.op == "new_group"):
-            return OpKey(record.group, record.seq), group_ranks
+            # Half the cost of OpKey's own constructor, for every op of a node.
+            return tuple.__new__(OpKey, (record.group, record.seq, ())), group_ranks
     elif record.seq and record.peer is not None:
         ends = (rank, record.peer) if record.kind is Kind.SEND else (record.peer, rank)
         return OpKey(record.group, record.seq, (*ends, record.tag)), ends

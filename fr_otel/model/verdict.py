@@ -7,6 +7,9 @@ from fr_otel.model.pace import Lag
 from fr_otel.model.record import Record
 from fr_otel.model.snapshot import Excuse
 
+# How many of a verdict's stalls get their traces completed, and so are passed to other nodes.
+STALLS_SHOWN = 16
+
 
 class VerdictKind(str, Enum):
     HEALTHY = "healthy"

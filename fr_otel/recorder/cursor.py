@@ -1,6 +1,7 @@
 """A reader's place in one recorder's ring. torch has no incremental dump, so each one repeats the last."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from fr_otel.recorder.batches import fold_batches
@@ -42,7 +43,7 @@ class Cursor:
         wanted = [*again, *ring[max(0, next_id - first_id) :]]
         self._next_id = first_id + len(ring)
         self._last_start_ns = ring[-1].start_ns
-        batched = any(entry.closes_batch for entry in wanted)
+        batched = any(map(attrgetter("closes_batch"), wanted))
         self._again = [entry.record_id for entry in wanted if batched or not entry.retired or entry.timed]
         entries = fold_batches(wanted) if batched else wanted
         return Advance(entries, next_id, max(0, first_id - next_id), reset)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from fr_otel.model.record import DurationSource, Kind, Record, Status
@@ -276,7 +276,7 @@ class Ledger:
         collective = Kind.COLLECTIVE
         for record, group in ended:
             (group.collectives if record.kind is collective else group.transfers).append(record)
-            self.history.append(record)
+        self.history.extend(map(itemgetter(0), ended))
         return ended
 
     def open_records(self, heard_at: float) -> list[tuple[Record, Group]]:

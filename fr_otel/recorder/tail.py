@@ -36,12 +36,19 @@ def _reference(data: bytes, key: str) -> bytes:
     return pickle.BINGET + bytes([index]) if index < 256 else pickle.LONG_BINGET + struct.pack("<I", index)
 
 
+def _stretch_until(reference: bytes) -> bytes:
+    """What `(.*?)` before the reference would match, and found sooner: its last byte is a rare one."""
+    last = re.escape(reference[-1:])
+    return rb"([^%b]*(?:%b[^%b]*)*?)%b(?<=%b)" % (last, last, last, last, re.escape(reference))
+
+
 @lru_cache(maxsize=64)
 def _layout(*references: bytes) -> re.Pattern[bytes]:
     """An entry's eight numbers, with the four stretches between them. Any other entry is one stretch."""
-    seq, p2p_seq, op_id, start, took, started, ended = (re.escape(key) + _NUMBER for key in references)
+    seq, _, _, start, _, started, _ = (_stretch_until(key) + _NUMBER for key in references)
+    _, p2p_seq, op_id, _, took, _, ended = (re.escape(key) + _NUMBER for key in references)
     parts = _NUMBER, seq, p2p_seq, op_id, start, took, started, ended
-    return re.compile(rb"%b(.*?)%b%b%b(.*?)%b(?:%b)?(.*)%b%b(.*)|(.*)" % parts, re.S)
+    return re.compile(rb"%b%b%b%b%b(?:%b)?%b%b(.*)|(.*)" % parts, re.S)
 
 
 def _numbers(tokens: Iterable[bytes]) -> Any:
