@@ -158,7 +158,7 @@ groups:
             min by (run, attempt, group, peer) (fr_pending_op_timeout_seconds > 0)
             - on (run, attempt, group, peer) group:fr_longest_stall_seconds{outcome=""}
           )
-      # The same ops, with their traces where there are any.
+      # The same ops, each with its trace. If that rank's node sends none, another waiting rank's will do.
       - record: group:fr_stall_seconds
         expr: |
           max by (run, attempt, group, op, peer, trace_id) (
@@ -167,6 +167,9 @@ groups:
             topk by (run, attempt, rank, group, op, route) (1,
               fr_pending_op_trace_info > 0 and on (run, attempt, rank) group:fr_longest_stall_seconds
             )
+            or on (run, attempt, group, peer) group:fr_longest_stall_seconds{outcome=""}
+            * on (run, attempt, group, op, peer) group_left (trace_id)
+            topk by (run, attempt, group, op, peer) (1, fr_pending_op_trace_info > 0)
             or on (run, attempt, group, peer) group:fr_longest_stall_seconds
           )
       - record: group:fr_stall_sequence
