@@ -11,7 +11,7 @@ from fr_otel.hook.recorders import Recorder
 _BUSY_INTERVAL_S = 2.0
 _QUIET_INTERVAL_S = 1.0
 # Where dumps cost more than this share of a core they are rarer, down to the poller's longest interval.
-_BUDGET = 0.01
+_BUDGET = 0.0075
 # At each check that finds new ops.
 _BURST_FADING = 0.98
 # Without a way to free the GIL, all ranks dump on these wall-clock ticks, so that their pauses coincide.
