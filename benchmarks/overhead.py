@@ -36,7 +36,7 @@ if ON_GPUS:
     del VARIANTS["fr-otel, no probe"], VARIANTS["empty kernel"]
 RING = 2000
 # New processes for each batch of rounds, since a process can be lucky in its memory for life.
-BATCHES = 4
+BATCHES = 8
 
 
 class Ranks:
@@ -64,7 +64,10 @@ class Bench:
 
     @contextlib.contextmanager
     def jobs(self, names, ranks=1):
-        jobs = {name: Ranks(self._nursery, self._endpoint, name, ranks) for name in names}
+        jobs = {
+            name: Ranks(self._nursery, self._endpoint, name, ranks)
+            for name in random.sample(names, len(names))
+        }
         for name in names:
             # Past the agent's start, and the first 1,000 ops, which are all traced.
             if "fr-otel" in name:
@@ -87,9 +90,10 @@ class Bench:
         return found
 
 
-def trimmed_mean(values):
-    cut = len(values) // 20
-    return statistics.mean(sorted(values)[cut : len(values) - cut])
+def percent_added(ratios):
+    """Their trimmed geometric mean. A plain mean of noisy ratios would be too high by their variance."""
+    cut = len(ratios) // 20
+    return 100 * (statistics.geometric_mean(sorted(ratios)[cut : len(ratios) - cut]) - 1)
 
 
 def variants_but(*names):
@@ -103,8 +107,8 @@ def steps(bench, rounds, batch_size=4, names=None):
         base = found.pop("none")
         print(f"{kind}, {statistics.median(base) * 1e3:.0f} ms a step; added to it:")
         for name, values in found.items():
-            added = [100 * (value / plain - 1) for value, plain in zip(values, base, strict=True)]
-            print(f"  {name:18} {shown(added, '%', 2, trimmed_mean)}", flush=True)
+            ratios = [value / plain for value, plain in zip(values, base, strict=True)]
+            print(f"  {name:18} {shown(ratios, '%', 2, percent_added)}", flush=True)
 
 
 def long_steps(bench, rounds):
@@ -122,8 +126,9 @@ def cpu(bench, rounds):
     print(f"one dump of a full ring: {shown(bench.turns(['none'], ('dump',), 20)['none'], ' ms')}")
     for name in variants_but("none", "none again", "empty kernel"):
         with bench.jobs([name]) as jobs:
-            busy = [jobs[name].ask("paced", 4, 500) for _ in range(max(3, rounds // 20))]
-            idle = [jobs[name].ask("paced", 4, 0) for _ in range(5)][2:]
+            # The first window at each rate has what the ops before it left to do.
+            busy = [jobs[name].ask("paced", 10, 500) for _ in range(max(4, rounds // 15))][1:]
+            idle = [jobs[name].ask("paced", 7, 0) for _ in range(4)][1:]
         figures = (shown(values, "%", 2, statistics.mean) for values in (busy, idle))
         print("CPU of its threads, {}: {} at 500 ops a second, {} idle".format(name, *figures), flush=True)
 
