@@ -64,10 +64,8 @@ class Bench:
 
     @contextlib.contextmanager
     def jobs(self, names, ranks=1):
-        jobs = {
-            name: Ranks(self._nursery, self._endpoint, name, ranks)
-            for name in random.sample(names, len(names))
-        }
+        shuffled = random.sample(names, len(names))
+        jobs = {name: Ranks(self._nursery, self._endpoint, name, ranks) for name in shuffled}
         for name in names:
             # Past the agent's start, and the first 1,000 ops, which are all traced.
             if "fr-otel" in name:
@@ -146,7 +144,8 @@ def memory(bench, rounds):
         for number in range(1, 5):
             for job in jobs.values():
                 job.ask("ops", 500 * rounds)
-            (plain_mb, plain_threads), (mb, threads) = (job.ask("footprint") for job in jobs.values())
+            plain_mb, plain_threads = jobs["none"].ask("footprint")
+            mb, threads = jobs["fr-otel"].ask("footprint")
             added = f"{mb - plain_mb:.1f} MB and {threads - plain_threads} threads"
             print(f"added to a rank after {500 * rounds * number:,} ops: {added}", flush=True)
 

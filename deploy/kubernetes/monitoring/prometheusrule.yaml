@@ -708,6 +708,7 @@ spec:
             > on (run, attempt, rank) group_left max by (run, attempt, rank) (fr_pace_threshold_ratio > 0)
         # It must come last in that very group, and with no more than half of the members.
         # Its own agent also sees what durations cannot show, such as a late host on NCCL without timing.
+        # In a stall the rates fall at each node's own scrape, so they cannot be compared.
         - record: rank:fr_straggler_ratio
           expr: |
             max by (run, attempt, rank) (
@@ -724,6 +725,7 @@ spec:
             )
             * on (run, attempt, rank) group_left (host) topk by (run, attempt, rank) (1, rank:fr_state{state="running"})
             unless on (run, attempt, rank) max_over_time(rank:fr_excused[75s])
+            unless on (run, attempt) attempt:fr_stalled_seconds
         # It must last longer than the rate's window, through which a single hiccup passes.
         - alert: TrainingStraggler
           expr: rank:fr_straggler_ratio

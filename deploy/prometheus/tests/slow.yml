@@ -165,6 +165,19 @@ tests:
               dashboard_url: *dashboard
               runbook_url: docs/runbooks.md#trainingstraggler
 
+  - name: "TrainingStraggler compares no rates during a stall"
+    interval: 15s
+    input_series: [
+      *beat_a, *beat_b, *start, *world, *stall, *init, *runs_0, *runs_1, *least,
+      {series: 'fr_pending_op_seconds{run="r", attempt="0", rank="1", group="0", op="all_reduce", idle="false"}', values: 1+15x80},
+      {series: 'fr_pace_group_wait_seconds_total{run="r", attempt="0", rank="0", group="0", basis="host"}', values: 0+3x80},
+      {series: 'fr_pace_wait_seconds_total{run="r", attempt="0", rank="0", basis="host"}', values: 0+3x80},
+      {series: 'fr_pace_group_wait_seconds_total{run="r", attempt="0", rank="1", group="0", basis="host"}', values: 0+1.5x80},
+      {series: 'fr_pace_wait_seconds_total{run="r", attempt="0", rank="1", basis="host"}', values: 0+1.5x80},
+    ]
+    alert_rule_test:
+      - {eval_time: 4m, alertname: TrainingStraggler, exp_alerts: []}
+
   - name: "TrainingStraggler ignores a rank that comes last because it waits in another group"
     interval: 15s
     input_series: [
