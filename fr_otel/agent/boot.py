@@ -41,6 +41,9 @@ def _boot(path: str, listener_fd: int, lock_fd: int, lifeline: int, launcher_pid
         signal.signal(number, lambda *_: None)
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, os.sched_getaffinity(launcher_pid))
+    with contextlib.suppress(OSError):
+        # Its share of the CPU stays, but on waking it pushes no thread aside, which may hold a rank's GIL.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(os.path.abspath(__file__))]
     _load_package()
     from fr_otel import runtime

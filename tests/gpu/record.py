@@ -1,4 +1,4 @@
-"""Records the dumps in tests/evidence/nccl, from jobs without fr-otel.
+"""Saves the dumps of real NCCL jobs that run without fr-otel, for use as fixtures.
 
 JOB_BACKEND=nccl python -m tests.gpu.record FOLDER
 """
