@@ -45,8 +45,9 @@ def _stretch_until(reference: bytes) -> bytes:
 @lru_cache(maxsize=64)
 def _layout(*references: bytes) -> re.Pattern[bytes]:
     """An entry's eight numbers, with the four stretches between them. Any other entry is one stretch."""
-    seq, _, _, start, _, started, _ = (_stretch_until(key) + _NUMBER for key in references)
-    _, p2p_seq, op_id, _, took, _, ended = (re.escape(key) + _NUMBER for key in references)
+    seq, p2p_seq, op_id, start, took, started, ended = references
+    seq, start, started = (_stretch_until(key) + _NUMBER for key in (seq, start, started))
+    p2p_seq, op_id, took, ended = (re.escape(key) + _NUMBER for key in (p2p_seq, op_id, took, ended))
     parts = _NUMBER, seq, p2p_seq, op_id, start, took, started, ended
     return re.compile(rb"%b%b%b%b%b(?:%b)?%b%b(.*)|(.*)" % parts, re.S)
 

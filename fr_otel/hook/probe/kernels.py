@@ -153,10 +153,7 @@ def _stamping(original: Callable[..., Any]) -> Callable[..., Any]:
             hide_own_frame(error)
             raise
         if probe and op:
-            if op.call:
-                _wait_for(probe, [op], self, None)
-            else:
-                probe.finish(op, clock(), True)
+            _wait_for(probe, [op], self, None)
         return result
 
     wait.__doc__ = original.__doc__
