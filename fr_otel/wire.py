@@ -8,7 +8,8 @@ From the hook:
     attach     comes with the descriptor of the memory that holds the rank's last op; before `hello`
     hello      who the rank is; first on every connection
     identity   the run and attempt that the ranks agreed on
-    news       groups, steps, call sites, graph captures, failures, the probe's stamps and ops
+    news       groups, steps, call sites, backward passes, graph captures, failures, the probe's stamps and
+               ops; its raw bytes are calls
     report     a heartbeat, with what changed in the rank's state: counters, the stack, open ops
     heard      an excuse that `listen` found
     dump       one recorder's ring, as torch pickled it
@@ -29,9 +30,9 @@ from typing import Any
 
 Message = dict[str, Any]
 
-# Among the calls in `news`, in place of the instant at which a call returned: a backward pass begins or ends.
-BACKWARD = 0
-# In place of its site: it ends.
+# A call that issued an op: the wall clock before and after it, and its site.
+CALL = struct.Struct("qqq")
+# In place of a backward pass's site: it ends.
 NO_BACKWARD = -2
 
 # The last op's memory: a state (0 while nothing is known); the op's number (0 if unknown), its start on the

@@ -83,6 +83,7 @@ class Node:
         self._port = Port(loop, settings, self._collector, self._may_yield)
         self._inspector = Inspector(loop, self.roster.watches, self._look)
         self._states: object = None
+        self._found_healthy: object = None
         self._left_at: float | None = None
         self._closing_at: float | None = None
         self._flushed = False
@@ -177,7 +178,7 @@ class Node:
             self._inspector.withdraw()
         else:
             self._inspector.announce(job, self.settings.evidence_dir)
-        local = diagnose(job)
+        local = self._diagnose(job)
         outlook = self._incidents.outlook(job, local, now)
         self._relay_excuses(job, now)
         ranks = {rank.rank: rank for rank in job.ranks}
@@ -217,6 +218,13 @@ class Node:
             is_near_threshold(job) or not settled or self._incidents.announcer.is_pending(outlook.verdict)
         ):
             self.due_at = now + _ALERT_TICK_S
+
+    def _diagnose(self, job: Job) -> Verdict:
+        """Most of a healthy job's diagnosis is about stragglers, and the paces change only with a dump."""
+        basis = job.remote_excuse, [(rank.state, rank.excuse, rank.pace) for rank in job.ranks]
+        verdict = diagnose(job, stragglers=basis != self._found_healthy)
+        self._found_healthy = basis if verdict.kind is VerdictKind.HEALTHY else None
+        return verdict
 
     def _has_heard_enough(self, local: Verdict, outlook: Outlook, now: float) -> bool:
         """At the end: whether there is no point in waiting for other nodes' reports, or for the leader."""

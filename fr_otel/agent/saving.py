@@ -12,6 +12,8 @@ from fr_otel.model.verdict import Verdict, VerdictKind
 
 _ALERT_EVERY_S = 0.4
 _HISTORY_EVERY_S = 30.0
+# Writing this many a second takes about 1% of a core, so a long history is written less often.
+_HISTORY_RECORDS_PER_S = 250
 # Around the threshold, all nodes report often, so that the leader's verdict comes in time.
 _BEFORE_S, _AFTER_S = 2.5, 6.0
 _STARTING = (RankState.NOT_STARTED, RankState.INITIALIZING)
@@ -42,7 +44,7 @@ def is_near_threshold(job: Job) -> bool:
 class Saving:
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
-        self._saved_at = self._history_at = 0.0
+        self._saved_at = self._history_due_at = 0.0
         self._history_ends: object = None
         self._troubled = False
 
@@ -67,7 +69,7 @@ class Saving:
         if not (urgent or due or troubled != self._troubled):
             return
         self._saved_at, self._troubled = now, troubled
-        if report.finished or (urgent and alarmed) or now - self._history_at >= _HISTORY_EVERY_S:
+        if report.finished or (urgent and alarmed) or now >= self._history_due_at:
             self._save_history(watches, now)
         may_lead = not report.finished or (alarmed and not (told and told.culprits))
         self._keeper.update(Update(report, job.partial, troubled, told, may_lead, last))
@@ -76,5 +78,7 @@ class Saving:
         history = NodeHistory(tuple(RankHistory(w.rank, tuple(w.ledger.history)) for w in watches))
         ends = [rank.records[-1:] for rank in history.ranks]
         if ends != self._history_ends and any(ends):
-            self._history_at, self._history_ends = now, ends
+            count = sum(len(rank.records) for rank in history.ranks)
+            self._history_due_at = now + max(_HISTORY_EVERY_S, count / _HISTORY_RECORDS_PER_S)
+            self._history_ends = ends
             self._keeper.add("history", lambda writer: writer.write_history(history))

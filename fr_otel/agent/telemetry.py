@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from operator import itemgetter
 
 from opentelemetry.sdk.resources import Resource
 
@@ -22,7 +21,7 @@ from fr_otel.export.state_metrics import state_samples
 from fr_otel.export.step_tracer import StepTracer
 from fr_otel.export.totals import Totals, counter_samples
 from fr_otel.export.tracer import Tracer
-from fr_otel.model.record import UNKNOWN_OP, Frame, Kind, Record, Status
+from fr_otel.model.record import UNKNOWN_OP, Frame, Record, Status
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.model.verdict import STALLS_SHOWN, Verdict, VerdictKind
 from fr_otel.recorder.groups import Group
@@ -69,17 +68,20 @@ class Telemetry:
             if steps:
                 steps.begin(rank, number, start_ns, now)
         watch.new_steps.clear()
-        count, pace, collective = self._totals.add, watch.tracker.add, Kind.COLLECTIVE
-        trace = self._tracer.add if self.otlp.traces else None
-        infos = {g: (GroupInfo(g.desc, g.ranks), len(g.ranks or ())) for g in set(map(itemgetter(1), ended))}
-        for record, group in ended:
-            info, size = infos[group]
-            count(rank, record, size if record.kind is collective else 2)
-            pace(record, size)
-            if trace:
-                trace(rank, record, info, now)
-            if steps:
-                steps.add(rank, record, info)
+        if not ended:
+            return
+        records, groups = zip(*ended, strict=True)
+        sizes = {group: len(group.ranks or ()) for group in set(groups)}
+        sized = list(zip(records, map(sizes.__getitem__, groups), strict=True))
+        self._totals.add(rank, sized)
+        for record, size in sized:
+            watch.tracker.add(record, size)
+        infos = {group: GroupInfo(group.desc, group.ranks) for group in sizes}
+        if self.otlp.traces:
+            self._tracer.add(rank, zip(records, map(infos.__getitem__, groups), strict=True), now)
+        if steps:
+            for record, group in ended:
+                steps.add(rank, record, infos[group])
 
     def expire(self, now: float | None) -> None:
         self._tracer.expire(now)

@@ -81,7 +81,7 @@ class Watch:
         self.heard_at = now
         kind = message["type"]
         if kind == "news":
-            self._news(message)
+            self._news(message, blob)
         elif kind == "report":
             self._report(message, now)
         elif kind == "dump":
@@ -106,7 +106,7 @@ class Watch:
                 self.ledger.groups.learn(name, backend, ranks)
         return top, self.ledger.absorb(recorder, entries, taken_at, taken_ns)
 
-    def _news(self, news: Message) -> None:
+    def _news(self, news: Message, calls: bytes) -> None:
         ledger = self.ledger
         ledger.context.sites += frames(news.get("sites", ()))
         for event in news.get("groups", ()):
@@ -114,8 +114,9 @@ class Watch:
         for number, start_ns, began_at in news.get("steps", ()):
             ledger.context.add_step(int(number), int(start_ns))
             self.new_steps.append((int(number), int(start_ns), float(began_at)))
-        for before_ns, after_ns, site in news.get("calls", ()):
-            ledger.context.add_call(int(before_ns), int(after_ns), int(site))
+        for at_ns, site in news.get("backwards", ()):
+            ledger.context.add_backward(int(at_ns), int(site))
+        ledger.context.add_calls(calls)
         for from_ns, until_ns in news.get("captures", ()):
             ledger.context.add_capture(int(from_ns), int(until_ns))
         for before_ns, after_ns, at_ns, error in news.get("failures", ()):

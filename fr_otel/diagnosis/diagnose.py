@@ -18,7 +18,7 @@ from fr_otel.model.verdict import Verdict, VerdictKind
 _NO_CULPRIT = (VerdictKind.ALL_WAITING, VerdictKind.UNKNOWN)
 
 
-def diagnose(job: Job) -> Verdict:
+def diagnose(job: Job, stragglers: bool = True) -> Verdict:
     scene = Scene(job)
     endings = read_endings(scene)
     waits = Waits(scene, endings)
@@ -42,7 +42,7 @@ def diagnose(job: Job) -> Verdict:
             chains = Chains(waits, [op for _, op in stalled])
             return excused(chains, next(iter(chains.excuses), excuse))
     verdict = without_a_stall(waits, endings)
-    return with_stragglers(scene, verdict) if verdict.kind is VerdictKind.HEALTHY else verdict
+    return with_stragglers(scene, verdict) if stragglers and verdict.kind is VerdictKind.HEALTHY else verdict
 
 
 def _crash(chains: Chains, endings: Endings) -> Verdict:

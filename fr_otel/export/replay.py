@@ -89,7 +89,7 @@ class Replay:
             tracer.stuck(stuck, op.group)
         for rank, record in op.records:
             if record.status is not Status.OPEN:
-                tracer.add(rank, record, op.group, 0.0)
+                tracer.add(rank, [(record, op.group)], 0.0)
         tracer.expire(None)
         if stall := op.stall:
             late = [*stall.absent, *(() if self.job.partial else stall.unseen)]

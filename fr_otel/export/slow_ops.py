@@ -6,6 +6,7 @@ group's last op to the end of this one is the same on every member, and each nod
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from fr_otel.export.ids import OpKey
 from fr_otel.model.record import DurationSource, Record
@@ -19,7 +20,8 @@ _LOOSE_MARGIN_NS = 2_500_000_000
 _LONGEST_QUEUE_NS = 600_000_000_000
 _DECAY = 0.999
 _MOST_KINDS = 4096
-_GPU = DurationSource.GPU
+_GPU, _UPPER_BOUND = DurationSource.GPU, DurationSource.UPPER_BOUND
+_timing = attrgetter("start_ns", "duration_ns", "source")
 
 
 @dataclass(slots=True)
@@ -40,7 +42,7 @@ class SlowOps:
         self._last_ends: dict[tuple[str, tuple[int, ...]], int] = {}
         self._peaks: dict[tuple[object, ...], _Peaks] = {}
 
-    def is_unusual(self, key: OpKey, records: Sequence[tuple[int, Record]], whole: bool) -> bool:
+    def is_unusual(self, key: OpKey, records: Sequence[Record], whole: bool) -> bool:
         """`whole`: these are all the op's members, so no other node needs to reach the same answer."""
         if len(self._peaks) > _MOST_KINDS or len(self._last_ends) > _MOST_KINDS:
             self._peaks.clear()
@@ -48,19 +50,19 @@ class SlowOps:
         stream = key.group, key.channel
         last_end = self._last_ends.get(stream)
         longest = end = 0
-        for _, record in records:
-            duration = record.duration_ns or 0
+        for start, duration, source in map(_timing, records):
+            duration = duration or 0
             if duration > longest:
                 longest = duration
-            start = record.start_ns
             # The host runs ahead, but the device begins an op only after the group's last.
-            if record.source is _GPU and last_end and 0 < last_end - start < _LONGEST_QUEUE_NS:
+            if source is _GPU and last_end and 0 < last_end - start < _LONGEST_QUEUE_NS:
                 start = last_end
             if start + duration > end:
                 end = start + duration
         cycle = end - (last_end or end)
         self._last_ends[stream] = end
         # all_to_all sizes differ between ranks and steps.
+        record = records[-1]
         kind = (stream, record.op, None if record.op == "all_to_all" else record.payload.size_bytes)
         peaks = self._peaks.get(kind)
         if peaks is None:
@@ -75,7 +77,7 @@ class SlowOps:
                     max(peaks.duration_ns, longest),
                 )
             return longest >= stall_ns or (not whole and cycle >= stall_ns)
-        margin = _LOOSE_MARGIN_NS if record.source is DurationSource.UPPER_BOUND else _MARGIN_NS
+        margin = _LOOSE_MARGIN_NS if source is _UPPER_BOUND else _MARGIN_NS
         if whole:
             limit = peaks.duration_ns * _FACTOR + margin
             peaks.duration_ns = _next_peak(peaks.duration_ns, longest, limit)

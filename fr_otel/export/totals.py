@@ -9,7 +9,7 @@ from fr_otel.catalog.activity import OVERFLOW
 from fr_otel.catalog.metric import Exemplar, Histogram, Sample
 from fr_otel.export import bandwidth
 from fr_otel.export.spans import Span
-from fr_otel.model.record import DurationSource, Record, Status
+from fr_otel.model.record import DurationSource, Kind, Record, Status
 from fr_otel.model.snapshot import WaitCounter
 
 BOUNDS_S = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 60.0)
@@ -19,6 +19,7 @@ MOST_HISTOGRAMS = 128
 
 # Looking a member up in its enum is slow, and `add` runs for every op of a node.
 _HOST, _GPU, _FAILED = DurationSource.HOST, DurationSource.GPU, Status.FAILED
+_COLLECTIVE = Kind.COLLECTIVE
 
 
 @dataclass(slots=True)
@@ -59,49 +60,51 @@ class Totals:
         self._ranks: dict[int, _Rank] = {}
         self._durations: dict[tuple[str, str, DurationSource], _Durations] = {}
 
-    def add(self, rank: int, record: Record, group_size: int) -> None:
+    def add(self, rank: int, ended: Iterable[tuple[Record, int]]) -> None:
+        """Each record comes with its group's size. The loop runs for every op of a node."""
         totals = self._ranks.get(rank) or self._ranks.setdefault(rank, _Rank())
-        name = record.called or record.op
-        ops = totals.ops.get((record.group, name))
-        if ops is None:
-            key = (record.group, name) if len(totals.ops) < MOST_OPS_A_RANK else (OVERFLOW, OVERFLOW)
-            ops = totals.ops.setdefault(key, _Ops(shared=key[0] == OVERFLOW))
-        ops.count += 1
-        ops.size_bytes += record.payload.size_bytes or 0
-        if record.status is _FAILED:
-            totals.failures += 1
-        duration_ns = record.duration_ns
-        if duration_ns is None:
-            return
-        source, seconds = record.source, duration_ns / 1e9
-        if source is not ops.source or ops.shared:
-            ops.source, ops.durations = source, self._histogram(record.group, name, source)
-        durations = ops.durations
-        assert durations
-        durations.counts[bisect_left(BOUNDS_S, seconds)] += 1
-        durations.total_s += seconds
-        if source is not _HOST and source is not _GPU:
-            return
-        ops.wait_ns += duration_ns
-        if source is _GPU and group_size and bandwidth.algorithm_bandwidth(record):
-            durations.bus_bytes += (record.payload.size_bytes or 0) * bandwidth.bus_factor(name, group_size)
-        self._add_busy(totals, record, duration_ns)
-
-    @staticmethod
-    def _add_busy(totals: _Rank, record: Record, duration_ns: int) -> None:
-        end_ns = record.start_ns + duration_ns
-        # The host issues a GPU's ops long before they run, so their start times show no overlap.
-        # And an end far before the last one means that the wall clock was set back.
-        until_ns = totals.busy_until_ns
-        if record.source is _GPU or end_ns < until_ns - 60_000_000_000:
-            until_ns = 0
-        if end_ns <= until_ns:
-            return
-        busy_ns = duration_ns if record.start_ns >= until_ns else end_ns - until_ns
-        totals.busy_until_ns = end_ns
-        totals.busy_ns += busy_ns
-        if record.step is not None:
-            totals.step_busy_ns += busy_ns
+        known = totals.ops
+        for record, group_size in ended:
+            (
+                group, op, _, kind, status, start_ns, duration_ns, source, payload, _, _, _, _, called, _, _,
+                step, _, _, _,
+            ) = record  # fmt: skip
+            name = called or op
+            ops = known.get((group, name))
+            if ops is None:
+                key = (group, name) if len(known) < MOST_OPS_A_RANK else (OVERFLOW, OVERFLOW)
+                ops = known.setdefault(key, _Ops(shared=key[0] == OVERFLOW))
+            ops.count += 1
+            ops.size_bytes += (size := payload.size_bytes or 0)
+            if status is _FAILED:
+                totals.failures += 1
+            if duration_ns is None:
+                continue
+            durations, seconds = ops.durations, duration_ns / 1e9
+            if durations is None or source is not ops.source or ops.shared:
+                ops.source, ops.durations = source, (durations := self._histogram(group, name, source))
+            durations.counts[bisect_left(BOUNDS_S, seconds)] += 1
+            durations.total_s += seconds
+            if source is _HOST:
+                # Ops overlap. But an end far before the last one means that the wall clock was set back.
+                end_ns, until_ns = start_ns + duration_ns, totals.busy_until_ns
+                alone = start_ns >= until_ns or end_ns < until_ns - 60_000_000_000
+                busy_ns = duration_ns if alone else max(0, end_ns - until_ns)
+            elif source is _GPU:
+                # The host issues a GPU's ops long before they run, so their start times show no overlap.
+                end_ns, busy_ns = start_ns + duration_ns, duration_ns
+                if (ranks := group_size if kind is _COLLECTIVE else 2) and bandwidth.algorithm_bandwidth(
+                    record
+                ):
+                    durations.bus_bytes += size * bandwidth.bus_factor(name, ranks)
+            else:
+                continue
+            ops.wait_ns += duration_ns
+            if busy_ns:
+                totals.busy_until_ns = end_ns
+                totals.busy_ns += busy_ns
+                if step is not None:
+                    totals.step_busy_ns += busy_ns
 
     def _histogram(self, group: str, op: str, source: DurationSource) -> _Durations:
         found = self._durations.get((group, op, source))

@@ -3,9 +3,10 @@
 The root is sent by the agent of the op's lowest rank, and covers the children that this agent sees.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 from fr_otel.export.ids import Ids, OpKey, op_key, span_id
@@ -25,6 +26,7 @@ _MOST_REMEMBERED = 20_000
 _LEAD_NS = 1000
 # Looking a member up in its enum is slow, and `add` runs for every op of a node.
 _COLLECTIVE, _FAILED = Kind.COLLECTIVE, Status.FAILED
+_status = attrgetter("status")
 
 
 @dataclass(slots=True)
@@ -34,7 +36,7 @@ class _Op:
     desc: str
     expected: int
     since: float
-    records: list[tuple[int, Record]] = field(default_factory=list)
+    records: dict[int, Record]
 
 
 @dataclass(slots=True)
@@ -70,21 +72,23 @@ class Tracer:
     def trace_id(self, rank: int, record: Record, group_ranks: Sequence[int] | None) -> int:
         return self._ids.trace(op_key(rank, record, group_ranks)[0])
 
-    def add(self, rank: int, record: Record, group: GroupInfo, now: float) -> None:
-        # Most records join a collective that another rank has begun, and a plain tuple finds it sooner.
-        key: Any = record.group, record.seq, ()
-        op = self._joining.get(key) if record.kind is _COLLECTIVE and record.seq and group.ranks else None
-        if op is None:
-            key, ranks = op_key(rank, record, group.ranks)
-            op = self._joining.get(key)
-        if op is None:
-            # Once part of an op has gone out, what comes later follows at once.
-            expected = 1 if key in self._begun else self._count_local(key, ranks)
-            op = self._joining[key] = _Op(key, ranks, group.desc, expected, now)
-        op.records.append((rank, record))
-        if len(op.records) >= op.expected:
-            del self._joining[key]
-            self._send(op)
+    def add(self, rank: int, ended: Iterable[tuple[Record, GroupInfo]], now: float) -> None:
+        joining: dict[Any, _Op] = self._joining
+        for record, group in ended:
+            # Most records join a collective that another rank has begun, and a plain tuple finds it sooner.
+            op = joining.get((record.group, record.seq, ()))
+            if op is None or record.kind is not _COLLECTIVE or op.ranks is not group.ranks:
+                key, ranks = op_key(rank, record, group.ranks)
+                op = joining.get(key)
+                if op is None:
+                    # Once part of an op has gone out, what comes later follows at once.
+                    expected = 1 if key in self._begun else self._count_local(key, ranks)
+                    op = joining[key] = _Op(key, ranks, group.desc, expected, now, {})
+            records = op.records
+            records[rank] = record
+            if len(records) >= op.expected:
+                del joining[op.key]
+                self._send(op)
 
     def _count_local(self, key: OpKey, ranks: Sequence[int]) -> int:
         if key.channel:
@@ -118,10 +122,10 @@ class Tracer:
     def _send(self, op: _Op, remember: bool = False) -> None:
         key = op.key
         begun = self._begun.get(key)
-        first = op.records[0][1]
-        failed = _FAILED in [record.status for _, record in op.records]
-        notable = self._slow.is_unusual(key, op.records, len(op.records) == len(op.ranks)) or failed
-        sampled = not self._in_step_trace(first) and self._ids.samples_op(key)
+        records = list(op.records.values())
+        failed = _FAILED in map(_status, records)
+        notable = self._slow.is_unusual(key, records, len(records) == len(op.ranks)) or failed
+        sampled = self._ids.samples_op(key) and not self._in_step_trace(records[0])
         kept = notable or (begun.kept if begun else sampled)
         if remember or begun:
             begun = self._remember(key, kept)
@@ -129,7 +133,7 @@ class Tracer:
             return
         trace_id = self._ids.trace(key)
         root_id = span_id(trace_id, "root")
-        late = late_ranks(op.records)
+        late = late_ranks(by_rank := sorted(op.records.items()))
         children = [
             Span(
                 trace_id,
@@ -145,7 +149,7 @@ class Tracer:
                 message=record.error or "",
                 late_s=late.get(rank),
             )
-            for rank, record in sorted(op.records, key=lambda pair: pair[0])
+            for rank, record in by_rank
         ]
         if self._owns(op.ranks) and not (begun and begun.has_root):
             worst = max(children, key=lambda child: child.state is State.FAILED)

@@ -93,6 +93,7 @@ class Reporter:
     def _send_news(self, now: float) -> None:
         probe = self.probe
         queues: dict[str, deque[Any]] = {"steps": steps.marks, "calls": self._sites.calls}
+        queues["backwards"] = self._sites.backwards
         queues |= {"captures": cuda.captures, "failures": failures.rows}
         if probe:
             probe.sweep()
@@ -106,8 +107,10 @@ class Reporter:
                 return
             news["sites"] = self._sites.table[self._sites_sent :]
             self._sites_sent += len(news["sites"])
-            self._link.send({"type": "news", **news})
-            if not self._groups.has_news and all(len(rows) < _ROWS_A_MESSAGE for rows in news.values()):
+            more = self._groups.has_news or any(len(rows) >= _ROWS_A_MESSAGE for rows in news.values())
+            calls = b"".join(news.pop("calls", ()))
+            self._link.send({"type": "news", **news}, calls)
+            if not more:
                 return
 
     def _send_state(self, now: float, dumped: bool) -> None:

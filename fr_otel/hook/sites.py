@@ -17,7 +17,7 @@ from typing import Any
 
 from fr_otel.hook.guard import hide_own_frame, never_compiled, never_traced
 from fr_otel.hook.recorders import c10d
-from fr_otel.wire import BACKWARD, NO_BACKWARD
+from fr_otel.wire import CALL, NO_BACKWARD
 
 WireFrame = tuple[str, str, int]
 
@@ -53,8 +53,10 @@ class Sites:
         self.table: list[WireFrame] = []
         # The thread that last issued an op from the user's code.
         self.thread: int | None = None
-        # (wall clock before, after, site) for each call of a wrapped method; see also BACKWARD.
-        self.calls: deque[tuple[int, int, int]] = deque(maxlen=20_000)
+        # (wall clock, site) where a backward pass begins, and with NO_BACKWARD where it ends.
+        self.backwards: deque[tuple[int, int]] = deque(maxlen=20_000)
+        # A packed CALL for each call of a wrapped method.
+        self.calls: deque[bytes] = deque(maxlen=20_000)
         # The latest of those calls, as (id of the Work, before, after).
         self.issued: deque[tuple[int, int, int]] = deque(maxlen=256)
         # The names of the groups on which a wrapped method has sent or received.
@@ -141,7 +143,7 @@ def _noting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
                 after_ns = time.time_ns()
                 sites.issued.append((id(work), before_ns, after_ns))
                 if site is not None:
-                    sites.calls.append((before_ns, after_ns, site))
+                    sites.calls.append(CALL.pack(before_ns, after_ns, site))
 
     # pybind11 looks for Python overrides on subclasses, and knows a call from within one by its name.
     method.__code__ = method.__code__.replace(co_name=name)
@@ -153,7 +155,7 @@ def _noting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 def _note_backward(begins: bool) -> None:
     if sites := watching:
         site = sites.here() if begins else NO_BACKWARD
-        sites.calls.append((time.time_ns(), BACKWARD, -1 if site is None else site))
+        sites.backwards.append((time.time_ns(), -1 if site is None else site))
 
 
 def _noting_backward(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -44,13 +44,25 @@ _ELEMENT_BYTES = {dtype: size for size, dtypes in _BYTES.items() for dtype in dt
 
 # Back ends that stamp the end as it happens. The others notice it on a watchdog's tick.
 _PROMPT_BACKENDS = ("gloo",)
-# Looking a member up in its enum is slow, and `duration` runs for every op of a node.
+# Looking a member up in its enum is slow, and `duration_of` runs for every op of a node.
 _GPU, _HOST = DurationSource.GPU, DurationSource.HOST
 _UPPER_BOUND, _UNKNOWN = DurationSource.UPPER_BOUND, DurationSource.UNKNOWN
 
 
 class Entry(NamedTuple):
+    """What differs from one op to the next comes first, as `layouts` cuts it."""
+
     record_id: int
+    # collective_seq_id. A send or recv repeats that of the group's last collective.
+    seq: int
+    p2p_seq: int
+    op_id: int
+    start_ns: int
+    # When the host noticed the end. Stable only once `retired`.
+    ended_ns: int | None
+    gpu_ns: int | None
+    # The device's start was seen, so timing is on and `gpu_ns` is due.
+    timed: bool
     # Counted by each process for itself: never compare it between ranks.
     pg_id: int
     # torch's name of the group; empty in format 1.4.
@@ -59,18 +71,8 @@ class Entry(NamedTuple):
     backend: str
     op: str
     kind: Kind
-    # collective_seq_id. A send or recv repeats that of the group's last collective.
-    seq: int
-    p2p_seq: int
-    op_id: int
     # The other end of a send or recv, as a position in the group.
     peer_position: int | None
-    start_ns: int
-    # When the host noticed the end. Stable only once `retired`.
-    ended_ns: int | None
-    gpu_ns: int | None
-    # The device's start was seen, so timing is on and `gpu_ns` is due.
-    timed: bool
     completed: bool
     retired: bool
     timeout_s: float | None
@@ -82,13 +84,18 @@ class Entry(NamedTuple):
     prompt: bool = False
 
     def duration(self) -> tuple[int | None, DurationSource]:
-        """The best that the recorder alone knows."""
-        if self.gpu_ns is not None:
-            return self.gpu_ns, _GPU
-        if self.ended_ns is None or self.ended_ns < self.start_ns:
-            return None, _UNKNOWN
-        prompt = self.prompt or self.backend in _PROMPT_BACKENDS
-        return self.ended_ns - self.start_ns, _HOST if prompt else _UPPER_BOUND
+        return duration_of(self.start_ns, self.ended_ns, self.gpu_ns, self.backend, self.prompt)
+
+
+def duration_of(
+    start_ns: int, ended_ns: int | None, gpu_ns: int | None, backend: str, prompt: bool
+) -> tuple[int | None, DurationSource]:
+    """The best that the recorder alone knows."""
+    if gpu_ns is not None:
+        return gpu_ns, _GPU
+    if ended_ns is None or ended_ns < start_ns:
+        return None, _UNKNOWN
+    return ended_ns - start_ns, _HOST if prompt or backend in _PROMPT_BACKENDS else _UPPER_BOUND
 
 
 def op_name(spelling: str) -> str:
@@ -158,18 +165,18 @@ def parse_entry(raw: Mapping[str, Any]) -> Entry:
     timeout_ms, seq = get("timeout_ms"), get("collective_seq_id")
     fields = (
         raw["record_id"],
+        get("seq_id", 0) if seq is None else seq,
+        get("p2p_seq_id", 0),
+        get("op_id", 0),
+        get("time_created_ns") or 0,
+        *timings(get("time_discovered_started_ns"), get("time_discovered_completed_ns"), get("duration_ms")),
         get("pg_id", 0),
         group,
         desc,
         backend,
         op,
         kind,
-        get("seq_id", 0) if seq is None else seq,
-        get("p2p_seq_id", 0),
-        get("op_id", 0),
         peer,
-        get("time_created_ns") or 0,
-        *timings(get("time_discovered_started_ns"), get("time_discovered_completed_ns"), get("duration_ms")),
         get("state") == "completed",
         get("retired", False),
         timeout_ms / 1000 if timeout_ms else None,

@@ -1,14 +1,17 @@
 """One rank's process groups, as its hook described them, and how far it has come in each."""
 
+import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from fr_otel.model.record import Kind, Record
 from fr_otel.model.snapshot import GroupView
+from fr_otel.recorder.entries import Entry
 from fr_otel.text import parse_rank_ranges, printable
 
 _RECENT = 8
@@ -119,6 +122,8 @@ class GroupTable:
 
     def _add(self, name: str, key: str, desc: str) -> Group:
         idle = any(fnmatchcase(text, pattern) for pattern in self._idle_patterns for text in (name, desc))
+        # The node's ranks then share one string, which is quicker to compare.
+        key = sys.intern(key)
         group = Group(name, key, printable(desc, 200), idle=idle, earlier=self._by_name.get(name))
         if group.earlier and group.earlier.earlier:
             group.earlier.earlier.earlier = None
@@ -146,6 +151,19 @@ class GroupTable:
         while group.earlier and start_ns < group.since_ns:
             group = group.earlier
         return group.gloo_half if group.gloo_half and backend == "gloo" else group
+
+    def resolve_all(self, entries: Sequence[Entry]) -> list[Group]:
+        """Each entry's group. They count as used, in this order."""
+        names = list(map(attrgetter("group"), entries))
+        # Nearly always a name has stood for one group only.
+        plain = {n: g for n in set(names) if (g := self._by_name.get(n)) and not (g.earlier or g.gloo_half)}
+        groups = [
+            plain.get(name) or self.resolve(name, entry.desc, entry.start_ns, entry.backend)
+            for name, entry in zip(names, entries, strict=True)
+        ]
+        for group in reversed(dict.fromkeys(reversed(groups))):
+            self.touch(group)
+        return groups
 
     def touch(self, group: Group) -> None:
         self.recent.pop(group.key, None)

@@ -1,5 +1,6 @@
 """Everything that one rank's hook has sent about its ops, joined into records: each ends exactly once."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from fr_otel.recorder.cursor import Cursor
 from fr_otel.recorder.entries import Entry, parse_entry, parse_torchcomms_entry
 from fr_otel.recorder.groups import Group, GroupTable
 from fr_otel.recorder.probed import Stamps, last_op_record, own_record
-from fr_otel.recorder.records import record_of, stamped_record
+from fr_otel.recorder.records import BY_ENTRY, record_of
 from fr_otel.wire import TORCHCOMMS
 
 HISTORY = 2000
@@ -28,6 +29,7 @@ _GROUPS_WITH_RECORDS = 32
 _OPEN_SHOWN = 256
 
 _by_start = attrgetter("start_ns")
+_COLLECTIVE, _DONE = Kind.COLLECTIVE, Status.DONE
 
 
 @dataclass(slots=True)
@@ -80,7 +82,8 @@ class Ledger:
         for record_id, held in list(ring.unsettled.items()) if ring else ():
             if ring and (stamp := self._stamps.take(held.entry.group, held.entry.op_id)):
                 del ring.unsettled[record_id]
-                self._ended.append((stamped_record(held.entry, held.group, self.context, stamp), held.group))
+                record = record_of(held.entry, held.group, self.context, held.seq, _DONE, stamp)
+                self._ended.append((record, held.group))
 
     def add_own_ops(self, rows: Sequence[Mapping[str, Any]]) -> None:
         for row in rows:
@@ -148,7 +151,6 @@ class Ledger:
 
     def absorb(self, recorder: str, entries: Sequence[Entry], taken_at: float, taken_ns: int) -> bool:
         """Take a full dump. Returns whether it showed anything new."""
-        recounts = recorder == TORCHCOMMS
         ring = self._rings.get(recorder) or self._rings.setdefault(recorder, _Ring())
         if ring.read_at is not None and taken_at < ring.read_at:
             return False
@@ -167,50 +169,57 @@ class Ledger:
         if advance.lost or advance.reset:
             self.groups.forget_pairing()
         stamped = self.probing and recorder == "gloo"
+        before = len(self._ended), len(ring.unsettled)
+        first_new = bisect_left(advance.entries, advance.first_new_id, key=attrgetter("record_id"))
+        for entry in advance.entries[:first_new]:
+            if held := ring.unsettled.get(entry.record_id):
+                held.entry = entry
+        new = advance.entries[first_new:]
+        if first_dump:
+            new = [entry for entry in new if entry.start_ns >= self._since_ns]
         # An entry cannot be older than the last dump, which lacked it, whatever the wall clock did.
         earliest_at = -1e9 if ring.read_at is None else ring.read_at - 0.1
-        before = len(self._ended), len(ring.unsettled)
-        used, context, collective, done = {}, self.context, Kind.COLLECTIVE, Status.DONE
-        for entry in advance.entries:
-            if entry.record_id < advance.first_new_id:
-                if held := ring.unsettled.get(entry.record_id):
-                    held.entry = entry
-                continue
-            if first_dump and entry.start_ns < self._since_ns:
-                continue
-            group = self.groups.resolve(entry.group, entry.desc, entry.start_ns, entry.backend)
-            used[group] = entry.start_ns
-            ring.last[entry.pg_id] = entry, group
-            if not entry.retired and context.was_capturing(entry.start_ns):
-                continue
-            if entry.kind is not collective:
-                seq = group.next_on_channel(entry.kind, group.global_rank(entry.peer_position))
-            elif recounts:
-                # One counter serves all its communicators, and a count that has missed some matches nothing.
-                group.recounted = True
-                group.entered = seq = group.entered + 1 if self.groups.paired and group.ranks else 0
-            else:
-                seq = entry.seq
-                if seq > group.entered:
-                    group.entered = seq
-            if first_dump and entry.retired and entry.start_ns < self._sent_until_ns:
-                continue
-            if stamped and (stamp := self._stamps.take(entry.group, entry.op_id)):
-                self._ended.append((stamped_record(entry, group, context, stamp), group))
-            elif entry.retired and (
-                entry.gpu_ns is not None or first_dump or (entry.completed and not entry.timed)
-            ):
-                self._ended.append((record_of(entry, group, context, seq, done, *entry.duration()), group))
-            else:
-                start_at = min(taken_at, max(earliest_at, taken_at - (taken_ns - entry.start_ns) / 1e9))
-                ring.unsettled[entry.record_id] = _Unsettled(entry, group, seq, start_at)
-        for group in sorted(used, key=used.__getitem__):
-            self.groups.touch(group)
+        for entry, group, seq in self._take_new(ring, new, stamped, recorder == TORCHCOMMS):
+            start_at = min(taken_at, max(earliest_at, taken_at - (taken_ns - entry.start_ns) / 1e9))
+            ring.unsettled[entry.record_id] = _Unsettled(entry, group, seq, start_at)
         ring.read_at = taken_at
         self._settle(ring, taken_at, entries[0].record_id if entries else 0, stamped)
         if stamped:
             self._stamps.age()
         return before != (len(self._ended), len(ring.unsettled))
+
+    def _take_new(
+        self, ring: _Ring, entries: Sequence[Entry], stamped: bool, recounts: bool
+    ) -> list[tuple[Entry, Group, int]]:
+        """Number the entries, and end those that have ended. Returns the others."""
+        groups = self.groups.resolve_all(entries)
+        ring.last.update(
+            zip(map(attrgetter("pg_id"), entries), zip(entries, groups, strict=True), strict=True)
+        )
+        first_dump, context, end, unsettled = ring.read_at is None, self.context, self._ended.append, []
+        for entry, group in zip(entries, groups, strict=True):
+            retired = entry.retired
+            if not retired and context.was_capturing(entry.start_ns):
+                continue
+            if entry.kind is not _COLLECTIVE:
+                seq = group.next_on_channel(entry.kind, group.global_rank(entry.peer_position))
+            elif recounts:
+                # One counter serves all its communicators, and a count that has missed some matches nothing.
+                group.recounted = True
+                group.entered = seq = group.entered + 1 if self.groups.paired and group.ranks else 0
+            elif (seq := entry.seq) > group.entered:
+                group.entered = seq
+            if first_dump and retired and entry.start_ns < self._sent_until_ns:
+                continue
+            if stamped and (stamp := self._stamps.take(entry.group, entry.op_id)):
+                end((record_of(entry, group, context, seq, _DONE, stamp), group))
+            elif retired and (
+                (entry.completed and not entry.timed) or entry.gpu_ns is not None or first_dump
+            ):
+                end((record_of(entry, group, context, seq, _DONE, BY_ENTRY), group))
+            else:
+                unsettled.append((entry, group, seq))
+        return unsettled
 
     def _settle(self, ring: _Ring, now: float, oldest_id: int, stamped: bool) -> None:
         excess = len(ring.unsettled) - _MOST_OPEN
@@ -222,9 +231,9 @@ class Ledger:
                     self._end_retired(ring, held)
             elif failure := next((f for f in self.failures if f[0] <= entry.start_ns <= f[1]), None):
                 del ring.unsettled[record_id]
-                took = max(0, failure[2] - entry.start_ns), DurationSource.HOST
-                record = record_of(entry, held.group, self.context, held.seq, Status.FAILED, *took)
-                self._ended.append((record._replace(error=failure[3]), held.group))
+                stamp = max(0, failure[2] - entry.start_ns), DurationSource.HOST, None, None, failure[3]
+                record = record_of(entry, held.group, self.context, held.seq, Status.FAILED, stamp)
+                self._ended.append((record, held.group))
             elif index < excess or (record_id < oldest_id and self._was_overtaken(held)):
                 # The ring overwrote it while it was open, so its end will never be seen.
                 del ring.unsettled[record_id]
@@ -246,7 +255,8 @@ class Ledger:
                 int((held.seen_retired_at - held.start_at) * 1e9),
                 DurationSource.UPPER_BOUND,
             )
-        record = record_of(entry, held.group, self.context, held.seq, Status.DONE, duration_ns, source)
+        stamp = duration_ns, source, None, None, None
+        record = record_of(entry, held.group, self.context, held.seq, Status.DONE, stamp)
         # An op that timed out retires like any other.
         open_s = max(held.seen_open_at or 0, self._confirmed_at if held.seen_open_at else 0) - held.start_at
         if entry.timeout_s and duration_ns and duration_ns / 1e9 >= entry.timeout_s <= open_s + 2:
@@ -273,9 +283,8 @@ class Ledger:
                     self._end_retired(ring, held)
         ended, self._ended = self._ended, []
         ended.sort(key=lambda pair: pair[0].start_ns)
-        collective = Kind.COLLECTIVE
         for record, group in ended:
-            (group.collectives if record.kind is collective else group.transfers).append(record)
+            (group.collectives if record.kind is _COLLECTIVE else group.transfers).append(record)
         self.history.extend(map(itemgetter(0), ended))
         return ended
 

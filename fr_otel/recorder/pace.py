@@ -45,28 +45,30 @@ class PaceTracker:
         self._pace: Pace | None = None
 
     def add(self, record: Record, group_size: int) -> None:
-        group, op, seq, kind, status, start_ns, duration_ns, source, payload = record[:9]
+        (
+            group, op, seq, kind, status, start_ns, duration_ns, source, payload, backend, _, peer, _, called,
+            _, _, step, site, _, backward,
+        ) = record  # fmt: skip
         if status is not _DONE or group_size == 1:
             return
         self._changed = True
-        if start_ns < self._latest_ns - 60_000_000_000 or not self._origin_ns:
+        if self._origin_ns and start_ns > self._latest_ns:
+            self._latest_ns = start_ns
+        elif start_ns < self._latest_ns - 60_000_000_000 or not self._origin_ns:
             # The first op, or the wall clock was set back.
             self._origin_ns = self._origin_ns or start_ns
             self._latest_ns = self._busy_until_ns = start_ns
-        elif start_ns > self._latest_ns:
-            self._latest_ns = start_ns
-        step = record.step
         opens_step = step != self._step and start_ns >= self._latest_ns and self._begin(step, start_ns)
 
         # The probe bounds an op that had ended before it was waited for, and that is close enough.
-        if source is _HOST or (self._probed and record.backend == "gloo"):
+        if source is _HOST or (self._probed and backend == "gloo"):
             self._on_host += 1
-            self._probed = self._probed or record.backend == "gloo"
+            self._probed = self._probed or backend == "gloo"
         elif source is _GPU:
             self._on_gpu += 1
         else:
             self._untimed += 1
-            self._tick_s = _TICKS_S.get(record.backend, 1.0)
+            self._tick_s = _TICKS_S.get(backend, 1.0)
         duration_ns = duration_ns or 0
         end_ns = start_ns + duration_ns
         gap_ns = start_ns - self._busy_until_ns
@@ -78,7 +80,7 @@ class PaceTracker:
         else:
             gap_ns, wait_ns = 0, max(0, duration_ns + gap_ns)
 
-        exchange = op == "all_to_all"
+        exchange, size = op == "all_to_all", payload.size_bytes
         if (exchange or self._after_exchange) and not opens_step:
             # Experts have uneven loads by design, so the work next to an all_to_all is held against nobody.
             if source is _GPU and exchange:
@@ -89,21 +91,23 @@ class PaceTracker:
 
         marks = None
         run: object
-        overlapped = False
         if kind is _COLLECTIVE:
             marks = self._groups.get(group) or self._new_group(group)
             marks.ops += 1
             marks.last_ns = start_ns
-            shapes = payload.input_shapes
-            if shapes and len(shapes[0]) == 1 and (op == "all_reduce" or source is _GPU):
+            if (
+                (op == "all_reduce" or source is _GPU)
+                and (shapes := payload.input_shapes)
+                and len(shapes[0]) == 1
+            ):
                 # Flat buffers are DDP's buckets and FSDP's shards. The rank works on while they wait, so one
                 # delay shows in each of them, and only the longest wait of such a run counts.
                 if source is _GPU and step is not None:
                     run, bounded = (step, None), True
                 else:
-                    run, bounded = (step, record.backward or record.site), record.backward is not None
+                    run, bounded = (step, backward or site), backward is not None
                 # Where nothing else says that a run has ended, it begins anew when its first size comes back.
-                overlapped = run == marks.run and (bounded or payload.size_bytes != marks.run_size)
+                overlapped = run == marks.run and (bounded or size != marks.run_size)
                 if source is _GPU and step is None and op != "all_reduce":
                     wait_ns = 0  # Only the step tells where a run of shards ends.
                 elif overlapped:
@@ -111,16 +115,16 @@ class PaceTracker:
                     marks.run_longest_ns += wait_ns
                     gap_ns = 0
                 else:
-                    marks.run, marks.run_size, marks.run_longest_ns = run, payload.size_bytes, duration_ns
+                    marks.run, marks.run_size, marks.run_longest_ns = run, size, duration_ns
             elif source is not _GPU:
                 marks.run = None
-        elif len(self._partners) < _MOST_PARTNERS or record.peer in self._partners:
-            self._partners[-1 if record.peer is None else record.peer] = start_ns
+        elif len(self._partners) < _MOST_PARTNERS or peer in self._partners:
+            self._partners[-1 if peer is None else peer] = start_ns
         self._waited_ns += wait_ns
         if end_ns > self._busy_until_ns:
             self._busy_until_ns = end_ns
 
-        key = (group, record.called or op, None if exchange else payload.size_bytes, opens_step, record.site)
+        key = (group, called or op, None if exchange else size, opens_step, site)
         samples = self._slots.get(key)
         if samples is None:
             samples = self._new_slot(key)
@@ -129,8 +133,10 @@ class PaceTracker:
         if marks is not None:
             if op in _ALL_WAIT:
                 marks.here_ns += wait_ns
-                marks.first_ops_ns += duration_ns if opens_step else 0
-                marks.exchanges |= exchange
+                if opens_step:
+                    marks.first_ops_ns += duration_ns
+                if exchange:
+                    marks.exchanges = True
             if not seq % marks.stride:
                 totals = self._waited_ns, marks.here_ns, marks.first_ops_ns, self._arrived_ns, marks.ops
                 marks.add(Mark(seq, end_ns, self._steps_seen, self._step, *totals))

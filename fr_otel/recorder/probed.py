@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from fr_otel.model.record import DurationSource, Kind, Payload, Record, Status
 from fr_otel.recorder.context import Context
@@ -35,12 +35,8 @@ _MOST_STAMPS = 100_000
 _MOST_ENTRIES_A_CALL = 1 << 14
 
 
-class Stamp(NamedTuple):
-    duration_ns: int | None
-    source: DurationSource
-    called: str | None
-    site: int | None
-    error: str | None
+# An op's duration and its source, what the user called, the site (-1 for none), and the error.
+Stamp = tuple[int | None, DurationSource, str | None, int | None, str | None]
 
 
 def _source(duration_ns: int | None, exact: bool) -> DurationSource:
@@ -58,14 +54,13 @@ class Stamps:
 
     def add(self, rows: Sequence[Sequence[Any]]) -> None:
         for group, before, last, duration_ns, exact, called, site, error in rows:
-            fields = (
-                None if duration_ns is None else int(duration_ns),
-                _source(duration_ns, exact),
+            stamp = (
+                duration_ns if duration_ns is None or type(duration_ns) is int else int(duration_ns),
+                _HOST if exact and duration_ns is not None else _source(duration_ns, exact),
                 printable(called, 60) if called else None,
-                None if site is None else int(site),
+                site if type(site) is int else -1,
                 printable(error) if error else None,
             )
-            stamp = tuple.__new__(Stamp, fields)
             if last == before + 1:
                 self._new[group, last] = stamp
                 continue
@@ -109,7 +104,7 @@ def own_record(row: Mapping[str, Any], group: Group, context: Context, is_open: 
         group.global_rank(row.get("peer")),
         int(row.get("tag", 0)),
         error=error,
-        step=context.step_at(start_ns),
+        step=context.at(start_ns, -1)[0],
         site=context.site(row["site"]),
     )
 

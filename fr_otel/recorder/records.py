@@ -1,76 +1,52 @@
-"""An entry and what is known around it, as a Record.
-
-These run for every op of a node, so they fill the tuple directly, which costs less than Record's constructor.
-"""
+"""An entry and what is known around it, as a Record."""
 
 from fr_otel.model.record import DurationSource, Record, Status
 from fr_otel.recorder.context import Context
-from fr_otel.recorder.entries import Entry
+from fr_otel.recorder.entries import Entry, duration_of
 from fr_otel.recorder.groups import Group
 from fr_otel.recorder.probed import Stamp
 
-_DONE, _FAILED = Status.DONE, Status.FAILED
+# In place of a stamp: the entry has the duration.
+BY_ENTRY = None
+_UNTIMED: Stamp = None, DurationSource.UNKNOWN, None, None, None
+_FAILED = Status.FAILED
+_new = tuple.__new__
 
 
 def record_of(
-    entry: Entry,
-    group: Group,
-    context: Context,
-    seq: int,
-    status: Status,
-    duration_ns: int | None = None,
-    source: DurationSource = DurationSource.UNKNOWN,
+    entry: Entry, group: Group, context: Context, seq: int, status: Status, stamp: Stamp | None = _UNTIMED
 ) -> Record:
-    start_ns, position = entry.start_ns, entry.peer_position
+    """For every op of a node, so it unpacks one tuple and fills the other: their names cost more."""
+    (
+        _, _, _, _, start_ns, ended_ns, gpu_ns, _, _, _, _, backend, op, kind, position, _, _, timeout_s,
+        payload, _, coalesced, prompt,
+    ) = entry  # fmt: skip
+    if stamp is BY_ENTRY:
+        duration_ns, source = duration_of(start_ns, ended_ns, gpu_ns, backend, prompt)
+        called = site_number = error = None
+    else:
+        duration_ns, source, called, site_number, error = stamp
+    step, site, backward = context.at(start_ns, site_number)
     fields = (
         group.key,
-        entry.op,
+        op,
         seq,
-        entry.kind,
-        status,
+        kind,
+        _FAILED if error else status,
         start_ns,
         duration_ns,
         source,
-        entry.payload,
-        entry.backend,
-        entry.timeout_s or group.timeout_s,
+        payload,
+        backend,
+        timeout_s or group.timeout_s,
         None if position is None else group.global_rank(position),
         0,
-        None,
-        entry.coalesced,
-        None,
-        context.step_at(start_ns),
-        context.site_at(start_ns),
-        None,
-        context.backward_at(start_ns),
-    )
-    return tuple.__new__(Record, fields)
-
-
-def stamped_record(entry: Entry, group: Group, context: Context, stamp: Stamp) -> Record:
-    """For a collective whose end the probe has seen."""
-    duration_ns, source, called, site, error = stamp
-    start_ns = entry.start_ns
-    fields = (
-        group.key,
-        entry.op,
-        entry.seq,
-        entry.kind,
-        _FAILED if error else _DONE,
-        start_ns,
-        duration_ns,
-        source,
-        entry.payload,
-        entry.backend,
-        entry.timeout_s,
-        None,
-        0,
         called,
-        False,
+        coalesced,
         error,
-        context.step_at(start_ns),
-        context.site(site),
+        step,
+        site,
         None,
-        context.backward_at(start_ns),
+        backward,
     )
-    return tuple.__new__(Record, fields)
+    return _new(Record, fields)

@@ -15,7 +15,7 @@ def kept(run):
         tracer = Tracer(Ids("run", "0", 0.0), members, lambda span, _: spans.append(span), 30.0)
         for same_op in zip(*(records[rank] for rank in members), strict=True):
             for rank, record in zip(members, same_op, strict=True):
-                tracer.add(rank, record, GroupInfo(*groups[record.group]), 0.0)
+                tracer.add(rank, [(record, GroupInfo(*groups[record.group]))], 0.0)
     traces = {}
     for span in spans:
         traces.setdefault(span.trace_id, set()).add((span.record.step, span.member and span.member.rank))

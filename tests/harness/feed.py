@@ -109,7 +109,7 @@ class SimulatedHook:
     def issue(self, count, seconds, done=True):
         """`count` ops, spread over the `seconds` that have just passed; 100 of them make a step."""
         now, now_ns, spacing_ns = time.monotonic(), time.time_ns(), int(seconds * 1e9 / count)
-        news = {"steps": [], "stamps" if self.backend == "gloo" else "calls": []}
+        news, calls = {"steps": [], **({"stamps": []} if self.backend == "gloo" else {})}, []
         for left in range(count, 0, -1):
             number, start_ns = self.count, now_ns - left * spacing_ns
             group, site = number % len(self._seqs), number % 16
@@ -118,7 +118,7 @@ class SimulatedHook:
                 news["steps"].append([number // 100, start_ns, now - left * spacing_ns / 1e9])
             took_ns = spacing_ns // 2 + number % 7 * 1000
             if self.backend != "gloo":
-                news["calls"].append([start_ns - 1000, start_ns + 20_000, site])
+                calls.append(wire.CALL.pack(start_ns - 1000, start_ns + 20_000, site))
             elif done:
                 news["stamps"].append([str(group), seq - 1, seq, took_ns, True, None, site, None])
             ended = _integer(start_ns + took_ns) if done and self.backend != "gloo" else b"N"
@@ -139,7 +139,7 @@ class SimulatedHook:
             self._ring.append(b"".join(parts))
             self.count += 1
         self._progress_at = now
-        return [({"type": "news", **news}, b"")]
+        return [({"type": "news", **news}, b"".join(calls))]
 
     def dump(self):
         top = {"version": "2.10", "pg_config": {}, "pg_status": {}, "entries": list(self._ring)}

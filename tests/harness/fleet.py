@@ -44,7 +44,7 @@ def with_counters(story, *, stops_s=ONSET_S):
             sizes = {key: len(members) for key, members in layout.groups(rank).values()}
             for index, record in enumerate(layout.step(rank)):
                 timed = {"start_ns": index * 10**9, "duration_ns": int(OP_S * 1e9), "step": 1}
-                totals.add(rank, record._replace(source=DurationSource.GPU, **timed), sizes[record.group])
+                totals.add(rank, [(record._replace(source=DurationSource.GPU, **timed), sizes[record.group])])
             totals.add_step(rank, 0, 0.0)
             totals.add_step(rank, 1, 1.0)
         store = WaitCounter("pytorch.wait_counter.TCPStore__get", 0, 1, 0.01, 0.01)
