@@ -4,8 +4,11 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
 _STRING_REFERENCE = "RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
+# What a copy of the default ring takes.
+_COPY_BYTES = 3 << 20
 
 
 class _String(ctypes.Structure):
@@ -28,6 +31,31 @@ def symbol_name(function: str, takes_backend: bool) -> str:
     return f"_ZN4c10d{len(function)}{function}{tail}"
 
 
+class _Heap:
+    """The calling thread's part of malloc's heap. Its slow work is done here, with no lock held."""
+
+    def __init__(self, handle: Any) -> None:
+        self._malloc, self._free, self._memset = handle.malloc, handle.free, handle.memset
+        self._malloc.restype, self._malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+        self._free.restype, self._free.argtypes = None, [ctypes.c_void_p]
+        self._memset.restype, self._memset.argtypes = None, [ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t]
+        self._touched = False
+
+    def touch(self) -> None:
+        """torch copies the ring under the lock that each op needs, and new pages triple that time."""
+        if not self._touched:
+            self._touched = True
+            # glibc maps the first block of a size by itself, and gives it back.
+            self._free(self._malloc(_COPY_BYTES))
+            if block := self._malloc(_COPY_BYTES):
+                self._memset(block, 0, _COPY_BYTES)
+                self._free(block)
+
+    def tidy(self, size: int) -> None:
+        """A dump frees 100,000 small blocks. glibc merges them at the next large request, for 2 to 4 ms."""
+        self._free(self._malloc(size))
+
+
 def pickle_dump(library: str, function: str, backend: str | None = None) -> Callable[[bool], bytes] | None:
     """A function from `with_entries` to a stackless pickle, or None where this build has no such symbol."""
     handle = _loaded(library)
@@ -39,13 +67,18 @@ def pickle_dump(library: str, function: str, backend: str | None = None) -> Call
     dump.argtypes = [ctypes.c_bool] * 3 + ([] if backend is None else [ctypes.POINTER(_String)])
     delete.restype = None
     delete.argtypes = [ctypes.c_void_p]
+    heap = _Heap(ctypes.CDLL(None))
     name = ctypes.create_string_buffer((backend or "").encode())
     extra = [] if backend is None else [_String(ctypes.addressof(name), len(name.value))]
 
     def call(with_entries: bool, _keep_alive: object = name) -> bytes:
+        if with_entries:
+            heap.touch()
         # Stacks would make this thread take the GIL in C++ and import inductor.
         result = dump(with_entries, False, False, *extra)
         try:
+            if with_entries:
+                heap.tidy(result.size)
             return ctypes.string_at(result.data, result.size)
         finally:
             # A dump is never short enough to live inside the string itself.
