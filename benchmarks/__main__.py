@@ -1,9 +1,10 @@
-"""Runs every benchmark, one after another: about two hours. Name some to run only those."""
+"""Runs every benchmark, one after another: about three hours. Name some to run only those."""
 
 import subprocess
 import sys
 
 RUNS = (
+    "steps",
     "overhead",
     "durations",
     "exits",

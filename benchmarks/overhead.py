@@ -1,117 +1,19 @@
 """What fr-otel costs a rank, beside no exporter and beside the obvious design.
 
-python -m benchmarks.overhead [--only steps long pauses cpu probe memory import] [--rounds 100]
+python -m benchmarks.overhead [--only pauses cpu probe memory import] [--rounds 100]
 
 The jobs that are compared are all alive and take short turns in shuffled order, so that the machine's noise
 meets them alike. A second job without an exporter shows what noise remains. Intervals are 95% bootstrap ones.
 """
 
 import argparse
-import contextlib
-import json
-import os
-import random
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
 
+from benchmarks.designs import opened_bench, variants_but
 from benchmarks.measures import shown
-from tests.harness.jobs import ON_GPUS, clean_environ
-from tests.harness.otlp import Receiver
-from tests.safety.plain import nursery_in
-
-OFF = {"FR_OTEL": None}
-VARIANTS = {
-    "none": OFF,
-    "none again": OFF,
-    "fr-otel": {},
-    "fr-otel, no probe": {"FR_OTEL_PROBE": 0},
-    "empty kernel": OFF,
-    "obvious": OFF,
-}
-if ON_GPUS:
-    del VARIANTS["fr-otel, no probe"], VARIANTS["empty kernel"]
-RING = 2000
-# New processes for each batch of rounds, since a process can be lucky in its memory for life.
-BATCHES = 8
-
-
-class Ranks:
-    def __init__(self, nursery, endpoint, name, count):
-        self.job = job = nursery.prepare({**endpoint, "FR_OTEL_STALL_SECONDS": 600, **VARIANTS[name]})
-        for rank in range(count):
-            os.mkfifo(job.folder / f"orders-{rank}")
-            os.mkfifo(job.folder / f"answers-{rank}")
-        nursery.start(name, job=job, script=Path(__file__).with_name("rank.py"), ranks=count)
-        self._orders = [(job.folder / f"orders-{rank}").open("w", buffering=1) for rank in range(count)]
-        self._answers = [(job.folder / f"answers-{rank}").open() for rank in range(count)]
-        self.ask("ops", RING)
-
-    def ask(self, *order):
-        for file in self._orders:
-            print(json.dumps(order), file=file)
-        answers = [file.readline() for file in self._answers]
-        assert all(answers), self.job.output
-        return json.loads(answers[0])
-
-
-class Bench:
-    def __init__(self, nursery, endpoint):
-        self._nursery, self._endpoint = nursery, endpoint
-
-    @contextlib.contextmanager
-    def jobs(self, names, ranks=1):
-        shuffled = random.sample(names, len(names))
-        jobs = {name: Ranks(self._nursery, self._endpoint, name, ranks) for name in shuffled}
-        for name in names:
-            # Past the agent's start, and the first 1,000 ops, which are all traced.
-            if "fr-otel" in name:
-                job = jobs[name].job
-                job.until(lambda job=job: job.metric("fr_exported_total", signal="traces") >= 2000, "spans")
-        yield jobs
-        self._nursery.clear()
-
-    def turns(self, names, order, rounds, ranks=1, batches=1, rest_s=0.0):
-        """`rest_s` lets a job's agent finish with one turn's ops before the next job is measured."""
-        found = {name: [] for name in names}
-        for _ in range(batches):
-            with self.jobs(names, ranks) as jobs:
-                for job in jobs.values():
-                    job.ask(*order)
-                for _ in range(max(1, rounds // batches)):
-                    for name in random.sample(names, len(names)):
-                        found[name].append(jobs[name].ask(*order))
-                        time.sleep(rest_s)
-        return found
-
-
-def percent_added(ratios):
-    """Their trimmed geometric mean. A plain mean of noisy ratios would be too high by their variance."""
-    cut = len(ratios) // 20
-    return 100 * (statistics.geometric_mean(sorted(ratios)[cut : len(ratios) - cut]) - 1)
-
-
-def variants_but(*names):
-    return [name for name in VARIANTS if name not in names]
-
-
-def steps(bench, rounds, batch_size=4, names=None):
-    names = names or variants_but("empty kernel")
-    for kind in ("ddp", "fsdp2"):
-        found = bench.turns(names, ("train", kind, batch_size), 4 * rounds, ranks=2, batches=BATCHES)
-        base = found.pop("none")
-        print(f"{kind}, {statistics.median(base) * 1e3:.0f} ms a step; added to it:")
-        for name, values in found.items():
-            ratios = [value / plain for value, plain in zip(values, base, strict=True)]
-            print(f"  {name:18} {shown(ratios, '%', 2, percent_added)}", flush=True)
-
-
-def long_steps(bench, rounds):
-    """The same ops, with six times the work between them."""
-    steps(bench, rounds, 24, ("none", "fr-otel"))
+from tests.harness.jobs import clean_environ
 
 
 def pauses(bench, rounds):
@@ -161,8 +63,6 @@ def importing(_bench, _rounds):
 
 
 PARTS = {
-    "steps": steps,
-    "long": long_steps,
     "pauses": pauses,
     "cpu": cpu,
     "probe": probe,
@@ -176,14 +76,9 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rounds", type=int, default=100)
     args = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        nursery_in(folder) as nursery,
-        contextlib.closing(Receiver()) as receiver,
-    ):
-        receiver.answer = lambda _: 200
+    with opened_bench() as bench:
         for part in args.only:
-            PARTS[part](Bench(nursery, receiver.env), args.rounds)
+            PARTS[part](bench, args.rounds)
 
 
 if __name__ == "__main__":

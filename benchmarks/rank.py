@@ -1,4 +1,4 @@
-"""A rank for benchmarks/overhead.py. It waits for an order, measures, and answers.
+"""A rank for benchmarks/designs.py. It waits for an order, measures, and answers.
 
 Its argument is `obvious` for the design that fr-otel is compared with: a thread that dumps JSON once a second
 and makes SDK spans.
@@ -106,18 +106,23 @@ def build(kind):
     return model, torch.optim.AdamW(model.parameters())
 
 
-def train(kind, batch_size):
-    """The seconds of one step."""
+def training_cpu_s():
+    return time.process_time() - guests_cpu_s()
+
+
+def train(kind, batch_size, steps):
+    """When they began and ended, and the CPU seconds that they took on the training core."""
     model, optimizer = models[kind] = models.get(kind) or build(kind)
     batch = torch.randn(batch_size, TOKENS, WIDTH, device=DEVICE)
     dist.barrier()
-    began = time.perf_counter()
-    optimizer.zero_grad()
-    model(batch).pow(2).mean().backward()
-    optimizer.step()
+    began_cpu_s, began = training_cpu_s(), time.monotonic()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(batch).pow(2).mean().backward()
+        optimizer.step()
     if DEVICE == "cuda":
         torch.cuda.synchronize()
-    return time.perf_counter() - began
+    return began, time.monotonic(), training_cpu_s() - began_cpu_s
 
 
 def dump():
