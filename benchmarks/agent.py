@@ -1,6 +1,6 @@
 """A real agent, scraped and exporting, fed by 8 simulated ranks at 1,000 collectives a second each.
 
-python -m benchmarks.agent [--seconds 30] [--records 10000000]
+python -m benchmarks.agent [--seconds 65] [--records 10000000]
 """
 
 import argparse
@@ -130,7 +130,8 @@ def growth(records):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=30)
+    # Long enough for the agent to write the ranks' history once.
+    parser.add_argument("--seconds", type=int, default=65)
     parser.add_argument("--records", type=int, default=10_000_000)
     args = parser.parse_args()
     for backend in ("nccl", "gloo") if args.seconds else ():
