@@ -86,6 +86,7 @@ class Watch:
             self._report(message, now)
         elif kind == "dump":
             recorder, rescue = str(message["recorder"])[:40], message.get("rescue")
+            self.ledger.probing |= bool(message.get("probe"))
             top, _ = self._absorb(recorder, blob, float(message["taken_at"]), int(message["taken_ns"]))
             whole = bool(message.get("rescues_ring"))
             statuses = untrusted.statuses(top) if rescue and not whole else {}

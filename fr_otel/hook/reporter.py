@@ -86,7 +86,7 @@ class Reporter:
         for recorder, dump in dumps:
             about = {"recorder": recorder.name, "taken_at": dump.taken_at, "taken_ns": dump.taken_ns}
             rescue = {"rescue": recorder.rescue, "rescues_ring": recorder.rescues_ring}
-            self._link.send({"type": "dump", **about, **rescue}, dump.data)
+            self._link.send({"type": "dump", **about, **rescue, "probe": bool(self.probe)}, dump.data)
             self.sent_until_ns = dump.taken_ns
         self._send_state(now, bool(dumps))
 

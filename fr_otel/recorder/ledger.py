@@ -214,7 +214,10 @@ class Ledger:
             if stamped and (stamp := self._stamps.take(entry.group, entry.op_id)):
                 end((record_of(entry, group, context, seq, _DONE, stamp), group))
             elif retired and (
-                (entry.completed and not entry.timed) or entry.gpu_ns is not None or first_dump
+                (entry.completed and not entry.timed)
+                or entry.gpu_ns is not None
+                # A stamp may still come, unless the group is older than the probe or an earlier agent got it.
+                or (first_dump and not (stamped and group.since_ns and not self._sent_until_ns))
             ):
                 end((record_of(entry, group, context, seq, _DONE, BY_ENTRY), group))
             else:

@@ -145,6 +145,7 @@ class SimulatedHook:
         top = {"version": "2.10", "pg_config": {}, "pg_status": {}, "entries": list(self._ring)}
         body = self._pickler.write(top)
         about = {"recorder": self.backend, "taken_at": time.monotonic(), "taken_ns": time.time_ns()}
+        about["probe"] = self.backend == "gloo"
         return [({"type": "dump", **about}, b"\x80\x02" + self._pickler.memo() + body + b".")]
 
     def report(self, whole=True):
