@@ -5,6 +5,7 @@ import sys
 
 RUNS = (
     "steps",
+    "steps --designs fr-otel --batch-size 96 --pairs 40",
     "overhead",
     "durations",
     "exits",

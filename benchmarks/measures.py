@@ -33,6 +33,12 @@ def interval(values, statistic=statistics.median):
     return statistic(values), found[50], found[-51]
 
 
+def student_t(freedom):
+    """Its 97.5th percentile, by Fisher's expansion: within 0.01 from 7 degrees of freedom on."""
+    z = statistics.NormalDist().inv_cdf(0.975)
+    return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+
+
 def shown(values, unit="", digits=1, statistic=statistics.median):
     middle, low, high = interval(values, statistic)
     return f"{middle:.{digits}f}{unit} ({low:.{digits}f} to {high:.{digits}f})"
