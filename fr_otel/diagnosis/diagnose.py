@@ -133,6 +133,11 @@ def _disagreements(chains: Chains, endings: Endings) -> list[Disagreement]:
         for record in [r for r in records if r.status is not Status.DONE][:1] or records[-1:]:
             if record.kind is Kind.COLLECTIVE and record.seq:
                 stuck_at.setdefault(record.group, []).append(record.seq + (record.status is Status.DONE))
+    # A rank's last op is read when it dies, and older ones may look open only because no dump followed.
+    for rank in endings.victims:
+        for record in [r for r in scene.ranks[rank].records if r.status is Status.OPEN][-1:]:
+            if record.kind is Kind.COLLECTIVE and record.seq:
+                stuck_at.setdefault(record.group, []).append(record.seq)
     mismatches = Mismatches(scene)
     found = [mismatches.in_group(group, seqs) for group, seqs in stuck_at.items()]
     found += [in_pair(scene, chains.waits.ops, op) for op in pairs]

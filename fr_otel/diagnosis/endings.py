@@ -112,10 +112,13 @@ def read_endings(scene: Scene) -> Endings:
     )
     first: list[int] = []
     cancelled = False
+    # A cancel aborts nobody at once. But when one rank is aborted, a launcher cancels the others on any host.
+    aborted_ns = min((_at(r) for r in ended if _signal(r) == "SIGABRT"), default=None)
     hosts = _by_host(ended)
     for ranks in hosts.values():
         cancel_ns = next((_at(r) for r in ranks if r.state is RankState.CANCELLED), None)
-        cancelled |= cancel_ns is not None and cancel_ns <= _at(ranks[0]) + _SAME_MOMENT_NS
+        if cancel_ns is not None and cancel_ns <= _at(ranks[0]) + _SAME_MOMENT_NS:
+            cancelled |= aborted_ns is None or aborted_ns > cancel_ns + _SAME_MOMENT_NS
         own = []
         for rank in ranks:
             if rank.state is not RankState.CRASHED or rank.rank in victims:

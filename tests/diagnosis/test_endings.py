@@ -1,5 +1,7 @@
 """A job that has ended: the rank that failed is told from those that its failure took."""
 
+from dataclasses import replace
+
 import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
@@ -57,6 +59,28 @@ def test_the_receiver_that_gloo_aborts_is_not_blamed_for_a_peers_wrong_size():
 
     others = (ended(sized(rank), 0.1, signal="SIGTERM") for rank in (1, 2, 3))
     assert answer(job(ended(sized(0), signal="SIGABRT"), *others)) == ("mismatch", [3])
+
+
+@pytest.mark.parametrize("cancelled_after_s", [-0.001, 0.03, 0.5])
+@pytest.mark.parametrize(("size", "expected"), [(99, ("mismatch", [3])), (8, ("crashed", []))])
+def test_an_abort_is_no_cancel_and_is_judged_by_the_last_op(cancelled_after_s, size, expected):
+    """The aborted rank's only dump is from its first op, which therefore still looks open."""
+
+    def last(rank):
+        shapes = ((size if rank == 3 else 8,),)
+        return op(6, 0.0, payload=make_payload(shapes, shapes, ("Float",), ("Float",)))
+
+    def died(rank, records, after_s, signal):
+        unread = replace(waiting(rank, 0.0, last(rank)), records=records, records_current=False)
+        return ended(unread, after_s, signal=signal)
+
+    others = (died(rank, (last(rank),), cancelled_after_s, "SIGTERM") for rank in (1, 2, 3))
+    assert answer(job(died(0, (op(1, 0.01), last(0)), 0, "SIGABRT"), *others)) == expected
+
+
+def test_an_abort_well_after_a_cancel_is_part_of_it():
+    late = ended(waiting(1, 0.1, op(6, 0.1)), 0.6, signal="SIGABRT")
+    assert answer(job(ended(idle(0), signal="SIGTERM"), late, size=2)) == ("healthy", [])
 
 
 def test_victims_of_another_node_blame_nobody():
