@@ -77,6 +77,8 @@ class Reporter:
         now = time.monotonic()
         self._groups.scan()
         dumps = self._sources.read(now)
+        # Not `taken_ns`: a dump also holds the ops that were issued while it was being taken.
+        read_ns = time.time_ns()
         if failures.rows:
             self.refresh()
         # What explains a dump's entries is gathered after it and sent before it.
@@ -87,7 +89,7 @@ class Reporter:
             about = {"recorder": recorder.name, "taken_at": dump.taken_at, "taken_ns": dump.taken_ns}
             rescue = {"rescue": recorder.rescue, "rescues_ring": recorder.rescues_ring}
             self._link.send({"type": "dump", **about, **rescue, "probe": bool(self.probe)}, dump.data)
-            self.sent_until_ns = dump.taken_ns
+            self.sent_until_ns = read_ns
         self._send_state(now, bool(dumps))
 
     def _send_news(self, now: float) -> None:

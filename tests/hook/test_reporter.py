@@ -1,0 +1,27 @@
+"""What the hook remembers for an agent that replaces a dead one."""
+
+import time
+from types import SimpleNamespace
+
+import torch.distributed  # noqa: F401
+
+from fr_otel.config import Settings
+from fr_otel.hook.groups import Groups
+from fr_otel.hook.poller import Dump
+from fr_otel.hook.reporter import Reporter
+from fr_otel.hook.sites import Sites
+from fr_otel.hook.sources import Sources
+
+
+def test_an_op_that_was_issued_during_a_dump_counts_as_sent(monkeypatch):
+    issued_ns = []
+
+    def read(_sources, now):
+        issued_ns.append(time.time_ns())
+        recorder = SimpleNamespace(name="gloo", rescue=None, rescues_ring=False)
+        return [(recorder, Dump(b"", now, issued_ns[0] - 1000))]
+
+    monkeypatch.setattr(Sources, "read", read)
+    reporter = Reporter(SimpleNamespace(send=lambda *_: None), Groups(), Sites(), Settings())
+    reporter.tick()
+    assert reporter.sent_until_ns >= issued_ns[0]
