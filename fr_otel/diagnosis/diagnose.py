@@ -11,7 +11,7 @@ from fr_otel.diagnosis.ops import Op
 from fr_otel.diagnosis.scene import Scene
 from fr_otel.diagnosis.straggler import with_stragglers
 from fr_otel.diagnosis.waits import Waits
-from fr_otel.model.record import Kind, Status
+from fr_otel.model.record import Kind, Record, Status
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.model.verdict import Verdict, VerdictKind
 
@@ -128,16 +128,16 @@ def _disagreements(chains: Chains, endings: Endings) -> list[Disagreement]:
                 pairs.append(op)
             elif record.seq:
                 stuck_at.setdefault(record.group, []).append(record.seq)
+    stopped_in: list[Record] = []
     for rank in (*endings.first, *chains.waits.frozen):
         records = scene.ranks[rank].records
-        for record in [r for r in records if r.status is not Status.DONE][:1] or records[-1:]:
-            if record.kind is Kind.COLLECTIVE and record.seq:
-                stuck_at.setdefault(record.group, []).append(record.seq + (record.status is Status.DONE))
+        stopped_in += [r for r in records if r.status is not Status.DONE][:1] or records[-1:]
     # A rank's last op is read when it dies, and older ones may look open only because no dump followed.
     for rank in endings.victims:
-        for record in [r for r in scene.ranks[rank].records if r.status is Status.OPEN][-1:]:
-            if record.kind is Kind.COLLECTIVE and record.seq:
-                stuck_at.setdefault(record.group, []).append(record.seq)
+        stopped_in += [r for r in scene.ranks[rank].records if r.status is Status.OPEN][-1:]
+    for record in stopped_in:
+        if record.kind is Kind.COLLECTIVE and record.seq:
+            stuck_at.setdefault(record.group, []).append(record.seq + (record.status is Status.DONE))
     mismatches = Mismatches(scene)
     found = [mismatches.in_group(group, seqs) for group, seqs in stuck_at.items()]
     found += [in_pair(scene, chains.waits.ops, op) for op in pairs]
