@@ -68,7 +68,9 @@ def _situation(scene: Scene, verdict: Verdict) -> str:
     waited, left = timing(scene, verdict)
     ranks = [scene.ranks[rank] for stall in verdict.stalls for rank in stall.waiting]
     over = all(rank.state in DEAD for rank in ranks) or scene.remembered
-    if over and (waited or 0.0) < scene.skew_s:
+    # Another node may show its ranks as they were just before the crash took them.
+    crashed = any(rank.state is RankState.CRASHED for rank in scene.ranks.values())
+    if (over or (crashed and waited is not None)) and (waited or 0.0) < scene.skew_s:
         return _FAILED
     text = "no progress" if waited is None else f"no progress for {duration(waited)}"
     if over:

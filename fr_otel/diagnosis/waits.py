@@ -87,7 +87,7 @@ class Waits:
             if queue in queues:
                 continue
             wait = self._wait(rank, self.ops.of(rank.rank, record), record)
-            if not self._believed(rank, wait):
+            if self._outdated(rank, wait) or not self._believed(rank, wait):
                 continue
             if self._left_behind(wait):
                 if self.scene.backend(record) != "gloo":
@@ -101,6 +101,16 @@ class Waits:
         if overtaken and not found:
             self.frozen.add(rank.rank)
         return found
+
+    @staticmethod
+    def _outdated(rank: RankSnapshot, wait: Wait) -> bool:
+        """A rank's last op is read when it dies. What its last dump showed as open may be long over."""
+        record = wait.record
+        if rank.state not in DEAD or rank.records_current or not wait.op.finished:
+            return False
+        same = (r for r in rank.records if r.group == record.group and r.kind is Kind.COLLECTIVE)
+        is_open = record.kind is Kind.COLLECTIVE and record.status is Status.OPEN
+        return is_open and any(other.seq > record.seq and other.status is Status.OPEN for other in same)
 
     def _believed(self, rank: RankSnapshot, wait: Wait) -> bool:
         op, record = wait.op, wait.record

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
+from fr_otel.diagnosis.explain import explain
 from fr_otel.model.record import Status
 from fr_otel.model.snapshot import RankState
 from fr_otel.recorder.entries import make_payload
@@ -75,7 +76,20 @@ def test_an_abort_is_no_cancel_and_is_judged_by_the_last_op(cancelled_after_s, s
         return ended(unread, after_s, signal=signal)
 
     others = (died(rank, (last(rank),), cancelled_after_s, "SIGTERM") for rank in (1, 2, 3))
-    assert answer(job(died(0, (op(1, 0.01), last(0)), 0, "SIGABRT"), *others)) == expected
+    made = job(died(0, (op(1, 0.01), last(0)), 0, "SIGABRT"), *others)
+    assert answer(made) == expected
+    said = "\n".join(explain(made, diagnose(made)))
+    assert "#6" in said and "#1" not in said
+
+
+def test_a_crash_is_no_stall_while_another_node_has_yet_to_show_it():
+    def sized(rank):
+        shapes = ((99 if rank == 0 else 8,),)
+        return waiting(rank, 0.4, op(6, 0.4, payload=make_payload(shapes, shapes, ("Float",), ("Float",))))
+
+    made = job(sized(0), sized(1), ended(sized(2), 0.1, signal="SIGTERM"), ended(sized(3), signal="SIGABRT"))
+    assert answer(made) == ("mismatch", [0])
+    assert explain(made, diagnose(made))[0] == "CRASH  llama-ft, attempt 2: the job has failed"
 
 
 def test_an_abort_well_after_a_cancel_is_part_of_it():
