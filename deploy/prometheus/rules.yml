@@ -686,8 +686,12 @@ groups:
 
       # ---- Stragglers. Where all wait for all, the rank that waits least came last. It is the source only if
       # it did not spend that time waiting elsewhere. Only durations are compared, so clocks need not agree.
+      # In a stall the rates fall at each node's own scrape, so they cannot be compared.
       - record: rank:fr_group_wait:rate1m
-        expr: max by (run, attempt, rank, group, stage, basis) (rate(fr_pace_group_wait_seconds_total[1m]))
+        expr: |
+          max by (run, attempt, rank, group, stage, basis) (
+            rate(fr_pace_group_wait_seconds_total[1m]) unless on (run, attempt) attempt:fr_stalled_seconds
+          )
       - record: rank:fr_wait:rate1m
         expr: |
           rank:fr_group_wait:rate1m * 0 + on (run, attempt, rank, basis) group_left
@@ -702,7 +706,6 @@ groups:
           > on (run, attempt, rank) group_left max by (run, attempt, rank) (fr_pace_threshold_ratio > 0)
       # It must come last in that very group, and with no more than half of the members.
       # Its own agent also sees what durations cannot show, such as a late host on NCCL without timing.
-      # In a stall the rates fall at each node's own scrape, so they cannot be compared.
       - record: rank:fr_straggler_ratio
         expr: |
           max by (run, attempt, rank) (
