@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from fr_otel.agent.cores import Cores
 from fr_otel.agent.hello import Hello
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.processes import Process, children_by_rank
@@ -33,6 +34,7 @@ class Roster:
         self._in_process = in_process
         self._on_death = on_death
         self._rescuer = Rescuer(loop, settings.stall_seconds)
+        self._cores = Cores()
         self._began_at = self._listening_since = self._observed_at = time.monotonic()
         self._latecomers: dict[int, int] | None = None
         self._their_stacks: dict[int, tuple[Frame, ...]] = {}
@@ -72,6 +74,8 @@ class Roster:
             watch.observe(now, self._listening_since)
             self._rescuer.look_after(watch, now)
         self._judge_unknown(now)
+        if not self._in_process:
+            self._cores.avoid(watch.process.pid for watch in self.watches.values() if watch.process)
 
     def _judge_unknown(self, now: float) -> None:
         ends = [watch.departure.at if watch.departure else now for watch in self.watches.values()]

@@ -182,6 +182,11 @@ class Job:
                 found += [pid] if b"agent/boot.py" in Path(f"/proc/{pid}/cmdline").read_bytes() else []
         return found
 
+    def agent(self):
+        """The agent's pid, once it serves."""
+        assert self.metrics_urls
+        return self.until(lambda: len(pids := self.agents()) == 1 and pids[0], "one agent")
+
     def kill(self):
         """SIGKILL for everything, all stopped first so that none sees another die."""
         while pids := self.processes():

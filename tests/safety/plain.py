@@ -40,11 +40,6 @@ class PlainJob(Job):
     def sockets(self):
         return [path.name for path in self.tmp.rglob("*") if path.is_socket()]
 
-    def agent(self):
-        """The agent's pid, once it serves."""
-        assert self.metrics_urls
-        return self.until(lambda: len(pids := self.agents()) == 1 and pids[0], "one agent")
-
     def metric(self, name, **labels):
         """0 while no agent answers."""
         try:

@@ -1,0 +1,28 @@
+"""Keeps the agent off the cores that ranks are pinned to.
+
+Once the agent has a rank's core it may keep it until the kernel's next tick, some 4 ms, at any priority.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable
+
+
+class Cores:
+    def __init__(self) -> None:
+        self._allowed = self._used = os.sched_getaffinity(0)
+
+    def avoid(self, pids: Iterable[int]) -> None:
+        """Call it again and again, since a script may pin itself late. With no core left, all are used."""
+        spare = set(self._allowed)
+        for pid in pids:
+            with contextlib.suppress(OSError):
+                spare -= os.sched_getaffinity(pid)
+        wanted = spare or self._allowed
+        if wanted == self._used:
+            return
+        self._used = wanted
+        with contextlib.suppress(OSError):
+            for thread in os.listdir("/proc/self/task"):
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), wanted)
