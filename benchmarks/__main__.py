@@ -1,11 +1,11 @@
-"""Runs every benchmark, one after another: about three hours. Name some to run only those."""
+"""Runs every benchmark, one after another: about four hours. Name some to run only those."""
 
 import subprocess
 import sys
 
 RUNS = (
-    "steps",
-    "steps --designs fr-otel --batch-size 96 --pairs 40",
+    "steps --pairs 12",
+    "steps --designs fr-otel --batch-size 96 --pairs 80",
     "overhead",
     "durations",
     "exits",
