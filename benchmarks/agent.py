@@ -35,8 +35,7 @@ class Load:
             connection.setblocking(True)
         self.send(lambda hook: hook.hello() + hook.report())
         job.nodes = 1
-        assert job.metrics_urls
-        self.pid = wait_until(lambda: len(pids := job.agents()) == 1 and pids[0], "the agent")
+        self.pid = job.agent(timeout=60)
 
     def send(self, frames_of):
         for hook, connection in zip(self.hooks, self.connections, strict=True):

@@ -182,10 +182,10 @@ class Job:
                 found += [pid] if b"agent/boot.py" in Path(f"/proc/{pid}/cmdline").read_bytes() else []
         return found
 
-    def agent(self):
+    def agent(self, timeout=PATIENCE_S):
         """The agent's pid, once it serves."""
         assert self.metrics_urls
-        return self.until(lambda: len(pids := self.agents()) == 1 and pids[0], "one agent")
+        return self.until(lambda: len(pids := self.agents()) == 1 and pids[0], "one agent", timeout)
 
     def kill(self):
         """SIGKILL for everything, all stopped first so that none sees another die."""
