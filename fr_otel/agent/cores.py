@@ -1,6 +1,6 @@
 """Keeps the agent off the cores that ranks are pinned to.
 
-Once the agent has a rank's core it may keep it until the kernel's next tick, some 4 ms, at any priority.
+Once the agent has a rank's core it may keep it until the kernel's next tick, some 4 ms.
 """
 
 import contextlib
