@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.record import DurationSource, Frame, Record
 from fr_otel.model.snapshot import GroupView, Job, RankSnapshot, RankState
 from fr_otel.recorder.entries import make_payload

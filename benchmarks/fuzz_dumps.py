@@ -19,7 +19,7 @@ from pathlib import Path
 from benchmarks.fuzzing import campaign
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.messages.as_json import as_json
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.errors import InputError
 from fr_otel.sources.load import load_job
 from tests.harness import dumps

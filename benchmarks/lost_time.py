@@ -145,7 +145,7 @@ def offline(args):
 
 MARKED_STEPS = """
 import statistics, fr_otel
-from fr_otel.hook.internals.timed_marks import EVERY
+from fr_otel.hook.torch.timed_marks import EVERY
 spent = {True: [], False: []}
 for number in range(1, 211):
     began = time.thread_time()

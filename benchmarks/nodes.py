@@ -19,11 +19,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from fr_otel.agent.other_nodes import posts
-from fr_otel.agent.other_nodes.boards import StoreBoard
-from fr_otel.agent.other_nodes.publisher import Publisher, Update
-from fr_otel.agent.other_nodes.tcp_store import TcpStore
-from fr_otel.messages.explain import explain
+from fr_otel.agent.cluster import posts
+from fr_otel.agent.cluster.boards import StoreBoard
+from fr_otel.agent.cluster.publisher import Publisher, Update
+from fr_otel.agent.cluster.tcp_store import TcpStore
+from fr_otel.messages.verdict_words import explain
 from fr_otel.runfolder.layout import NodeReport
 from fr_otel.runfolder.peers import aged
 from tests.harness.cluster import Cluster, Fault, Layout

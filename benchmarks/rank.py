@@ -42,7 +42,7 @@ def export_the_obvious_way():
 
 def install_empty_kernels():
     """The probe's kernels with no probe behind them: what torch charges for any kernel in Python."""
-    from fr_otel.hook.internals.probe import kernels
+    from fr_otel.hook.torch.probe import kernels
 
     kernels.install(None)
 

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.recorder.pace import PaceTracker
+from fr_otel.recorder.pace_tracker import PaceTracker
 from fr_otel.sources.load import load_job
 from tests.harness.jobs import launcher
 from tests.harness.paced import Run, adds, job_of, jobs_of, records_of

@@ -1,3 +1,3 @@
-from fr_otel.cli.main import main
+from fr_otel.commands.cli.main import main
 
 main()

@@ -13,9 +13,9 @@ import os
 from torch.distributed.debug._frontend import DebugHandler, HTTPRequestHandler, NavLink, Route
 from torch.distributed.debug._store import get_world_size, tcpstore_client
 
+from fr_otel.commands.inspect.agents import folder_of, running_agents
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.inspection.agents import folder_of, running_agents
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.errors import InputError
 from fr_otel.model.snapshot import Job
 from fr_otel.runfolder.reader import read_run

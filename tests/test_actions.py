@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from fr_otel import config
-from fr_otel.agent.actions.notifier import slack_text
+from fr_otel.agent.incident.notifier import slack_text
 from fr_otel.sources.load import load_job
 from tests.harness.jobs import STALL_SECONDS
 from tests.harness.matrix import alarm_of, verdict_of

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 
 from fr_otel import runtime
-from fr_otel.agent.ranks.processes import Process
+from fr_otel.host.processes import Process
 
 # For processes that have no descriptor to wait on.
 _POLL_MS = 20

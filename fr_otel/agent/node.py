@@ -5,28 +5,28 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fr_otel import stderr
-from fr_otel.agent.actions.abort import Abort
-from fr_otel.agent.actions.notifier import Notifier
+from fr_otel.agent.cluster.channel import OtherNodes
+from fr_otel.agent.cluster.publisher import Update
 from fr_otel.agent.failures import Failures
 from fr_otel.agent.hosting import Hosting
 from fr_otel.agent.identity import Identity
-from fr_otel.agent.incidents.evidence_writer import EvidenceWriter
-from fr_otel.agent.incidents.findings import Findings, Judge
-from fr_otel.agent.incidents.news import is_hang_or_crash
-from fr_otel.agent.incidents.reporter import IncidentReporter
-from fr_otel.agent.incidents.saver import Saver
+from fr_otel.agent.incident.abort import Abort
+from fr_otel.agent.incident.debounce import is_hang_or_crash
+from fr_otel.agent.incident.evidence_writer import EvidenceWriter
+from fr_otel.agent.incident.findings import Findings, Judge
+from fr_otel.agent.incident.notifier import Notifier
+from fr_otel.agent.incident.reporter import IncidentReporter
+from fr_otel.agent.incident.saver import Saver
 from fr_otel.agent.inspector import Inspector
 from fr_otel.agent.loop import Loop
-from fr_otel.agent.other_nodes.channel import OtherNodes
-from fr_otel.agent.other_nodes.publisher import Update
 from fr_otel.agent.ranks.hello import Hello
 from fr_otel.agent.ranks.local_ranks import LocalRanks
-from fr_otel.agent.ranks.processes import Process
 from fr_otel.agent.ranks.throttling import Throttling
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.agent.shutdown import OTHER_NODES_S, Phase, Shutdown
 from fr_otel.agent.telemetry import Telemetry
 from fr_otel.diagnosis.indexed_job import STARTING
+from fr_otel.host.processes import Process
 from fr_otel.model.record import Status
 from fr_otel.model.snapshot import Job, Limits, RankState
 from fr_otel.runfolder.layout import NodeReport

@@ -12,8 +12,8 @@ from fr_otel.agent.listener import Listener
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.node import Node
 from fr_otel.agent.ranks.hello import Hello, read_hello
-from fr_otel.agent.ranks.processes import Process
 from fr_otel.agent.ranks.tracker import RankTracker
+from fr_otel.host.processes import Process
 
 _READ_BYTES = 1 << 20
 

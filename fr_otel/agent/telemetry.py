@@ -8,7 +8,7 @@ from functools import partial
 from fr_otel import stderr
 from fr_otel.agent.hosting import Hosting
 from fr_otel.agent.identity import Identity
-from fr_otel.agent.incidents.findings import Findings
+from fr_otel.agent.incident.findings import Findings
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.metrics_port import MetricsPort
 from fr_otel.agent.ranks.hello import Hello
@@ -18,9 +18,9 @@ from fr_otel.agent.span_builder import SpanBuilder
 from fr_otel.catalog import activity
 from fr_otel.catalog import attributes as names
 from fr_otel.catalog.metric import Sample
-from fr_otel.export.metrics.pace import pace_samples
 from fr_otel.export.metrics.scrape import Collector
 from fr_otel.export.metrics.state import agent_samples, rank_samples
+from fr_otel.export.metrics.straggler_samples import pace_samples
 from fr_otel.export.metrics.totals import Totals, counter_samples
 from fr_otel.export.otlp.logs import Log
 from fr_otel.export.otlp.metrics import Reading

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fr_otel.diagnosis.chains import Chains, Node
+from fr_otel.diagnosis.graph import Chains, Node
 from fr_otel.diagnosis.indexed_job import DEAD, STARTING, IndexedJob, last_state
 from fr_otel.diagnosis.ops import Op
 from fr_otel.diagnosis.stacks import seen_blocked

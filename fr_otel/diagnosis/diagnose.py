@@ -3,23 +3,23 @@
 from dataclasses import replace
 
 from fr_otel.diagnosis.blame import blame, excused, verdict_on
-from fr_otel.diagnosis.chains import Chains
+from fr_otel.diagnosis.divergence import with_odd_one_out
 from fr_otel.diagnosis.endings import Endings, aborted_by_its_gpu, read_endings
+from fr_otel.diagnosis.explain import with_cause
 from fr_otel.diagnosis.from_a_log import from_a_log
 from fr_otel.diagnosis.from_stacks import from_stacks
+from fr_otel.diagnosis.graph import Chains
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.mismatch import Disagreement, Mismatches, in_pair
 from fr_otel.diagnosis.no_stall import without_a_stall
-from fr_otel.diagnosis.odd_one_out import with_odd_one_out
 from fr_otel.diagnosis.ops import Op
 from fr_otel.diagnosis.patience import with_patience
 from fr_otel.diagnosis.reported import prefer_reported
-from fr_otel.diagnosis.straggler import with_stragglers
 from fr_otel.diagnosis.waits import Waits
-from fr_otel.diagnosis.why import with_cause
 from fr_otel.model.record import Kind, Record, Status
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState, Source
 from fr_otel.model.verdict import Verdict, VerdictKind
+from fr_otel.performance.stragglers import with_stragglers
 
 _NO_CULPRIT = (VerdictKind.ALL_WAITING, VerdictKind.UNKNOWN)
 

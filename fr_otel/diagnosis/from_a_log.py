@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from fr_otel.diagnosis import causes
+from fr_otel.diagnosis.explain import with_cause
 from fr_otel.diagnosis.from_stacks import by_stacks
 from fr_otel.diagnosis.indexed_job import IndexedJob
-from fr_otel.diagnosis.why import with_cause
 from fr_otel.model.log import Failure, Told
 from fr_otel.model.verdict import Cause, Confidence, Verdict, VerdictKind
 

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from fr_otel.diagnosis.blocked_on import what_holds
 from fr_otel.diagnosis.causes import cause
-from fr_otel.diagnosis.holdups import what_holds
+from fr_otel.diagnosis.explain import with_cause
 from fr_otel.diagnosis.indexed_job import IndexedJob
-from fr_otel.diagnosis.parties import Party
 from fr_otel.diagnosis.patience import WAITS_FOR_ONE
+from fr_otel.diagnosis.sides import Party
 from fr_otel.diagnosis.stacks import blocking_call, in_distributed, is_leaving, users_frames, without_ours
-from fr_otel.diagnosis.why import with_cause
 from fr_otel.model.snapshot import BlockKind, RankSnapshot, RankState, Source
 from fr_otel.model.verdict import Cause, Confidence, Verdict, VerdictKind
 

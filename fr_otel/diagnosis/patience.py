@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from fr_otel.diagnosis.holdups import what_holds
+from fr_otel.diagnosis.blocked_on import what_holds
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.stacks import issues_an_op, users_frames
 from fr_otel.model.record import Kind, Record, Status

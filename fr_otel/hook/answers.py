@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from fr_otel.hook import sites
-from fr_otel.hook.internals.state import tables, without_prefix
+from fr_otel.hook.torch.state import tables, without_prefix
 from fr_otel.text import printable
 from fr_otel.wire import Message
 
@@ -102,7 +102,7 @@ class Answers:
     def _profile(self, question: Message) -> Answer:
         if (self._session.sites.thread or self._training_thread) != threading.main_thread().ident:
             return _refusal("it trains on another thread than the main one, which cannot be profiled safely")
-        from fr_otel.hook.internals import profiler
+        from fr_otel.hook.torch import profiler
 
         def has_open_ops(from_ns: int, until_ns: int) -> bool:
             probe = self._session.reporter.probe

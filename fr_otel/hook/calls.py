@@ -13,11 +13,11 @@ from types import CodeType
 from typing import Any
 
 from fr_otel.hook.groups import backends_of_group, is_nccl
-from fr_otel.hook.internals import cuda, new_groups
-from fr_otel.hook.internals.marks import KEPT, Marks
-from fr_otel.hook.internals.state import tables
-from fr_otel.hook.internals.timed_marks import TimedMarks
 from fr_otel.hook.sites import Sites
+from fr_otel.hook.torch import cuda, new_groups
+from fr_otel.hook.torch.marks import KEPT, Marks
+from fr_otel.hook.torch.state import tables
+from fr_otel.hook.torch.timed_marks import TimedMarks
 from fr_otel.wire import CALL
 
 _get_ident, _time_ns, _pack = threading.get_ident, time.time_ns, CALL.pack

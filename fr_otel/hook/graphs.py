@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from fr_otel import stderr
 from fr_otel.hook.calls import Calls
 from fr_otel.hook.guard import guarded, hide_own_frame
-from fr_otel.hook.internals import counts, cuda, recorders
-from fr_otel.hook.internals.dynamo import never_compiled
-from fr_otel.hook.internals.marks import KEPT
+from fr_otel.hook.torch import counts, cuda, recorders
+from fr_otel.hook.torch.dynamo import never_compiled
+from fr_otel.hook.torch.marks import KEPT
 
 # The attribute of a graph that says, for each group with an op in it, how many collectives it holds.
 _HELD = "_fr_otel_collectives"

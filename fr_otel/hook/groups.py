@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from fr_otel.hook.internals.state import tables
+from fr_otel.hook.torch.state import tables
 from fr_otel.text import rank_ranges
 from fr_otel.wire import Message
 

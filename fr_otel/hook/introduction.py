@@ -8,8 +8,8 @@ import sys
 from typing import Any
 from urllib.parse import urlsplit
 
-from fr_otel.hook.internals import recorders
-from fr_otel.hook.internals.state import without_prefix
+from fr_otel.hook.torch import recorders
+from fr_otel.hook.torch.state import without_prefix
 from fr_otel.launchers import Place
 from fr_otel.text import rank_ranges
 from fr_otel.wire import Message

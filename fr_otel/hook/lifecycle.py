@@ -13,7 +13,11 @@ from fr_otel import config, runtime, stderr
 from fr_otel.hook import graphs, guard, introduction, sites, steps
 from fr_otel.hook.groups import backends_of, backends_of_group, is_nccl
 from fr_otel.hook.guard import guarded
-from fr_otel.hook.internals import (
+from fr_otel.hook.link import Connector
+from fr_otel.hook.session import Session
+from fr_otel.hook.spawn import Spawner
+from fr_otel.hook.store import Proposal
+from fr_otel.hook.torch import (
     control_plane,
     dynamo,
     intercepts,
@@ -25,13 +29,9 @@ from fr_otel.hook.internals import (
     recorders,
     timed_marks,
 )
-from fr_otel.hook.internals.probe import kernels
-from fr_otel.hook.internals.probe.ops import Probe
-from fr_otel.hook.internals.state import has_distributed, tables
-from fr_otel.hook.link import Connector
-from fr_otel.hook.session import Session
-from fr_otel.hook.spawn import Spawner
-from fr_otel.hook.store import Proposal
+from fr_otel.hook.torch.probe import kernels
+from fr_otel.hook.torch.probe.ops import Probe
+from fr_otel.hook.torch.state import has_distributed, tables
 from fr_otel.launchers import find_place
 from fr_otel.wire import EXIT_BUDGET_S, Message
 

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-from fr_otel.hook.internals.dynamo import never_compiled
-from fr_otel.hook.internals.state import is_in_backward
+from fr_otel.hook.torch.dynamo import never_compiled
+from fr_otel.hook.torch.state import is_in_backward
 
 _RETRY_S = 0.003
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep

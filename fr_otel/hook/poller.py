@@ -5,7 +5,7 @@ import pickle
 import time
 from typing import NamedTuple
 
-from fr_otel.hook.internals.recorders import Recorder
+from fr_otel.hook.torch.recorders import Recorder
 
 # The oldest that data gets while the job moves, and the shortest gap between dumps once it stands still.
 _BUSY_INTERVAL_S = 2.0

@@ -10,10 +10,10 @@ from fr_otel.config import Settings
 from fr_otel.hook import expected, sites, standstill, steps
 from fr_otel.hook.calls import Calls
 from fr_otel.hook.groups import Groups
-from fr_otel.hook.internals import control_plane, cuda, pauses
-from fr_otel.hook.internals.probe.ops import Probe
 from fr_otel.hook.link import Link
 from fr_otel.hook.sources import Sources
+from fr_otel.hook.torch import control_plane, cuda, pauses
+from fr_otel.hook.torch.probe.ops import Probe
 from fr_otel.hook.unrecorded import Unrecorded
 from fr_otel.wire import Message
 

@@ -12,13 +12,13 @@ from fr_otel.hook.answers import Answers
 from fr_otel.hook.calls import Calls
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.guard import swallow
-from fr_otel.hook.internals import intercepts
-from fr_otel.hook.internals.probe import kernels
-from fr_otel.hook.internals.probe.last_op import LastOp
 from fr_otel.hook.link import Connector, Link
 from fr_otel.hook.reporter import Reporter
 from fr_otel.hook.spawn import AgentUnavailable, Spawner
 from fr_otel.hook.store import Agreement, Identity, Proposal, propose
+from fr_otel.hook.torch import intercepts
+from fr_otel.hook.torch.probe import kernels
+from fr_otel.hook.torch.probe.last_op import LastOp
 from fr_otel.hook.unrecorded import Unrecorded
 from fr_otel.wire import Message
 

@@ -7,9 +7,9 @@ from fr_otel.config import Settings
 from fr_otel.hook.calls import Calls
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.guard import swallow
-from fr_otel.hook.internals import counts, cuda, recorders
-from fr_otel.hook.internals.recorders import Recorder
 from fr_otel.hook.poller import Dump, Poller
+from fr_otel.hook.torch import counts, cuda, recorders
+from fr_otel.hook.torch.recorders import Recorder
 from fr_otel.wire import TORCHCOMMS, Message
 
 _COUNTS_EVERY_S = 0.2

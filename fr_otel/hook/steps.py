@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from fr_otel.hook.guard import swallow
-from fr_otel.hook.internals.dynamo import never_compiled
+from fr_otel.hook.torch.dynamo import never_compiled
 
 # An optimizer that stands still while another takes this many steps belongs to a phase that is over.
 _TAKEOVER_STEPS = 16

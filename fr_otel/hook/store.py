@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fr_otel.hook.internals.state import without_prefix
+from fr_otel.hook.torch.state import without_prefix
 
 # After these pauses, look again whether the other ranks have moved on to a later attempt.
 _RECHECKS_S = (0.2, 0.8, 2.0, 7.0, 20.0)

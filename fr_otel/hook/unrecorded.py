@@ -10,8 +10,8 @@ from typing import Any
 from fr_otel.hook.calls import Call, Calls
 from fr_otel.hook.graphs import Graphs, Replay
 from fr_otel.hook.groups import Groups
-from fr_otel.hook.internals import counts, cuda, intercepts, recorders
-from fr_otel.hook.internals.state import tables
+from fr_otel.hook.torch import counts, cuda, intercepts, recorders
+from fr_otel.hook.torch.state import tables
 from fr_otel.model.record import CONNECT, REPLAY, SPLIT, UNKNOWN_OP, Stage
 from fr_otel.wire import BATCH, GRAPH_LANE, SPLIT_LANE, Message
 
@@ -22,7 +22,7 @@ _NATIVE_CALLERS = (
     "/torch/distributed/",
     "/torch/nn/parallel/",
     "/torch/autograd/",
-    "/internals/intercepts.py",
+    "/hook/torch/intercepts.py",
 )
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
-from fr_otel.messages.explain import explain, notes, timing
 from fr_otel.messages.lost_time_words import lost_time_as_json
 from fr_otel.messages.others import site_of
 from fr_otel.messages.straggler_words import lag_as_json
+from fr_otel.messages.verdict_words import explain, notes, timing
 from fr_otel.model.record import Frame, Record
 from fr_otel.model.snapshot import Job, RankSnapshot
 from fr_otel.model.verdict import Stall, Verdict

@@ -5,7 +5,7 @@ from enum import Enum
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.diagnosis.indexed_job import DEAD, STARTING, IndexedJob, waited_s
 from fr_otel.messages import culprits, wording
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.record import Kind, Record, Status
 from fr_otel.model.snapshot import Job, RankState
 from fr_otel.model.verdict import Confidence, Stall, VerdictKind

@@ -25,8 +25,8 @@ PARTS = {
     "agent.span_builder.Tracer.trace_id": "spans",
     "agent.telemetry.Totals.add": "metrics",
     "agent.telemetry.rank_samples": "metrics",
-    "agent.incidents.reporter.explain": "tell",
-    "agent.other_nodes.channel.OtherNodes.update": "other_nodes",
+    "agent.incident.reporter.explain": "tell",
+    "agent.cluster.channel.OtherNodes.update": "other_nodes",
     "agent.inspector.Inspector.announce": "other",
     "runfolder.kept_dumps.keep": "save",
 }
@@ -88,7 +88,7 @@ def test_the_verdict_is_told_saved_and_served_and_the_failure_is_counted(hang, p
 
 
 def test_a_diagnosis_that_fails_is_unknown_and_never_healthy(hang):
-    _, samples = hang("agent.incidents.findings.diagnose")
+    _, samples = hang("agent.incident.findings.diagnose")
     assert labels(samples, "fr_verdict", "verdict") == {"unknown"}
 
 

@@ -6,7 +6,7 @@ from fr_otel import config, stderr
 from fr_otel.agent.failures import Failures
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.metrics_port import MetricsPort
-from fr_otel.doctor.host import check_port
+from fr_otel.commands.doctor.host import check_port
 from fr_otel.export.metrics.scrape import Collector
 from tests.harness.waiting import wait_until
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from dashboards import queries
-from fr_otel.catalog import activity, pace, state
+from fr_otel.catalog import activity, state, timing
 from fr_otel.catalog.metric import RUN_LABELS
 from tests.harness.prometheus import ALERTMANAGER_CONFIG, RULE_GROUPS, RULES
 from tests.harness.prometheus import ALERTS as DEFAULT
@@ -19,7 +19,7 @@ JOINING = [rule for group in yaml.safe_load(RULES.read_text())["groups"] for rul
 ALL_RULES = DEFAULT_GROUP["rules"] + JOINING
 ALERTS = sorted({rule["alert"] for rule in ALL_RULES if "alert" in rule})
 RECORDED = {rule["record"] for rule in ALL_RULES if "record" in rule}
-CATALOG = {metric.name: metric for part in (activity, pace, state) for metric in part.METRICS}
+CATALOG = {metric.name: metric for part in (activity, timing, state) for metric in part.METRICS}
 UNIT_TESTS = sorted(RULES.parent.glob("tests/*.yml"))
 
 

@@ -241,7 +241,7 @@ class Torchcomms(Model):
         sys.modules["torchcomms"] = types.ModuleType("torchcomms")
         sys.modules["torchcomms.hooks"] = types.SimpleNamespace(FlightRecorderHook=hook)
         # To the hook it looks switched on, while torch itself goes on making gloo groups.
-        asker = "fr_otel.hook.internals.recorders"
+        asker = "fr_otel.hook.torch.recorders"
         python_side._use_torchcomms_enabled = lambda: (
             self.under_c10d and sys._getframe(1).f_globals["__name__"] == asker
         )

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from fr_otel.agent.actions.abort import stands_still
+from fr_otel.agent.incident.abort import stands_still
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.health import HealthSignal
 from fr_otel.model.record import Frame, Payload
 from fr_otel.model.snapshot import Ending, Excuse, ExcuseKind, RankState

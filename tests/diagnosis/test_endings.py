@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.record import Status
 from fr_otel.model.snapshot import RankState
 from fr_otel.recorder.entries import make_payload

@@ -3,7 +3,7 @@
 import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Block, BlockKind, GroupView, Job, RankSnapshot, RankState, Source
 

@@ -3,7 +3,7 @@
 import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.sources.load import load_job
 from tests.gpu import standin
 from tests.gpu.hangs import HANGS, HAS_HOOKS, STUCK_GPU, TIMING, as_params

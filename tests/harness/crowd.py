@@ -5,9 +5,9 @@ import sys
 import time
 from dataclasses import replace
 
-from fr_otel.agent.other_nodes.meeting import Meeting
-from fr_otel.agent.other_nodes.publisher import Update
-from fr_otel.agent.other_nodes.store_link import StoreLink
+from fr_otel.agent.cluster.exchange import Meeting
+from fr_otel.agent.cluster.publisher import Update
+from fr_otel.agent.cluster.store_link import StoreLink
 from fr_otel.runfolder.layout import NodeReport
 
 PER_NODE = 8

@@ -23,7 +23,7 @@ from fr_otel.agent.server import Server
 from fr_otel.config import Settings
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.export.metrics.scrape import Collector
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.runfolder.reader import read_run
 from tests.harness.feed import SimulatedHook, encoded
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from fr_otel.model.record import DurationSource, Frame, Kind, Record
 from fr_otel.model.snapshot import GroupView, Job, RankSnapshot, RankState
 from fr_otel.recorder.entries import make_payload
-from fr_otel.recorder.pace import PaceTracker
+from fr_otel.recorder.pace_tracker import PaceTracker
 from tests.harness.dumps import dump, entry
 
 START_NS = 1_760_000_000 * 10**9

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache, lru_cache
 
-from fr_otel.catalog import pace
+from fr_otel.catalog import timing
 from fr_otel.catalog.metric import Sample
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.record import Kind, Record, Status
@@ -44,9 +44,9 @@ def straggling(layout, culprit, share=0.15):
                 groups[name][0]: (0.04 + rank % 3 / 500 + lost[name]) * at_s + (at_s + rank) % 4 / 100
                 for name in lost.keys() & groups.keys()
             }
-            yield from (Sample(pace.GROUP_WAIT, (str(rank), key, "", "gpu"), s) for key, s in waits.items())
-            yield Sample(pace.WAIT, (str(rank), "gpu"), sum(waits.values()))
-            yield Sample(pace.THRESHOLD, (str(rank),), 0.05)
+            yield from (Sample(timing.GROUP_WAIT, (str(rank), key, "", "gpu"), s) for key, s in waits.items())
+            yield Sample(timing.WAIT, (str(rank), "gpu"), sum(waits.values()))
+            yield Sample(timing.THRESHOLD, (str(rank),), 0.05)
 
     return replace(healthy(layout), activity=lambda ranks, at_s: list(counters(ranks, at_s)))
 

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from fr_otel.hook.internals import new_groups
+from fr_otel.hook.torch import new_groups
 
 pytestmark = pytest.mark.release
 
@@ -31,7 +31,7 @@ def test_a_call_that_waits_for_its_peers_does_not_hold_dumps_back_for_good():
 
 def test_making_a_group_and_its_first_op_are_covered_and_later_ops_are_not(launch):
     code = """
-        from fr_otel.hook.internals import new_groups
+        from fr_otel.hook.torch import new_groups
         dist.init_process_group("gloo")
         seen = []
         new_groups.adding_begins = lambda: seen.append("(")

@@ -5,7 +5,7 @@ from collections import deque
 import pytest
 import torch
 
-from fr_otel.hook.internals import pauses
+from fr_otel.hook.torch import pauses
 
 
 @pytest.fixture

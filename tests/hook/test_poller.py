@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from fr_otel.hook.internals.recorders import Recorder
 from fr_otel.hook.poller import Poller
+from fr_otel.hook.torch.recorders import Recorder
 
 RING = 2000
 

@@ -7,7 +7,7 @@ import pytest
 from fr_otel.model.pace import Basis
 from fr_otel.model.record import DurationSource, Record, Status
 from fr_otel.recorder.entries import make_payload
-from fr_otel.recorder.pace import PaceTracker
+from fr_otel.recorder.pace_tracker import PaceTracker
 from fr_otel.runfolder.codec import encode
 from tests.harness.paced import START_NS, Run, job_of
 

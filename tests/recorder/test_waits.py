@@ -3,7 +3,7 @@
 import pytest
 
 from fr_otel.model.record import DurationSource, Kind, Record
-from fr_otel.recorder.waits import Waits
+from fr_otel.recorder.overlap import Waits
 
 
 @pytest.mark.parametrize(("recv_at_ms", "waited_ms"), [(1, 100), (80, 0)], ids=["a batch", "work between"])

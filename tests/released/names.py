@@ -11,14 +11,14 @@ import re
 from pathlib import Path
 
 import fr_otel
-from fr_otel.catalog import activity, pace, state
+from fr_otel.catalog import activity, state, timing
 from fr_otel.catalog.attributes import ATTRIBUTES
 from fr_otel.catalog.metric import RUN_LABELS
-from fr_otel.cli.main import build_parser
+from fr_otel.commands.cli.main import build_parser
+from fr_otel.commands.doctor.finding import Finding
+from fr_otel.commands.inspect.as_json import as_json
+from fr_otel.commands.inspect.gather import Findings
 from fr_otel.config import Settings
-from fr_otel.doctor.finding import Finding
-from fr_otel.inspection.as_json import as_json
-from fr_otel.inspection.gather import Findings
 from fr_otel.model.inspection import PATIENCE_S, Reply, Thread
 from fr_otel.model.record import Frame, Record
 from fr_otel.model.snapshot import GroupView, RankSnapshot, RankState, WaitCounter
@@ -58,7 +58,7 @@ def _python():
 
 
 def _telemetry():
-    for metric in (*activity.METRICS, *state.METRICS, *pace.METRICS):
+    for metric in (*activity.METRICS, *state.METRICS, *timing.METRICS):
         yield f"metric {metric.name} {metric.kind}"
         yield from (f"label {metric.name} {label}" for label in metric.labels)
     yield from (f"label * {label}" for label in RUN_LABELS)

@@ -1,6 +1,6 @@
 from fr_otel.model.verdict import Verdict, VerdictKind
 from fr_otel.runfolder.outcome import write_outcome
-from tests.history.past import GPU
+from tests.commands.history.past import GPU
 
 
 def test_a_node_that_names_nobody_leaves_the_culprits_word_standing(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 from fr_otel import stderr
 from fr_otel.runfolder.layout import NodeHistory
-from tests.history.past import GPU, attempt, hang
+from tests.commands.history.past import GPU, attempt, hang
 
 # Root may give a file to any group, and others only to their own.
 GID = 4321 if os.geteuid() == 0 else [os.getegid(), *os.getgroups()][-1]

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import pytest
 
-from fr_otel.cli.main import main
+from fr_otel.commands.cli.main import main
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.errors import InputError
 from fr_otel.runfolder.layout import AttemptHead, NodeReport

@@ -13,7 +13,7 @@ from tests.harness.jobs import clean_environ
 COMMAND = [
     sys.executable,
     "-c",
-    "import sys; sys.modules['torch'] = None; from fr_otel.cli.main import main; main()",
+    "import sys; sys.modules['torch'] = None; from fr_otel.commands.cli.main import main; main()",
 ]
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'&\x1b[2J\ud800界"
 

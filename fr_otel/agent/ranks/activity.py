@@ -3,8 +3,8 @@
 import math
 from collections import deque
 
-from fr_otel.agent.ranks.processes import Usage
 from fr_otel.diagnosis.stacks import is_in_a_socket, users_frames, waits_for_a_child, waits_for_a_thread
+from fr_otel.host.processes import Usage
 from fr_otel.model.record import Frame
 
 # Work is this much of a core, or this many bytes a second, while the stack changes.

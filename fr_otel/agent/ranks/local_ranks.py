@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from fr_otel.agent.loop import Loop
-from fr_otel.agent.ranks.close_look import CloseLook
-from fr_otel.agent.ranks.cores import Cores
 from fr_otel.agent.ranks.departures import Departures
 from fr_otel.agent.ranks.hello import Hello
-from fr_otel.agent.ranks.processes import Process, children_by_rank
+from fr_otel.agent.ranks.sample_idle_ranks import CloseLook
 from fr_otel.agent.ranks.silent_ranks import SilentRankReader
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.config import Settings
+from fr_otel.host.cores import Cores
+from fr_otel.host.processes import Process, children_by_rank
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import RankSnapshot, RankState
 from fr_otel.wire import Message

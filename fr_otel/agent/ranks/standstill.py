@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fr_otel.agent.ranks.activity import Activity
 from fr_otel.config import Settings
-from fr_otel.diagnosis.holdups import what_holds
+from fr_otel.diagnosis.blocked_on import what_holds
 from fr_otel.diagnosis.stacks import users_frames, with_site_of_wait
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Block, BlockKind, Child, Ending, KernelView, RankSnapshot

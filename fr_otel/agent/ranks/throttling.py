@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fr_otel.health import nvml
-from fr_otel.health.background import Background
+from fr_otel.host import nvml
+from fr_otel.host.background import Background
 from fr_otel.model.snapshot import RankSnapshot
 
 _EVERY_S = 10.0

@@ -12,9 +12,9 @@ from fr_otel.agent.ranks.endings import Departure
 from fr_otel.agent.ranks.excuses import Excuses
 from fr_otel.agent.ranks.hello import Hello
 from fr_otel.agent.ranks.pauses import Pauses
-from fr_otel.agent.ranks.processes import Process
 from fr_otel.agent.ranks.standstill import STILL_S, Standstill
 from fr_otel.config import Settings
+from fr_otel.host.processes import Process
 from fr_otel.model.pace import Pace
 from fr_otel.model.record import SPLIT, Frame, Record
 from fr_otel.model.snapshot import (
@@ -30,7 +30,7 @@ from fr_otel.recorder.counts import Statuses
 from fr_otel.recorder.groups import Group
 from fr_otel.recorder.in_order import InOrder
 from fr_otel.recorder.op_log import OpLog
-from fr_otel.recorder.pace import PaceTracker
+from fr_otel.recorder.pace_tracker import PaceTracker
 from fr_otel.text import printable
 from fr_otel.wire import GRAPH_LANE, IN_AN_OP, TORCHCOMMS, Message
 

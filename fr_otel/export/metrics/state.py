@@ -12,7 +12,7 @@ from fr_otel.diagnosis.endings import raised_by_an_op, read_endings
 from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob
 from fr_otel.diagnosis.stacks import in_distributed
 from fr_otel.diagnosis.waits import Waits
-from fr_otel.export.metrics.waits import BRIEF_S, TraceIdOf, label, wait_samples
+from fr_otel.export.metrics.open_ops import BRIEF_S, TraceIdOf, label, wait_samples
 from fr_otel.model.record import Stage, Status
 from fr_otel.model.snapshot import UNDECLARED, Excuse, GroupView, Job, RankSnapshot, RankState
 from fr_otel.model.verdict import Verdict, VerdictKind

@@ -8,7 +8,7 @@ from fr_otel.model.errors import InputError
 from fr_otel.model.record import DurationSource, Kind, Record, Stage, Status, Totals
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.sources.dumps.groups import DEFAULT, Group, collect_groups, ranks_in, views_of
-from fr_otel.sources.dumps.pace import paces_of
+from fr_otel.sources.dumps.pace_from_records import paces_of
 from fr_otel.sources.dumps.parse import Dump, Item
 from fr_otel.sources.dumps.repairs import (
     align_by_open_ops,

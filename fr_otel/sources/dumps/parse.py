@@ -12,7 +12,7 @@ from fr_otel.model.record import DurationSource, Frame, Kind, Status
 from fr_otel.recorder import untrusted
 from fr_otel.recorder.batches import fold_batches
 from fr_otel.recorder.entries import Entry, of_torchcomms
-from fr_otel.sources.dumps.alike import Alike, checked_entries, checked_entry, summaries, summary
+from fr_otel.sources.dumps.batch_parse import Alike, checked_entries, checked_entry, summaries, summary
 from fr_otel.sources.dumps.thinning import thinned
 from fr_otel.sources.dumps.timeline import MEASURED, Timeline, timeline_of
 

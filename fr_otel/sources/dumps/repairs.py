@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from fr_otel.diagnosis.graph import reach
 from fr_otel.diagnosis.mismatch import disagree
 from fr_otel.diagnosis.ops import NEEDS_EVERYONE
+from fr_otel.diagnosis.walks import reach
 from fr_otel.model.record import Kind, Record, Status
 from fr_otel.sources.dumps.groups import DEFAULT, Group
 from fr_otel.sources.dumps.parse import Dump, Item

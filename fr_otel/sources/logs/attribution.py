@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from fr_otel.diagnosis.errors import is_cancel
+from fr_otel.sources.logs.blocked_calls import late_for_barrier
 from fr_otel.sources.logs.events import Event, Exited, InGroup, Raised, Timeout
 from fr_otel.sources.logs.tracebacks import from_a_peer
-from fr_otel.sources.logs.waits import late_for_barrier
 
 # torchrun's --log-dir.
 _LOCAL_RANK_IN_PATH = re.compile(r"attempt_\d+/(\d{1,4})/std(?:out|err)\.log")

@@ -12,6 +12,7 @@ from fr_otel.model.log import Quote
 from fr_otel.model.snapshot import Ending, GroupView, Job, RankSnapshot, RankState, Source
 from fr_otel.sources.logs import unplaced
 from fr_otel.sources.logs.attribution import attribute
+from fr_otel.sources.logs.blocked_calls import DEFAULT, Waits, late_for_barrier
 from fr_otel.sources.logs.events import (
     Event,
     Exited,
@@ -25,7 +26,6 @@ from fr_otel.sources.logs.events import (
 )
 from fr_otel.sources.logs.own_messages import last_told
 from fr_otel.sources.logs.tracebacks import from_a_peer, is_timeout
-from fr_otel.sources.logs.waits import DEFAULT, Waits, late_for_barrier
 from fr_otel.text import MOST_RANKS
 
 _QUOTES_FOR_EACH, _MOST_UNNAMED = 3, 6

@@ -18,7 +18,7 @@ from fr_otel.model.snapshot import Job, Limits
 from fr_otel.model.verdict import VerdictKind
 from fr_otel.sources import attempts
 from fr_otel.sources.prometheus.api import Labels, Points, Prometheus, quoted
-from fr_otel.sources.prometheus.pace import read_paces
+from fr_otel.sources.prometheus.pace_from_counters import read_paces
 from fr_otel.sources.prometheus.ranks import METRICS, Report, Series, snapshots
 from fr_otel.sources.prometheus.reported import aftermath, agents_verdict, doubt, firing_alerts
 from fr_otel.text import MOST_RANKS, printable

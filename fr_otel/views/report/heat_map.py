@@ -2,7 +2,7 @@
 
 from statistics import fmean, median
 
-from fr_otel.diagnosis.step_table import FEWEST_STEPS, step_table
+from fr_otel.performance.steps import FEWEST_STEPS, step_table
 from fr_otel.text import duration
 from fr_otel.views.overview import Overview
 from fr_otel.views.report.markup import Markup, hint, join, tag

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from fr_otel.catalog import pace as metrics
+from fr_otel.catalog import timing as metrics
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.export.metrics.pace import pace_samples
+from fr_otel.export.metrics.straggler_samples import pace_samples
 from fr_otel.model.snapshot import RankState
 from tests.harness.paced import Run, adds, job_of
 

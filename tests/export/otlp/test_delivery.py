@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from fr_otel import config, stderr
 from fr_otel.catalog.metric import Metric, Sample
-from fr_otel.doctor import as_agent
+from fr_otel.commands.doctor import as_agent
 from fr_otel.export.otlp.destination import Sender, destination
 from fr_otel.export.otlp.logs import Log
 from fr_otel.export.otlp.metrics import Reading

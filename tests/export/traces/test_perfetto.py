@@ -13,7 +13,7 @@ import pytest
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.export.traces.perfetto import trace_file
 from fr_otel.export.traces.replay import Replay
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from tests.harness.browser import browser_page
 from tests.harness.cluster import Cluster, Fault, Layout
 from tests.harness.dumps import dump_of, hang, job_of

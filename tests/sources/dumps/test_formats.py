@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.record import Frame
 from fr_otel.sources.dumps.job import build_job
 from fr_otel.sources.dumps.parse import parse_dump

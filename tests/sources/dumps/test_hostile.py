@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from benchmarks import fuzz_dumps
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.errors import InputError
 from fr_otel.recorder import untrusted
 from fr_otel.sources.dumps.parse import parse_dump

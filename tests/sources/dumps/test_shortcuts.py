@@ -8,7 +8,8 @@ import pytest
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.model.errors import InputError
-from fr_otel.sources.dumps import alike, parse
+from fr_otel.sources.dumps import batch_parse as alike
+from fr_otel.sources.dumps import parse
 from fr_otel.sources.load import load_job
 from fr_otel.views import tallies
 from tests.harness.dumps import dump, entry, write

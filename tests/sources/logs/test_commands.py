@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fr_otel.cli.main import main
+from fr_otel.commands.cli.main import main
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.sources.logs.reader import add_logs
 from tests.harness import dumps, logs

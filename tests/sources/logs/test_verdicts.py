@@ -6,7 +6,7 @@ import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.messages.as_json import as_json
-from fr_otel.messages.explain import cleared, explain
+from fr_otel.messages.verdict_words import cleared, explain
 from fr_otel.model.errors import InputError
 from fr_otel.model.snapshot import Ending, RankState
 from tests.diagnosis import live

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fr_otel import config
-from fr_otel.doctor.settings import in_force
+from fr_otel.commands.doctor.settings import in_force
 from fr_otel.model.errors import InputError
 from fr_otel.sources import http
 from fr_otel.sources.prometheus.api import Prometheus

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.errors import InputError
 from fr_otel.model.snapshot import Limits
 from fr_otel.sources.prometheus.reader import read_prometheus

@@ -6,7 +6,7 @@ import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.messages.as_json import as_json
-from fr_otel.messages.explain import explain
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.snapshot import Reported
 from fr_otel.model.verdict import Cause, Verdict, VerdictKind
 from fr_otel.sources.prometheus.reader import read_prometheus

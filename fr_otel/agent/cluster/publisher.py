@@ -1,0 +1,171 @@
+"""Posts this node's beat, and its report when that is worth sending.
+
+A report is large and costs the leader time. In a hang nothing changes but the ages, so a node reports once,
+at half the stall threshold, and from then on its beat says that the report still holds.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from fr_otel.agent.cluster.boards import Board
+from fr_otel.agent.cluster.posts import Beat, Head, Periods, beat_key, pack, report_key
+from fr_otel.model.record import Frame, Record, Status
+from fr_otel.model.snapshot import Job, RankSnapshot, RankState
+from fr_otel.runfolder.layout import NodeReport
+from fr_otel.runfolder.peers import aged
+
+# Ages lag behind the clock by up to a hook's heartbeat.
+_SAME_AGE_S = 1.0
+_STILL_S = 1.0
+# This many changes in a row are reported at once, however large the job.
+_BURST = 4
+
+
+class Update(NamedTuple):
+    """The node at one tick."""
+
+    report: NodeReport
+    # The latest stack of each rank, also of those that move.
+    stacks: Mapping[int, tuple[Frame, ...]]
+    # Its own ranks show an incident.
+    alarmed: bool = False
+    settled: bool = True
+    # No later verdict is expected.
+    last: bool = False
+    # The ranks have agreed on the attempt's id.
+    agreed: bool = True
+
+    @property
+    def troubled(self) -> bool:
+        job = self.report.job
+        failed = any(rank.state in (RankState.CRASHED, RankState.CANCELLED) for rank in job.ranks)
+        return self.alarmed or failed or not self.settled or longest_wait_s(job) >= job.limits.stall_s / 2
+
+    @property
+    def quiet(self) -> bool:
+        job = self.report.job
+        return any((rank.quiet_s or 0) >= job.limits.stall_s / 2 for rank in job.ranks if not rank.ending)
+
+
+def longest_wait_s(job: Job) -> float:
+    waits = [0.0]
+    for rank in (rank for rank in job.ranks if not rank.ending):
+        idle = {view.key for view in rank.groups if view.idle}
+        waits += (r.age_s or 0.0 for r in rank.records if r.status is Status.OPEN and r.group not in idle)
+    return max(waits)
+
+
+def _open(rank: RankSnapshot) -> list[Record]:
+    return [record for record in rank.records if record.status is Status.OPEN]
+
+
+def _facts(rank: RankSnapshot) -> object:
+    ops = [(record.start_ns, record.stage) for record in _open(rank)]
+    entered = [view.entered for view in rank.groups]
+    excuse = rank.excuse and rank.excuse.reason
+    return (
+        rank.rank,
+        rank.state,
+        rank.ending,
+        rank.records_current,
+        ops,
+        entered,
+        excuse,
+        rank.working,
+        rank.busy,
+    )
+
+
+def _ages(rank: RankSnapshot) -> list[float]:
+    waits = (record.age_s or 0.0 for record in _open(rank))
+    return [rank.quiet_s or 0.0, rank.idle_s or 0.0, rank.excuse.remaining_s if rank.excuse else 0.0, *waits]
+
+
+def _still_holds(sent: Job, age_s: float, job: Job) -> bool:
+    return len(sent.ranks) == len(job.ranks) and all(
+        _facts(then) == _facts(rank)
+        and (rank.ending or (rank.quiet_s or 0.0) >= _STILL_S)
+        and all(abs(a - b) < _SAME_AGE_S for a, b in zip(_ages(aged(then, age_s)), _ages(rank), strict=True))
+        for then, rank in zip(sent.ranks, job.ranks, strict=True)
+    )
+
+
+def _details(job: Job) -> object:
+    return [
+        (r.stack, r.notes, r.threads, r.handling, r.blocks, r.kernel, r.health, [c.stack for c in r.children])
+        for r in job.ranks
+    ]
+
+
+def _trimmed(update: Update, full: bool, stacks: bool) -> NodeReport:
+    """A stall needs the latest records, and a straggler the paces."""
+    report = update.report
+
+    def trim(rank: RankSnapshot) -> RankSnapshot:
+        if stacks and not rank.stack and rank.state is RankState.RUNNING:
+            rank = replace(rank, stack=update.stacks.get(rank.rank, ()), stack_source="hook")
+        last = rank.records[-1:]
+        return replace(
+            rank,
+            records=tuple(r for r in rank.records if full or r in last or r.status is not Status.DONE),
+            counters=tuple(counter for counter in rank.counters if stacks or counter.active),
+            sites=rank.sites if full else None,
+            pace=None if update.troubled else rank.pace,
+        )
+
+    return replace(report, job=replace(report.job, ranks=tuple(map(trim, report.job.ranks))))
+
+
+class Publisher:
+    """Holds what this node last posted on one board."""
+
+    def __init__(self, board: Board, node: int, has_store: bool) -> None:
+        self._board = board
+        self._node = node
+        self._beat = Beat(0, 0.0, 0.0, has_store=has_store)
+        self._sent: Job | None = None
+        self._sent_at = self._beat_at = self._spent_until = 0.0
+        self._round: object = None
+        self._mood: object = None
+
+    def is_urgent(self, update: Update) -> bool:
+        return _mood(update) != self._mood
+
+    def post(
+        self, update: Update, head: Head | None, periods: Periods, period_s: float, watching: bool, now: float
+    ) -> None:
+        job, beat = update.report.job, self._beat
+        full = update.troubled or update.quiet or update.report.finished or bool(head and head.attentive)
+        still = self._sent is not None and _still_holds(self._sent, now - self._sent_at, job)
+        changed = not (still and self._sent and _details(self._sent) == _details(job))
+        asked = head and (head.leader, head.round)
+        urgent = self.is_urgent(update) or (full and not beat.full)
+        may_report = now - self._sent_at >= 0.2 and self._spent_until - now <= (_BURST - 1) * periods.report_s
+        if urgent or asked != self._round or (changed and (full or beat.full) and may_report):
+            stacks = bool(head and head.watched)
+            self._board.put(report_key(self._node), pack(_trimmed(update, full, stacks), compressed=True))
+            if self._sent is None or (asked != self._round and head and head.lacks_nodes):
+                self._board.enrol(self._node)
+            self._spent_until = max(now, self._spent_until) + periods.report_s * (not urgent)
+            self._sent, self._sent_at, self._round, self._mood = job, now, asked, _mood(update)
+            beat = replace(beat, report_ns=update.report.written_ns, full=full, stacks=stacks)
+            still = _still_holds(job, 0.0, job)
+        beat = replace(
+            beat,
+            still=still,
+            period_s=period_s,
+            troubled=update.troubled,
+            unsettled=not update.settled,
+            watching=watching,
+            left=update.last,
+        )
+        if beat != self._beat or now - self._beat_at >= 0.7 * period_s:
+            self._beat, self._beat_at = beat, now
+            self._board.put(beat_key(self._node), pack(replace(beat, age_s=round(now - self._sent_at, 3))))
+
+
+def _mood(update: Update) -> object:
+    """A change of this is reported at once."""
+    ends = [(rank.rank, rank.ending, rank.ending and rank.state) for rank in update.report.job.ranks]
+    return ends, update.settled, update.last

@@ -1,0 +1,113 @@
+"""This node's one connection to the job's store: making it, losing it, and finding the attempt's board."""
+
+import errno
+import hashlib
+import random
+import time
+from urllib.parse import urlsplit
+
+from fr_otel.agent.cluster.boards import StoreBoard, clear
+from fr_otel.agent.cluster.posts import HEAD, periods_of
+from fr_otel.agent.cluster.tcp_store import TcpStore
+from fr_otel.model.snapshot import Job, RankState
+from fr_otel.text import printable
+
+_LONGEST_PAUSE_S = 60.0
+_RETRY_REFUSED_S = 1.0
+_SAME_MOMENT_S = 2.0
+
+
+def timeout_s(stall_s: float) -> float:
+    """A new connection can hold torch's server for 5 s, which by default must not count as its loss."""
+    return min(10.0, max(3.0, stall_s / 3))
+
+
+class StoreLink:
+    """Holds the connection, or why there is none and when to try again."""
+
+    def __init__(self, point: str, timeout_s: float) -> None:
+        """`point` is where the ranks meet, such as tcp://host:port."""
+        self.address = point.removeprefix("tcp://")
+        self.store: TcpStore | None = None
+        self.problem: str | None = None
+        # When it last answered, if it has since stopped answering.
+        self._lost_at: float | None = None
+        self._point = point
+        self._timeout_s = timeout_s
+        self._answered_at: float | None = None
+        self._retry_at = 0.0
+        self._pause_s = 1.0
+        self._board: StoreBoard | None = None
+        self._pointed_at: str | None = None
+
+    def board(self, job: Job, agreed: bool, node: int, now: float) -> StoreBoard | None:
+        """The same object for as long as neither the connection nor the attempt changes."""
+        if self.store is None and now >= self._retry_at:
+            where = urlsplit(self._point)
+            self.store = TcpStore(where.hostname or "", where.port or 0, self._timeout_s)
+        if self.store is None:
+            return None
+        attempt = job.attempt or ""
+        # A rank can be held in init_process_group while others are through it, and have agreed on an id.
+        if not agreed and (current := self._current(job)):
+            theirs = StoreBoard(self.store, current)
+            joined = self._board is not None and self._board.attempt == current
+            if joined or (theirs.get([HEAD])[0] and node not in theirs.nodes()):
+                attempt = current
+        if self._board is None or self._board.attempt != attempt:
+            self._board = StoreBoard(self.store, attempt)
+        return self._board
+
+    def _pointer(self, job: Job) -> str:
+        """Several jobs can share one store. A run's name is provisional too, unless the user gave one."""
+        run = "" if (job.run or "").startswith("run-") else job.run
+        return f"fr_otel/board/{hashlib.sha256(ascii(run).encode()).hexdigest()[:8]}"
+
+    def _current(self, job: Job) -> str | None:
+        value = self.store.get([self._pointer(job)])[0] if self.store else None
+        return printable(value.decode(errors="replace"), 40) if value else None
+
+    def point_to(self, job: Job) -> None:
+        """For the leader: make this the current attempt, and remove what an earlier one has left."""
+        attempt = job.attempt or ""
+        if self.store and self._pointed_at != attempt:
+            self._pointed_at, earlier = attempt, self._current(job)
+            self.store.set(self._pointer(job), attempt.encode())
+            if earlier and earlier.partition("-")[0] != attempt.partition("-")[0]:
+                clear(StoreBoard(self.store, earlier))
+
+    def remove_pointer(self, job: Job) -> None:
+        if self.store and self._current(job) == job.attempt:
+            self.store.delete([self._pointer(job)])
+
+    def note_answer(self, now: float) -> None:
+        self._answered_at, self._lost_at, self.problem = now, None, None
+
+    def note_failure(self, error: OSError | ValueError, now: float) -> None:
+        self.close()
+        self.problem = printable(getattr(error, "strerror", None) or str(error), 100)
+        self._lost_at = self._answered_at if isinstance(error, OSError) else None
+        if getattr(error, "errno", None) == errno.ECONNREFUSED:
+            self._retry_at = now + _RETRY_REFUSED_S
+        else:
+            # New connections are what costs the store most.
+            self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
+            self._retry_at = now + self._pause_s * random.SystemRandom().uniform(1, 1.5)
+
+    def went_as_the_job_stopped(self, own: Job) -> bool:
+        """Then its host is the likely cause. Not if this node went on afterwards, or had ended before."""
+        if self._lost_at is None or any(r.ending and r.state is not RankState.CRASHED for r in own.ranks):
+            return False
+        now, now_ns = time.monotonic(), time.time_ns()
+        crashed_at = [now - (now_ns - rank.ending.at_ns) / 1e9 for rank in own.ranks if rank.ending]
+        moved_at = max(crashed_at or [now - (rank.quiet_s or 0.0) for rank in own.ranks])
+        beat_s = periods_of(own, StoreBoard.least_periods_s).calm_s
+        return (
+            moved_at <= self._lost_at + beat_s + _SAME_MOMENT_S
+            and min(crashed_at, default=now) >= self._lost_at
+        )
+
+    def close(self) -> None:
+        if self.store:
+            self.store.close()
+        self.store = self._board = None

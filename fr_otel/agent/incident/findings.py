@@ -1,0 +1,109 @@
+"""What one tick has found: this node's own verdict, weighed against the other nodes' and what was told."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from fr_otel.agent.cluster.channel import OtherNodes
+from fr_otel.agent.cluster.exchange import View
+from fr_otel.agent.failures import Failures
+from fr_otel.agent.incident.debounce import is_incident
+from fr_otel.diagnosis.diagnose import diagnose
+from fr_otel.model.lost_time import LostTime
+from fr_otel.model.snapshot import Job, RankState
+from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
+
+UNDIAGNOSED = Verdict(VerdictKind.UNKNOWN, Confidence.INFERRED, reason="fr-otel's own diagnosis has failed")
+
+
+class Findings(NamedTuple):
+    # The verdict on this node's ranks alone.
+    local: Verdict
+    # As much of the job as this agent sees, and the best verdict that it knows.
+    job: Job
+    verdict: Verdict
+    # This agent is the one to tell the job's log.
+    speaks: bool
+    # A report that may change the verdict is about to come.
+    awaited: bool = False
+    # The verdict is that of a leader that sees the whole job.
+    heard: bool = False
+    # The verdict is the one that was told, since what shows now says less.
+    remembered: bool = False
+
+    @property
+    def covers_the_job(self) -> bool:
+        return self.heard or not self.job.partial
+
+
+class Judge:
+    """Holds what the last healthy verdict rested on."""
+
+    def __init__(self, others: OtherNodes, failures: Failures) -> None:
+        self._others = others
+        self._failures = failures
+        self._found_healthy: object = None
+        self._lost_time: LostTime | None = None
+
+    def judge(self, job: Job, told: Verdict | None, now: float) -> Findings:
+        local = UNDIAGNOSED
+        with self._failures.guard("diagnose"):
+            # Most of a healthy job's diagnosis is about stragglers, and the paces change only with a dump.
+            basis = job.remote_excuse, [(rank.state, rank.excuse, rank.pace) for rank in job.ranks]
+            local = diagnose(job, stragglers=basis != self._found_healthy)
+            if basis == self._found_healthy and local.kind is VerdictKind.HEALTHY:
+                local = replace(local, lost_time=self._lost_time)
+            self._lost_time = local.lost_time
+            self._found_healthy = basis if local.kind is VerdictKind.HEALTHY else None
+        found = Findings(local, job, local, True)
+        with self._failures.guard("diagnose"):
+            # Once its last post is made, a node has only its own ranks' exits to judge.
+            exits = self._others.over and any(rank.exiting for rank in job.ranks)
+            if job.partial and self._others.is_in_reach(now) and not exits:
+                found = _with_other_nodes(job, local, self._others.view)
+                # The others' reports may be from before the last steps. If they do hang, they will say so.
+                if not told and found.verdict.hangs and _has_ended_well(job) and found.verdict.stalls:
+                    found = Findings(local, job, local, False)
+            if told and is_incident(told) and not told.lags and _says_less(found, job, told):
+                found = found._replace(verdict=told, remembered=True)
+        return found
+
+
+def _has_ended_well(job: Job) -> bool:
+    return all(rank.state is RankState.ENDED for rank in job.ranks)
+
+
+def _with_other_nodes(job: Job, local: Verdict, view: View | None) -> Findings:
+    survey = view and view.survey
+    if view and survey and survey.verdict and view.leading:
+        # A survey lags a moment behind this node.
+        seen = {rank.rank: (rank.state, rank.ending) for rank in survey.job.ranks if rank.ending}
+        behind = any(seen.get(rank.rank) != (rank.state, rank.ending) for rank in job.ranks if rank.ending)
+        return Findings(local, survey.job, survey.verdict, True, survey.awaited or behind)
+    theirs = view and view.bulletin.verdict
+    if (
+        view
+        and theirs
+        and (theirs.culprits or not local.culprits)
+        and not (theirs.hangs and _has_ended_well(job))
+    ):
+        return Findings(local, survey.job if survey else job, theirs, False, heard=view.bulletin.whole)
+    return Findings(local, job, local, False)
+
+
+def _says_less(found: Findings, own: Job, told: Verdict) -> bool:
+    """A hang does not clear, or change its culprit, because the job is killed or ranks go out of sight."""
+    verdict = found.verdict
+    if is_incident(verdict) and verdict.culprits and not told.culprits:
+        return False
+    if told.hangs and told.culprits and verdict.kind is VerdictKind.UNKNOWN and verdict.stalls:
+        return True
+    ranks = {rank.rank: rank for rank in (*found.job.ranks, *own.ranks)}
+    endings = [rank.ending for rank in ranks.values() if rank.ending and rank.state is not RankState.ENDED]
+    named = [ranks[number] for number in told.culprits if number in ranks]
+    # A rank that was killed on its way out has no exit status.
+    killed_at_exit = any(r.ending and r.ending.exit_code is None and not r.exiting for r in named)
+    if told.hangs and (endings or (killed_at_exit and not told.stalls)):
+        raised = verdict.kind is VerdictKind.CRASHED and any(r.ending and r.ending.exception for r in named)
+        return not (raised and verdict.culprits == told.culprits)
+    moves = any(not rank.ending and (rank.quiet_s or 0) < own.limits.stall_s / 2 for rank in own.ranks)
+    return found.speaks and found.job.partial and not (moves or _has_ended_well(own))

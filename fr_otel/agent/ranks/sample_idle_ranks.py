@@ -1,0 +1,147 @@
+"""Looks closely at ranks that stand still: the kernel's counts, their children, their source, the machine."""
+
+import math
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+from fr_otel.agent.loop import Loop
+from fr_otel.agent.ranks.silent_ranks import spy_on
+from fr_otel.agent.ranks.source_blocks import blocks_around
+from fr_otel.agent.ranks.standstill import Surroundings
+from fr_otel.agent.ranks.tracker import RankTracker
+from fr_otel.diagnosis.stacks import waits_for_a_child
+from fr_otel.diagnosis.walks import reach
+from fr_otel.host import processes
+from fr_otel.host.health import HealthMonitor
+from fr_otel.model.health import HealthSignal
+from fr_otel.model.record import Frame
+from fr_otel.model.snapshot import Child, RankState
+
+_USAGE_EVERY_S = 1.0
+_MOST_CHILDREN = 8
+_AFTER_CRASH_S = 0.5
+_LONGEST_DELAY_S = 6.0
+
+
+class _Subject(NamedTuple):
+    pid: int
+    thread: int
+    stack: tuple[Frame, ...]
+    children: list[int]
+    earlier: tuple[Child, ...]
+    since_s: float
+
+
+def _child(pid: int, subject: _Subject) -> Child:
+    found = spy_on(pid)
+    stack = () if isinstance(found, str) else found
+    same = next((child for child in subject.earlier if child.pid == pid and child.stack == stack), None)
+    unchanged_s = (same.stack_unchanged_s or 0.0) + subject.since_s if same else 0.0
+    return Child(pid, processes.name_of(pid), stack, unchanged_s, processes.kernel_view(pid, pid))
+
+
+def _surroundings(subject: _Subject) -> Surroundings:
+    # The newest come first: a loader's workers are made anew for each epoch.
+    pids = sorted(subject.children, reverse=True)[:_MOST_CHILDREN] if waits_for_a_child(subject.stack) else []
+    children = tuple(_child(pid, subject) for pid in pids)
+    kernel = processes.kernel_view(subject.pid, subject.thread)
+    return Surroundings(subject.stack, blocks_around(subject.stack), kernel, children)
+
+
+class CloseLook:
+    """Holds when each look is next due, and the machine's health. Only the loop's thread calls it."""
+
+    def __init__(self, loop: Loop, stall_s: float, world_size: int) -> None:
+        self.health: tuple[HealthSignal, ...] = ()
+        self._loop = loop
+        self._after_s = max(1.0, stall_s / 3)
+        self._every_s = min(10.0, max(1.0, stall_s / 4))
+        self._stall_s = stall_s
+        self._world_size = world_size
+        self._monitor: HealthMonitor | None = None
+        self._counted_at = self._health_due_at = self._awaited_until = 0.0
+        # By rank: when the last look ended, or None while one is under way.
+        self._looked_at: dict[int, float | None] = {}
+        # When the last look that has ended began.
+        self._seen_at: dict[int, float] = {}
+
+    def look(self, trackers: Collection[RankTracker], now: float) -> None:
+        self._read_health(trackers, now)
+        if now - self._counted_at < _USAGE_EVERY_S:
+            return
+        self._counted_at = now
+        still = [t for t in trackers if t.process and now - t.progress_at >= _USAGE_EVERY_S]
+        children = processes.children_by_parent() if still else {}
+        for tracker in trackers:
+            pid = tracker.hello.pid
+            own = children.get(pid, [])
+            # A shell does nothing itself while its command works.
+            below = list(reach(children, own))
+            tracker.standstill.activity.see_usage(
+                processes.usage(pid, tracker.standstill.thread, below) if tracker in still else None,
+                tracker.latest_stack,
+                now,
+            )
+            looked_at = self._looked_at.get(tracker.rank, 0.0)
+            since_s = 0.0 if looked_at is None else now - looked_at
+            if tracker in still and now - tracker.progress_at >= self._after_s and since_s >= self._every_s:
+                self._look_at(tracker, own, since_s)
+
+    def awaits_health(self, now: float) -> bool:
+        return self._health_due_at == math.inf and now < self._awaited_until
+
+    def is_behind(self, trackers: Collection[RankTracker], now: float) -> bool:
+        """Whether a rank at the threshold has yet to be looked at, as with a short one or on a busy host."""
+        return any(
+            0 < now - tracker.progress_at - self._stall_s + 0.5 < _LONGEST_DELAY_S
+            and (
+                self._seen_at.get(tracker.rank, 0.0) < tracker.progress_at
+                or not tracker.standstill.activity.is_known
+            )
+            for tracker in trackers
+            if tracker.process
+        )
+
+    def _look_at(self, tracker: RankTracker, children: list[int], since_s: float) -> None:
+        def keep(found: Surroundings | None) -> None:
+            self._looked_at[tracker.rank] = time.monotonic()
+            self._seen_at[tracker.rank] = began_at if subject.stack else 0.0
+            tracker.standstill.surroundings = found or tracker.standstill.surroundings
+
+        earlier, began_at = tracker.standstill.surroundings.children, time.monotonic()
+        subject = _Subject(
+            tracker.hello.pid, tracker.standstill.thread, tracker.latest_stack, children, earlier, since_s
+        )
+        self._looked_at[tracker.rank] = None
+        self._loop.in_background(lambda: _surroundings(subject), keep)
+
+    def _read_health(self, trackers: Collection[RankTracker], now: float) -> None:
+        def keep(found: tuple[HealthSignal, ...] | None) -> None:
+            self.health, self._health_due_at = found or (), time.monotonic() + self._every_s
+
+        gpus = [tracker.gpu for tracker in trackers if tracker.gpu]
+        if not gpus:
+            return
+        self._monitor = monitor = self._monitor or HealthMonitor()
+        waits = any((record.age_s or 0) >= self._after_s for t in trackers for record, _ in t.open[:1])
+        crashed = any(tracker.state is RankState.CRASHED for tracker in trackers)
+        if not (waits or crashed):
+            self.health = ()
+        elif now >= self._health_due_at:
+            self._health_due_at = math.inf
+            # After a crash there is no time to wait for RAS.
+            pids = [] if crashed else [tracker.hello.pid for tracker in trackers if not tracker.departure]
+            self._awaited_until = (
+                now + _AFTER_CRASH_S if crashed and not self._awaited_until else self._awaited_until
+            )
+            self._loop.in_background(lambda: monitor.read(gpus, pids, self._world_size), keep)
+
+    def health_of(self, tracker: RankTracker, is_first: bool) -> tuple[HealthSignal, ...]:
+        """What RAS says is about the whole job, so one rank of the node carries it."""
+        return tuple(
+            replace(signal, gpu=None)
+            for signal in self.health
+            if (is_first if signal.kind == "ras" else signal.gpu in (None, tracker.gpu))
+        )

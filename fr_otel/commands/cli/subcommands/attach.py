@@ -1,0 +1,60 @@
+"""Name the rank at fault in a job that is stuck now, and was started without fr-otel.
+
+It reads the stacks of this host's ranks twice with py-spy, and changes nothing in the job.
+Exits with 1 once it has read the job, since stacks cannot show that one is healthy, and with 2 if it cannot.
+"""
+
+import argparse
+import json
+
+
+def _pid(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise argparse.ArgumentTypeError("must be a process's number")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0.1 <= (seconds := float(text.removesuffix("s"))) <= 3600:
+            return seconds
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("must be from 0.1 to 3600 seconds")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "pid", metavar="PID", nargs="?", type=_pid, help="the launcher or any rank, where several jobs run"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object, as diagnose does")
+    parser.add_argument(
+        "--save",
+        metavar="DIR",
+        help="keep what was seen; `fr-otel diagnose DIR` joins all the nodes that did",
+    )
+    parser.add_argument(
+        "--interval",
+        type=_seconds,
+        default=3.0,
+        metavar="SECONDS",
+        help="the time between the two looks, 3 by default; make it longer than one step",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    # Imported late: every command's module is loaded to build the parser.
+    from fr_otel.commands.attach.discovery import find_job
+    from fr_otel.commands.attach.observe import observe
+    from fr_otel.commands.attach.saving import save
+    from fr_otel.diagnosis.diagnose import diagnose
+    from fr_otel.messages.as_json import as_json
+    from fr_otel.messages.verdict_words import explain
+
+    local = find_job(args.pid)
+    job = observe(local, args.interval)
+    if args.save:
+        job = save(job, local, args.save)
+    verdict = diagnose(job)
+    print(json.dumps(as_json(job, verdict)) if args.json else explain(job, verdict).text())
+    return 1 if verdict.alarming else 0

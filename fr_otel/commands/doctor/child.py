@@ -1,0 +1,64 @@
+"""Runs one of the doctor's examiners in another process, and perhaps on another Python.
+
+As a script it loads this very copy of the package by its path, as the agent does.
+"""
+
+import importlib
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+_TIMEOUT_S = 180
+
+
+class ChildFailed(Exception):
+    """The message says how."""
+
+
+def examine(python: str, examiner: str, environ: Mapping[str, str]) -> list[list[Any]]:
+    """The rows that `fr_otel.commands.doctor.<examiner>.findings()` yields."""
+    try:
+        done = subprocess.run(
+            [python, __file__, examiner],
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TIMEOUT_S,
+        )
+    except OSError as error:
+        raise ChildFailed(f"cannot be run: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise ChildFailed(f"did not finish in {_TIMEOUT_S} s") from None
+    try:
+        rows: list[list[Any]] = json.loads(done.stdout.splitlines()[-1])["findings"]
+    except (ValueError, IndexError, KeyError, TypeError):
+        status = done.returncode
+        how = f"status {status}" if status >= 0 else signal.strsignal(-status)
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        raise ChildFailed(f"gave no answer ({how}){last_words and ': '}{last_words}") from None
+    return rows
+
+
+def _main(examiner: str) -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    folder = os.path.dirname(os.path.dirname(here))
+    spec = importlib.util.spec_from_file_location(
+        "fr_otel", os.path.join(folder, "__init__.py"), submodule_search_locations=[folder]
+    )
+    assert spec and spec.loader
+    sys.modules["fr_otel"] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    findings = list(importlib.import_module(f"fr_otel.commands.doctor.{examiner}").findings())
+    print(f"\n{json.dumps({'findings': findings})}", flush=True)
+    # An exporter's threads must not keep it.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

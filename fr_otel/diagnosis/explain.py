@@ -1,0 +1,179 @@
+"""Gives a verdict its cause, from what its culprits and their machines show."""
+
+from collections import Counter
+from dataclasses import replace
+
+from fr_otel.diagnosis.blocked_on import child_awaited, in_a_loader, what_holds
+from fr_otel.diagnosis.causes import AFTER_SIGNAL, cause
+from fr_otel.diagnosis.errors import cause_in, first_line
+from fr_otel.diagnosis.indexed_job import IndexedJob, last_state
+from fr_otel.diagnosis.stacks import is_leaving, users_frames
+from fr_otel.model.lost_time import Place
+from fr_otel.model.record import Kind, Status
+from fr_otel.model.snapshot import Ending, RankSnapshot, RankState
+from fr_otel.model.verdict import Cause, Confidence, Domain, Verdict, VerdictKind
+from fr_otel.text import duration
+
+_MOST_LOOKED_AT = 64
+_DECLARE = (
+    "if the wait is intended, name the function in FR_OTEL_EXPECTED_FUNCTIONS, or use fr_otel.expected_wait"
+)
+_IF_UNKNOWN = {
+    VerdictKind.ABSENT: f"find what holds up the culprit's own code; {_DECLARE}",
+    VerdictKind.UNRESPONSIVE: "check the culprit's process and host: is it stopped, swapping, or gone?",
+    VerdictKind.CRASHED: "read the log of the rank that failed first; the other errors follow from it",
+    VerdictKind.ALL_WAITING: "check these ranks' network and GPUs; NCCL_DEBUG=WARN may say more",
+    VerdictKind.ALL_STUCK: "find what they wait for; if they idle by design, raise FR_OTEL_PAUSE_SECONDS",
+    VerdictKind.STRAGGLER: "compare the culprit's data, host and device with those of its peers",
+    VerdictKind.UNKNOWN: "look at the suspects' stacks, with `fr-otel inspect stacks` while the job runs",
+}
+# The message itself says where a straggler's time goes.
+_SLOW_AT: dict[Place | None, Cause] = {
+    Place.INPUT: cause("data_loading", ""),
+    Place.GPU: Cause(advice="check the culprit's GPU for heat, power and errors; if it stays slow, avoid it"),
+}
+_STORE_GONE = (
+    "read that node's log, since a launcher also ends when one of its ranks fails; "
+    "if the host or pod is down, restart without it"
+)
+_HOLDS_THE_GIL = "find why the call at the top of the culprit's stack does not return; it keeps the GIL"
+_STILL_WORKS = f"it is still computing, so look for a loop that never ends; {_DECLARE}"
+_EARLY_RECV = (
+    "find what holds up the sender; if this recv waits by design, name its group in FR_OTEL_IDLE_GROUPS"
+)
+
+
+def raised(ending: Ending, verb: str = "raised") -> Cause:
+    text, own = ending.exception or "", users_frames(ending.traceback)
+    evidence = f"it {verb} {first_line(text)}" + (f", at {own[0].short}" if own else "")
+    return cause_in(text, None if verb == "raised" else evidence) or cause("exception", evidence)
+
+
+def _machine(rank: RankSnapshot) -> Cause | None:
+    where = f"on {rank.host}, " if rank.host else ""
+    for kind, name in (("gpu", "gpu_error"), ("network", "link")):
+        if signal := next((signal for signal in rank.health if signal.kind == kind), None):
+            return cause(name, where + signal.text)
+    return None
+
+
+def _errors(rank: RankSnapshot) -> Cause | None:
+    texts = [record.error for record in rank.records if record.error]
+    texts += [rank.ending.exception] if rank.ending and rank.ending.exception else []
+    return next(filter(None, map(cause_in, texts)), None)
+
+
+def _of_culprit(indexed: IndexedJob, rank: RankSnapshot, crashed: bool) -> Cause | None:
+    machine, ending = _machine(rank), rank.ending
+    gpu_fault = machine if machine and machine.name == "gpu_error" else None
+    if rank.state is RankState.LOST:
+        if rank.data_age_s is None:
+            gone = f"the job's store on {rank.host or 'its node'} has gone, and nothing has come from there"
+            return cause("node_lost", gone, advice=_STORE_GONE)
+        silent = f" for {duration(rank.data_age_s)}" if rank.data_age_s > 4 else ""
+        return cause("node_lost", f"nothing has come from {rank.host or 'its node'}{silent}")
+    if crashed and ending:
+        if ending.out_of_memory:
+            return cause(
+                "out_of_memory", "the kernel killed it, and its cgroup counts a kill for lack of memory"
+            )
+        on_gpu = not ending.exception or "cuda" in ending.exception.lower()
+        return (gpu_fault if on_gpu else None) or (raised(ending) if ending.exception else _errors(rank))
+    if indexed.computing(rank.rank):
+        if gpu_fault:
+            return cause("gpu_stuck", gpu_fault.evidence, domain=Domain.MACHINE, advice=gpu_fault.advice)
+        return _errors(rank) or cause("gpu_stuck", "its GPU has not reached the op, and shows no fault")
+    if rank.handling and not _is_a_fallback(indexed, rank):
+        return raised(rank.handling, "is still handling")
+    return _errors(rank) or (in_a_loader if rank.working else what_holds)(rank) or gpu_fault
+
+
+def _is_a_fallback(indexed: IndexedJob, rank: RankSnapshot) -> bool:
+    """Those that wait for it have caught an exception at the same place, and all have gone on together."""
+    places = {other.handling and other.handling.traceback for other in indexed.ranks.values()}
+    return (
+        len(places) == 1
+        and not any(record.status is Status.OPEN for record in rank.records)
+        and any(record.status is Status.OPEN for other in indexed.ranks.values() for record in other.records)
+    )
+
+
+def _exit_hang(rank: RankSnapshot) -> Cause:
+    detail = found.evidence if (found := what_holds(rank)) else child_awaited(rank)
+    return cause("exit_hang", "; ".join(filter(None, ("its process has not ended", detail))))
+
+
+def _commonest(found: list[Cause | None]) -> Cause | None:
+    names = Counter(one.name for one in found if one)
+    return next((one for one in found if one and one.name == names.most_common(1)[0][0]), None)
+
+
+def with_cause(indexed: IndexedJob, verdict: Verdict) -> Verdict:
+    if verdict.cause or not verdict.alarming:
+        return verdict
+    kind, found = verdict.kind, None
+    culprits = [indexed.ranks[rank] for rank in verdict.culprits[:_MOST_LOOKED_AT] if rank in indexed.ranks]
+    if kind in (VerdictKind.MISMATCH, VerdictKind.DEADLOCK):
+        aspect = verdict.mismatch.differs_in if verdict.mismatch else "order"
+        advice = (
+            "find the input or the branch that differs between the sides"
+            if aspect in ("size", "dtype")
+            else None
+        )
+        found = cause(
+            "op_mismatch", f"the ranks' ops differ in {'kind' if aspect == 'op' else aspect}", advice=advice
+        )
+    elif kind is VerdictKind.STRAGGLER:
+        found = _SLOW_AT.get(verdict.lags[0].place) if verdict.lags else None
+    elif culprits and not verdict.stalls and all(map(is_leaving, culprits)):
+        found = _exit_hang(culprits[0])
+    elif culprits:
+        found = _commonest([_of_culprit(indexed, rank, kind is VerdictKind.CRASHED) for rank in culprits])
+    elif kind is VerdictKind.ALL_STUCK:
+        ranks = [rank for rank in indexed.ranks.values() if rank.state is not RankState.ENDED or rank.exiting]
+        found = _commonest([_of_culprit(indexed, rank, False) for rank in ranks[:_MOST_LOOKED_AT]])
+    elif not verdict.culprits:
+        return _without_culprit(indexed, verdict)
+    return replace(verdict, cause=found or _unknown(indexed, verdict))
+
+
+def _without_culprit(indexed: IndexedJob, verdict: Verdict) -> Verdict:
+    """Where all wait, a machine's own word can name the host."""
+    sick = {rank.rank: found for rank in indexed.ranks.values() if rank.health and (found := _machine(rank))}
+    if sick and verdict.stalls:
+        culprits = tuple(sorted(sick))
+        waiting = tuple(rank for rank in verdict.waiting if rank not in sick)
+        found = sick[culprits[0]]
+        return replace(
+            verdict, culprits=culprits, waiting=waiting, confidence=Confidence.INFERRED, cause=found
+        )
+    ranks = indexed.ranks.values()
+    errors = [_errors(rank) for rank in ranks if rank.ending or verdict.stalls]
+    errors += (raised(rank.handling, "is still handling") for rank in ranks if rank.handling)
+    if any(rank.ending and rank.ending.out_of_memory for rank in ranks):
+        errors.append(cause("out_of_memory", "their cgroup counts a kill for lack of memory"))
+    return replace(verdict, cause=_commonest(errors) or _unknown(indexed, verdict))
+
+
+def _unknown(indexed: IndexedJob, verdict: Verdict) -> Cause:
+    ranks = [indexed.ranks[rank] for rank in verdict.culprits[:1] if rank in indexed.ranks]
+    said = [signal.text for rank in indexed.ranks.values() for signal in rank.health if signal.kind == "ras"]
+    evidence = next(filter(None, (*map(child_awaited, ranks), *said)), "")
+    named = verdict.culprits or verdict.suspects
+    if indexed.from_files and named and indexed.ranks.keys().isdisjoint(named):
+        return Cause(advice="give these ranks' dumps too if their host has any; if not, check that host")
+    if indexed.remembered and verdict.kind is VerdictKind.UNKNOWN:
+        return Cause(advice="ask the scheduler why the job died: a memory limit, a preemption or a lost host")
+    ending = ranks[0].ending if ranks and verdict.kind is VerdictKind.CRASHED else None
+    if ending and ending.signal == "SIGKILL" and ending.out_of_memory is False:
+        return Cause(evidence=evidence, advice="find who killed it: a person, a script or a host's daemon")
+    if ending and ending.signal in AFTER_SIGNAL:
+        return Cause(evidence=evidence, advice=AFTER_SIGNAL[ending.signal])
+    if ranks and last_state(ranks[0]) is RankState.SILENT and ranks[0].stack:
+        return Cause(evidence=evidence, advice=_HOLDS_THE_GIL)
+    if ranks and ranks[0].working:
+        return Cause(evidence=evidence, advice=_STILL_WORKS)
+    early = (
+        verdict.kind is VerdictKind.ABSENT and verdict.stalls and verdict.stalls[0].record.kind is Kind.RECV
+    )
+    return Cause(evidence=evidence, advice=_EARLY_RECV if early else _IF_UNKNOWN[verdict.kind])

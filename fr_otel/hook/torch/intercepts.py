@@ -1,0 +1,310 @@
+"""Where the hook sees a call that issues an op, a backward pass, or a wait for an op.
+
+From torch 2.14 a process group has hooks, which see every op and leave no frame of ours on the stack. Before
+that the methods of ProcessGroup and the functional collectives are wrapped, which leaves out DDP's ops.
+"""
+
+import functools
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from fr_otel.hook.calls import Call, Calls, Target
+from fr_otel.hook.guard import guarded, hide_own_frame, raise_if_the_jobs, swallow
+from fr_otel.hook.torch.dynamo import never_compiled, never_traced
+from fr_otel.hook.torch.state import c10d, tables
+from fr_otel.hook.torch.timed_marks import TimedMarks
+from fr_otel.wire import NO_BACKWARD
+
+# Hooks run in the order of their ids, and ours must come before the one with which torch 2.16 records the op.
+_HOOK_ID = -int.from_bytes(b"fr-otel", "big")
+_METHODS = (
+    "allreduce allreduce_coalesced allgather _allgather_base all_gather_single allgather_coalesced "
+    "allgather_into_tensor_coalesced all_gather_single_coalesced reduce_scatter _reduce_scatter_base "
+    "reduce_scatter_single reduce_scatter_tensor_coalesced reduce_scatter_single_coalesced alltoall "
+    "alltoall_base all_to_all_single barrier broadcast gather scatter reduce send recv recv_anysource"
+).split()
+_FUNCTIONAL = (
+    "all_reduce all_reduce_ all_reduce_coalesced all_reduce_coalesced_ all_gather_into_tensor "
+    "all_gather_into_tensor_out all_gather_into_tensor_coalesced reduce_scatter_tensor "
+    "reduce_scatter_tensor_coalesced all_to_all_single broadcast broadcast_"
+).split()
+# The methods with one tensor on each side, by the names that torch's hooks give them.
+_PLAIN = {name: name for name in ("allreduce", "broadcast", "recv")}
+_PLAIN |= {"_allgather_base": "allgather", "_reduce_scatter_base": "reduce_scatter"}
+P2P = ("send", "recv", "recv_anysource")
+
+# Set while a session wants calls to be noted. What is wrapped stays wrapped.
+watching: Calls | None = None
+_hooked: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_get_ident = threading.get_ident
+
+
+def has_hooks() -> bool:
+    return hasattr(c10d().ProcessGroup, "register_pre_hook")
+
+
+def watch(calls: Calls, with_gloo: bool) -> None:
+    """Follow every group that there is by now. Without `with_gloo`, the probe follows gloo's.
+
+    The hooks' tables have no lock, so this runs on the thread that makes the groups.
+    """
+    global watching
+    watching = calls
+    for group in list(tables().pg_names):
+        if group in _hooked:
+            continue
+        _hooked.add(group)
+        target = Target(group)
+        if target.on_gloo and not (with_gloo or target.on_nccl):
+            continue
+        calls.targets[target.name] = target
+        if has_hooks():
+            _hook(group, target)
+        else:
+            _wrap_methods()
+        if target.on_nccl and not has_hooks():
+            _wrap_functional_collectives()
+        if target.on_gloo and with_gloo:
+            _wrap_wait()
+    _wrap_backward()
+
+
+@guarded("following calls")
+def unhook() -> None:
+    """A group that outlived the interpreter could not let go of our functions."""
+    for group in list(_hooked) if has_hooks() else ():
+        group.unregister_pre_hook(_HOOK_ID)
+        group.unregister_post_hook(_HOOK_ID)
+    _hooked.clear()
+
+
+def describe(call: Call) -> None:
+    """Fill in the op and its peer."""
+    if (arguments := call.arguments) is not None:
+        call.op = arguments.name.name.lower()
+        call.peer = arguments.root if call.op in P2P else -1
+
+
+def _hook(group: Any, target: Target) -> None:
+    get_frame = sys._getframe
+
+    @never_compiled
+    def before(arguments: Any) -> None:
+        calls = watching
+        if calls is None:
+            return
+        try:
+            device = target.device
+            if device < 0 and target.on_nccl:
+                device = _device_of(arguments.input_tensors or arguments.output_tensors)
+            call = calls.begin(target, device)
+            call.arguments = arguments
+            if device < 0 or arguments.root >= 0:
+                describe(call)
+                target.has_p2p |= call.op in P2P
+            caller = get_frame(1)
+            call.code, call.instruction = caller.f_code, caller.f_lasti
+        except ValueError as error:
+            raise_if_the_jobs(error)  # Otherwise a thread of torch's, with no other frames.
+        except Exception as error:
+            swallow("following a call", error)
+
+    @never_compiled
+    def after(arguments: Any) -> None:
+        calls = watching
+        if calls and (call := calls.latest.get(_get_ident())):
+            if call.timed and calls.timed_marks:
+                _end_timed(calls.timed_marks, call, arguments)
+            calls.end(call)
+            if call.device < 0 and target.on_gloo and (work := arguments.work) is not None:
+                calls.works[work], calls.last_work = call, work
+
+    group.register_pre_hook(_HOOK_ID, before)
+    group.register_post_hook(_HOOK_ID, after)
+
+
+@guarded("timing an op")
+def _end_timed(marks: TimedMarks, call: Call, arguments: Any) -> None:
+    work, op, before = None, "", call.arguments
+    if arguments.async_op or call.op in P2P:
+        work, op = arguments.work, before.name.name.lower()
+        if op != "allreduce" and max(len(before.input_tensors), len(before.output_tensors)) > 1:
+            op = ""
+    marks.op_ends(call.timed, call.target.name, op, work)
+
+
+def _device_of(tensors: Any) -> int:
+    """The GPU of a tensor, or of the first in a list; -1 for none, and for one that is only being traced."""
+    while type(tensors) is list and tensors:
+        tensors = tensors[0]
+    torch = sys.modules["torch"]
+    return int(tensors.get_device()) if type(tensors) in (torch.Tensor, torch.nn.Parameter) else -1
+
+
+def _target_named(calls: Calls, name: str) -> Target | None:
+    """`split_group` makes its groups unseen."""
+    group = next((group for group, its in list(tables().pg_names.items()) if its == name), None)
+    if group is None or group in _hooked:
+        return None
+    _hooked.add(group)
+    return calls.targets.setdefault(name, Target(group))
+
+
+@functools.cache
+def _wrap_methods() -> None:
+    group_type = c10d().ProcessGroup
+    for name in _METHODS:
+        if hasattr(group_type, name):
+            setattr(group_type, name, _wrapped_method(name, getattr(group_type, name)))
+
+
+def _wrapped_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    is_p2p = name in P2P
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        calls, call = watching, None
+        try:
+            if calls and (
+                target := calls.targets.get(self.group_name) or _target_named(calls, self.group_name)
+            ):
+                device = target.device
+                if device < 0 and target.on_nccl and args:
+                    device = _device_of(args[0])
+                call = calls.begin(target, device)
+                call.op = name
+                if is_p2p:
+                    target.has_p2p = True
+                    call.peer = args[1] if len(args) > 2 else -1
+        except RuntimeError as error:
+            raise_if_the_jobs(error)  # Otherwise a group that was made without torch's tables has no name.
+        except Exception as error:
+            swallow("following a call", error)
+        try:
+            work = original(self, *args, **kwargs)
+        except BaseException as error:
+            if calls and call:
+                calls.raised(call)
+            hide_own_frame(error)
+            raise
+        if calls and call:
+            if call.timed and calls.timed_marks:
+                calls.timed_marks.op_ends(call.timed, call.target.name, _PLAIN.get(name, ""), work)
+            calls.end(call)
+            if is_p2p and call.device < 0 and work is not None:
+                calls.works[work] = call
+        return work
+
+    # pybind11 looks for Python overrides on subclasses, and knows a call from within one by its name.
+    method.__code__ = method.__code__.replace(co_name=name)
+    method.__name__, method.__doc__ = name, original.__doc__
+    return never_traced(method)
+
+
+@functools.cache
+def _wrap_functional_collectives() -> None:
+    """DTensor and compiled code call these. The operator objects stay, since Dynamo knows them."""
+    operators = sys.modules["torch"].ops._c10d_functional
+    for name in _FUNCTIONAL:
+        if packet := getattr(operators, name, None):
+            for operator in (packet.default, packet):
+                operator._op = _wrapped_operator(name, operator._op)
+
+
+def _wrapped_operator(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    @never_compiled
+    @functools.wraps(original)
+    def operator(*args: Any, **kwargs: Any) -> Any:
+        calls, call = watching, None
+        try:
+            if calls and args and type(group := args[-1]) is str and (device := _device_of(args[0])) >= 0:
+                target = calls.targets.get(group) or _target_named(calls, group)
+                if target and target.on_nccl:
+                    call = calls.begin(target, device)
+                    call.op = name
+                    if call.timed and calls.timed_marks:
+                        # Its Work stays in C++, so its end cannot be timed.
+                        calls.timed_marks.give_up(call.timed)
+        except Exception as error:
+            swallow("following a call", error)
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            hide_own_frame(error)
+            raise
+        finally:
+            if calls and call:
+                calls.end(call)
+
+    return operator
+
+
+@functools.cache
+def _wrap_wait() -> None:
+    """gloo's recorder shows no send or recv before torch 2.16, and from then on no failure."""
+    original = c10d().Work.wait
+
+    # pybind11 looks for Python overrides on subclasses, and knows a call from within one by this name.
+    @never_traced
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        calls = watching
+        call = calls.works.get(self) if calls else None
+        if calls and call:
+            calls.last_work = None
+            calls.waited_for[_get_ident()] = call, time.monotonic()
+        try:
+            return original(self, *args, **kwargs)
+        except BaseException as error:
+            # A wait can time out while its op goes on.
+            if calls and call and self.is_completed():
+                text = f"{type(error).__name__}: {str(error)[:400]}"
+                calls.failures.append((call.before_ns, call.after_ns, time.time_ns(), text))
+            hide_own_frame(error)
+            raise
+        finally:
+            if calls and call:
+                calls.waited_for.pop(_get_ident(), None)
+
+    wait.__doc__ = original.__doc__
+    c10d().Work.wait = wait
+
+
+@never_compiled
+def _note_backward(begins: bool) -> None:
+    if calls := watching:
+        if sites := calls.sites:
+            site = sites.here() if begins else NO_BACKWARD
+            sites.backwards.append((time.time_ns(), -1 if site is None else site))
+        if begins and calls.marks_ops and not has_hooks():
+            calls.mark_backward()
+
+
+@functools.cache
+def _wrap_backward() -> None:
+    """A GPU's backward pass runs on a thread that has none of the user's frames."""
+    autograd: Any = sys.modules["torch.autograd"]
+    original = getattr(autograd, "_engine_run_backward", None)
+    if original is None:
+        return
+    running: list[None] = []
+
+    @functools.wraps(original)
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        # Activation checkpointing runs one pass inside another, and the outer one is the user's.
+        if not running:
+            _note_backward(True)
+        running.append(None)
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            hide_own_frame(error)
+            raise
+        finally:
+            running.pop()
+            if not running:
+                _note_backward(False)
+
+    autograd._engine_run_backward = never_compiled(run_backward, callees=False)

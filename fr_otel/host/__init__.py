@@ -1,0 +1,1 @@
+"""What this machine shows of processes, sockets, GPUs and links. Any call may block."""
