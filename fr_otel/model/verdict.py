@@ -31,6 +31,31 @@ class Confidence(str, Enum):
     INFERRED = "inferred"
 
 
+class Proof(str, Enum):
+    """Why waiting cannot help."""
+
+    MISMATCH = "mismatch"
+    CYCLE = "cycle"
+    EXITED = "exited"
+    GPU_FAULT = "gpu_fault"
+    LINK_DEAD = "link_dead"
+    NODE_LOST = "node_lost"
+
+
+class Activity(str, Enum):
+    """Whether anything that is awaited moves."""
+
+    MOVING = "moving"
+    STILL = "still"
+
+
+class Severity(str, Enum):
+    """The alert that a wait deserves."""
+
+    WARNING = "warning"
+    CRITICAL = "critical"
+
+
 class Domain(str, Enum):
     """Where a cause lies, which says whether another machine would help."""
 
@@ -108,6 +133,16 @@ class Verdict:
     retold: bool = False
     # For a job that makes progress, or did until it ended.
     lost_time: LostTime | None = None
+    # The ranks at the ends of the chains of waits, or in their cycle. A paused job has them too.
+    awaited: tuple[int, ...] = ()
+    proof: Proof | None = None
+    # None where nothing is awaited, or the source cannot show movement.
+    activity: Activity | None = None
+    # None for a wait that deserves no alert yet, and for a verdict that is not about a wait.
+    severity: Severity | None = None
+    # The longest wait, and for how much of it nothing that is awaited has moved.
+    waited_s: float | None = None
+    still_s: float | None = None
 
     @property
     def alarming(self) -> bool:
