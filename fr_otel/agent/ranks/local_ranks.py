@@ -10,6 +10,7 @@ from pathlib import Path
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.ranks.departures import Departures
 from fr_otel.agent.ranks.hello import Hello
+from fr_otel.agent.ranks.machine_health import MachineHealth
 from fr_otel.agent.ranks.sample_idle_ranks import CloseLook
 from fr_otel.agent.ranks.silent_ranks import SilentRankReader
 from fr_otel.agent.ranks.tracker import RankTracker
@@ -47,7 +48,8 @@ class LocalRanks:
         self._in_process = in_process
         self._on_death = on_death
         self._silent_reader = SilentRankReader(loop, settings.stall_seconds)
-        self._close_look = CloseLook(loop, settings.stall_seconds, first.world_size)
+        self._close_look = CloseLook(loop, settings.stall_seconds)
+        self.health = MachineHealth(loop, settings.stall_seconds, first.world_size)
         self._cores = Cores()
         self._began_at = self._observed_at = now
         self._pids_not_started: dict[int, int] | None = None
@@ -74,7 +76,7 @@ class LocalRanks:
         trackers = self.trackers.values()
         overdue = any(tracker.is_overdue(now) for tracker in trackers)
         looks = not self.any_left and (overdue or self._close_look.is_behind(trackers, now))
-        return self.departures.is_settled(now) and not (looks or self._close_look.awaits_health(now))
+        return self.departures.is_settled(now) and not (looks or self.health.awaits_health(now))
 
     def join(
         self, hello: Hello, send: Callable[[Message], None], process: Process | None, now: float
@@ -104,6 +106,8 @@ class LocalRanks:
                     tracker.notice_giving_up(now)
                 tracker.observe(now)
                 self._silent_reader.read_if_silent(tracker, now)
+        with self._guard("ranks"):
+            self.health.read(self.trackers.values(), now)
         with self._guard("ranks"):
             self._close_look.look(self.trackers.values(), now)
         self._judge_unknown(now)
@@ -145,7 +149,7 @@ class LocalRanks:
                 tracker.collect(now)
                 if all_left or not (tracker.departure and tracker.departure.reason == "stop"):
                     snapshot = tracker.snapshot(host, agent, now)
-                    health = self._close_look.health_of(tracker, is_first=not found)
+                    health = self.health.health_of(tracker, is_first=not found)
                     found.append(replace(snapshot, health=health) if health else snapshot)
         left_out = any(w.departure and w.departure.reason == "stop" for w in self.trackers.values())
         # A rank whose snapshot has failed must not pass for one that has gone silent.

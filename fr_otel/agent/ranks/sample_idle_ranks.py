@@ -1,9 +1,7 @@
-"""Looks closely at ranks that stand still: the kernel's counts, their children, their source, the machine."""
+"""Looks closely at ranks that stand still: the kernel's counts, their children, their source."""
 
-import math
 import time
 from collections.abc import Collection
-from dataclasses import replace
 from typing import NamedTuple
 
 from fr_otel.agent.loop import Loop
@@ -14,14 +12,11 @@ from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.diagnosis.stacks import waits_for_a_child
 from fr_otel.diagnosis.walks import reach
 from fr_otel.host import processes
-from fr_otel.host.health import HealthMonitor
-from fr_otel.model.health import HealthSignal
 from fr_otel.model.record import Frame
-from fr_otel.model.snapshot import Child, RankState
+from fr_otel.model.snapshot import Child
 
 _USAGE_EVERY_S = 1.0
 _MOST_CHILDREN = 8
-_AFTER_CRASH_S = 0.5
 _LONGEST_DELAY_S = 6.0
 
 
@@ -51,24 +46,20 @@ def _surroundings(subject: _Subject) -> Surroundings:
 
 
 class CloseLook:
-    """Holds when each look is next due, and the machine's health. Only the loop's thread calls it."""
+    """Holds when each look is next due. Only the loop's thread calls it."""
 
-    def __init__(self, loop: Loop, stall_s: float, world_size: int) -> None:
-        self.health: tuple[HealthSignal, ...] = ()
+    def __init__(self, loop: Loop, stall_s: float) -> None:
         self._loop = loop
         self._after_s = max(1.0, stall_s / 3)
         self._every_s = min(10.0, max(1.0, stall_s / 4))
         self._stall_s = stall_s
-        self._world_size = world_size
-        self._monitor: HealthMonitor | None = None
-        self._counted_at = self._health_due_at = self._awaited_until = 0.0
+        self._counted_at = 0.0
         # By rank: when the last look ended, or None while one is under way.
         self._looked_at: dict[int, float | None] = {}
         # When the last look that has ended began.
         self._seen_at: dict[int, float] = {}
 
     def look(self, trackers: Collection[RankTracker], now: float) -> None:
-        self._read_health(trackers, now)
         if now - self._counted_at < _USAGE_EVERY_S:
             return
         self._counted_at = now
@@ -88,9 +79,6 @@ class CloseLook:
             since_s = 0.0 if looked_at is None else now - looked_at
             if tracker in still and now - tracker.progress_at >= self._after_s and since_s >= self._every_s:
                 self._look_at(tracker, own, since_s)
-
-    def awaits_health(self, now: float) -> bool:
-        return self._health_due_at == math.inf and now < self._awaited_until
 
     def is_behind(self, trackers: Collection[RankTracker], now: float) -> bool:
         """Whether a rank at the threshold has yet to be looked at, as with a short one or on a busy host."""
@@ -116,32 +104,3 @@ class CloseLook:
         )
         self._looked_at[tracker.rank] = None
         self._loop.in_background(lambda: _surroundings(subject), keep)
-
-    def _read_health(self, trackers: Collection[RankTracker], now: float) -> None:
-        def keep(found: tuple[HealthSignal, ...] | None) -> None:
-            self.health, self._health_due_at = found or (), time.monotonic() + self._every_s
-
-        gpus = [tracker.gpu for tracker in trackers if tracker.gpu]
-        if not gpus:
-            return
-        self._monitor = monitor = self._monitor or HealthMonitor()
-        waits = any((record.age_s or 0) >= self._after_s for t in trackers for record, _ in t.open[:1])
-        crashed = any(tracker.state is RankState.CRASHED for tracker in trackers)
-        if not (waits or crashed):
-            self.health = ()
-        elif now >= self._health_due_at:
-            self._health_due_at = math.inf
-            # After a crash there is no time to wait for RAS.
-            pids = [] if crashed else [tracker.hello.pid for tracker in trackers if not tracker.departure]
-            self._awaited_until = (
-                now + _AFTER_CRASH_S if crashed and not self._awaited_until else self._awaited_until
-            )
-            self._loop.in_background(lambda: monitor.read(gpus, pids, self._world_size), keep)
-
-    def health_of(self, tracker: RankTracker, is_first: bool) -> tuple[HealthSignal, ...]:
-        """What RAS says is about the whole job, so one rank of the node carries it."""
-        return tuple(
-            replace(signal, gpu=None)
-            for signal in self.health
-            if (is_first if signal.kind == "ras" else signal.gpu in (None, tracker.gpu))
-        )
