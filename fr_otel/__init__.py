@@ -5,7 +5,7 @@ torch imports this module in every process, so it imports nothing until somethin
 
 import os
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["SettingError", "expected_wait", "start", "step", "stop"]
 
 TYPE_CHECKING = False

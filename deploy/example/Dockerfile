@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/example/Dockerfile -t fr-otel-example:0.1.0 .
+# From the repository's root: docker build -f deploy/example/Dockerfile -t fr-otel-example:0.2.0 .
 FROM pytorch/pytorch:2.13.0-cuda12.6-cudnn9-runtime
 
 COPY pyproject.toml README.md LICENSE /opt/fr-otel/

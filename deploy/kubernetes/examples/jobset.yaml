@@ -33,7 +33,7 @@ spec:
               terminationGracePeriodSeconds: 60
               containers:
                 - name: train
-                  image: fr-otel-example:0.1.0
+                  image: fr-otel-example:0.2.0
                   command:
                     - ./until-scraped.sh
                     - torchrun

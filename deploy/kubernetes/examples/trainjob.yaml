@@ -29,7 +29,7 @@ spec:
                   terminationGracePeriodSeconds: 60
                   containers:
                     - name: node
-                      image: fr-otel-example:0.1.0
+                      image: fr-otel-example:0.2.0
                       env:
                         - {name: FR_OTEL, value: "1"}
                         - name: POD_NAMESPACE

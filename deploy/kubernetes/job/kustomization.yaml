@@ -6,4 +6,4 @@ images:
   # Built from deploy/example/Dockerfile. Set newName to where you pushed it.
   - name: fr-otel-example
     newName: fr-otel-example
-    newTag: 0.1.0
+    newTag: 0.2.0
