@@ -5,10 +5,10 @@ unless agreeing takes long, as it does when the job hangs in `init_process_group
 """
 
 import os
-import time
 
 from opentelemetry.sdk.resources import Resource
 
+from fr_otel.agent.outside import Outside
 from fr_otel.agent.ranks.hello import Hello
 from fr_otel.catalog import attributes as names
 from fr_otel.export.otlp.signals import make_resource
@@ -18,10 +18,10 @@ _HOLD_S = 5.0
 
 
 class Identity:
-    def __init__(self, first: Hello, stall_s: float, in_process: bool, now: float) -> None:
+    def __init__(self, first: Hello, stall_s: float, in_process: bool, outside: Outside) -> None:
         self._first = first
-        self.started_ns = first.since_ns or time.time_ns()
-        self._hold_until = now + min(_HOLD_S, stall_s)
+        self.started_ns = first.since_ns or outside.now_ns()
+        self._hold_until = outside.now() + min(_HOLD_S, stall_s)
         self._agreed: dict[int, tuple[str, str]] = {}
         self.provisional = first.run, first.attempt
         # It is a hash of where the ranks meet, so the next launch would have it too. No other node needs it.

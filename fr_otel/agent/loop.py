@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from fr_otel.agent.failures import Failures
+from fr_otel.agent.outside import REAL, Outside
 
 T = TypeVar("T")
 
 
 class Loop:
-    def __init__(self, failures: Failures) -> None:
+    def __init__(self, failures: Failures, outside: Outside = REAL) -> None:
+        self.outside = outside
         self.failures = failures
         self._selector = selectors.DefaultSelector()
         self._calls: deque[Callable[[], None]] = deque()

@@ -1,6 +1,5 @@
 """One attempt on one node. Each tick diagnoses, tells and saves, and only then builds spans and metrics."""
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -57,11 +56,12 @@ class Node:
         self.shutdown = Shutdown()
         self._hosting = hosting
         self._first = first
+        self._outside = loop.outside
         self._failures: Failures = loop.failures
         self._endings: object = None
         self._posted = True
         settings = hosting.settings
-        self._identity = identity = Identity(first, settings.stall_seconds, hosting.in_process, now)
+        self._identity = identity = Identity(first, settings.stall_seconds, hosting.in_process, loop.outside)
         self.ranks = LocalRanks(loop, settings, first, hosting.in_process, self._hurry, now)
         self._telemetry = Telemetry(loop, hosting, identity, first, self.ranks)
         number = min(self.ranks.expected, default=first.rank)
@@ -69,24 +69,24 @@ class Node:
             settings, number, first.point, lambda: loop.call_soon(self._heard), loop.failures
         )
         evidence = EvidenceWriter(settings, identity.agent, identity.started_ns, loop.failures)
-        self._saver = Saver(evidence, self.ranks.trackers.values(), loop.failures)
+        self._saver = Saver(evidence, self.ranks.trackers.values(), loop.failures, loop.outside)
         self._notifier = Notifier(settings, loop.failures)
         self._judge = Judge(self._others, loop.failures)
         self._incidents = IncidentReporter(
-            self._saver, self._others, self._telemetry, self._notifier, loop.failures
+            self._saver, self._others, self._telemetry, self._notifier, loop.failures, loop.outside
         )
         self._abort = Abort(self.ranks)
-        self._throttling = Throttling()
+        self._throttling = Throttling(loop)
         self._inspector = Inspector(loop, self.ranks.trackers, self._look, self._save_whole_job)
         # When a command last had the whole job saved, and whether that is yet to be done.
         self._saved_whole_at, self._must_save = 0.0, False
 
     def join(self, hello: Hello, send: Callable[[Message], None], process: Process | None) -> RankTracker:
         self._telemetry.add_member(hello)
-        return self.ranks.join(hello, send, process, time.monotonic())
+        return self.ranks.join(hello, send, process, self._outside.now())
 
     def receive(self, tracker: RankTracker, message: Message, blob: bytes) -> None:
-        now = time.monotonic()
+        now = self._outside.now()
         if message["type"] == "identity":
             self._identity.hear(tracker.rank, message["run"], message["attempt"])
         elif message["type"] == "answer":
@@ -97,17 +97,17 @@ class Node:
             self._hurry()
 
     def _hurry(self) -> None:
-        now = time.monotonic()
+        now = self._outside.now()
         self.ranks.departures.refresh_after_failure(now)
         self.due_at = min(self.due_at, now + 0.01)
 
     def _look(self) -> Job | None:
-        self.tick(time.monotonic())
+        self.tick(self._outside.now())
         return self.job
 
     def _save_whole_job(self) -> bool:
         """Asks for all nodes' latest reports. Returns whether the run's folder has them by now."""
-        now = time.monotonic()
+        now = self._outside.now()
         self._others.watch(now)
         view = self._others.view
         if self._others.over or (view and view.survey and view.survey.has_stacks):
@@ -119,7 +119,7 @@ class Node:
 
     def _heard(self) -> None:
         if self._incidents.others_have_news:
-            self.due_at = min(self.due_at, time.monotonic() + _LEAVING_TICK_S)
+            self.due_at = min(self.due_at, self._outside.now() + _LEAVING_TICK_S)
 
     @property
     def drained(self) -> bool:
@@ -241,7 +241,7 @@ class Node:
             identity.agent,
             identity.host,
             job,
-            time.time_ns(),
+            self._outside.now_ns(),
             first.torch,
             first.one_host,
             incomplete,

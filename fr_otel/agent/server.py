@@ -3,7 +3,6 @@
 import math
 import os
 import socket
-import time
 from collections.abc import Callable
 
 from fr_otel import wire
@@ -65,6 +64,7 @@ class Server:
         self.node: Node | None = None
         self.closed = False
         self._loop = loop
+        self._now = loop.outside.now
         self._hosting = hosting
 
     def listen(self, listener: Listener) -> None:
@@ -72,7 +72,7 @@ class Server:
             while listener.arrivals:
                 self.add(*listener.arrivals.popleft())
             if self.node:
-                self.node.ranks.take_deaths(time.monotonic())
+                self.node.ranks.take_deaths(self._now())
 
         listener.notify = lambda: self._loop.call_soon(take_arrivals)
         listener.notify()
@@ -82,13 +82,13 @@ class Server:
         self._loop.on_readable(sock, lambda: self._read(connection))
 
     def run(self, until: Callable[[], bool], timeout_s: float = math.inf) -> None:
-        deadline = time.monotonic() + timeout_s
-        while not until() and (now := time.monotonic()) < deadline:
+        deadline = self._now() + timeout_s
+        while not until() and (now := self._now()) < deadline:
             due_at = self.node.due_at if self.node else now + 0.25
             self._loop.turn(min(due_at, deadline) - now)
-            if self.node and time.monotonic() >= self.node.due_at:
+            if self.node and self._now() >= self.node.due_at:
                 with self._loop.failures.guard("other"):
-                    self.node.tick(time.monotonic())
+                    self.node.tick(self._now())
 
     def _read(self, connection: Connection) -> None:
         try:
@@ -110,7 +110,7 @@ class Server:
             last_op = connection.take_last_op()
             if self.node and connection.tracker:
                 connection.tracker.disconnect(last_op)
-                self.node.ranks.take_deaths(time.monotonic())
+                self.node.ranks.take_deaths(self._now())
 
     def _dispatch(self, connection: Connection, message: wire.Message, blob: bytes) -> None:
         if self.node and connection.tracker:
@@ -125,5 +125,5 @@ class Server:
 
     def _node_of(self, hello: Hello) -> Node:
         if self.node is None:
-            self.node = Node(self._loop, self._hosting, hello, time.monotonic())
+            self.node = Node(self._loop, self._hosting, hello, self._now())
         return self.node

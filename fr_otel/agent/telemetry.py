@@ -1,6 +1,5 @@
 """What one node sends out: spans for its records, metrics for its state, and verdicts as logs."""
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -44,6 +43,7 @@ class Telemetry:
         self._hosting = hosting
         self._identity = identity
         self._first = first
+        self._outside = loop.outside
         self._ranks = ranks
         self._failures = loop.failures
         own = hosting.span_exporter is not None or hosting.collector is not None
@@ -56,7 +56,7 @@ class Telemetry:
         # None while traces are off, or the run has no name yet.
         self._spans: SpanBuilder | None = None
         self._totals = Totals()
-        self._counting_since_ns = time.time_ns()
+        self._counting_since_ns = self._outside.now_ns()
         self._pushed_at = 0.0
 
     def add_member(self, hello: Hello) -> None:
@@ -93,7 +93,7 @@ class Telemetry:
 
     def _end_series(self, job: Job) -> None:
         """Series under the provisional id must end like a finished run's, or the run would look lost."""
-        ending = Ending(time.time_ns())
+        ending = Ending(self._outside.now_ns())
         ranks = (
             replace(rank, state=RankState.ENDED, ending=ending, groups=(), records=(), counters=())
             for rank in job.ranks
@@ -151,13 +151,15 @@ class Telemetry:
                 names.WAITING: rank_ranges(verdict.waiting)[:2000],
                 **cause_attributes(verdict.cause),
             }
-            self.otlp.logs.put(Log(time.time_ns(), severity, "\n".join(lines), attributes, trace_id), True)
+            self.otlp.logs.put(
+                Log(self._outside.now_ns(), severity, "\n".join(lines), attributes, trace_id), True
+            )
 
     def publish_metrics(self, job: Job, verdict: Verdict, more: Iterable[Sample], final: bool) -> None:
         """For the next scrape and the next push. The agent stays until a `final` state has been scraped."""
         self._collector.reading = self._read(job, verdict, self._ranks.trackers, more)
         if final:
-            self.port.note_final_state(time.monotonic())
+            self.port.note_final_state(self._outside.now())
 
     def _read(
         self, job: Job, verdict: Verdict, trackers: Mapping[int, RankTracker], more: Iterable[Sample]
@@ -166,7 +168,7 @@ class Telemetry:
             group = trackers[rank].op_log.groups.by_key.get(record.group) if rank in trackers else None
             return self._spans.trace_id(rank, record, group.ranks) if group and self._spans else None
 
-        agent, guard, now_ns = self._identity.agent, self._failures.guard, time.time_ns()
+        agent, guard, now_ns = self._identity.agent, self._failures.guard, self._outside.now_ns()
         # The verdict goes out even if all else fails.
         samples = agent_samples(job, verdict, agent, self._identity.started_ns / 1e9, now_ns / 1e9)
         with guard("metrics"):

@@ -5,6 +5,7 @@ import ctypes
 import fcntl
 import os
 import re
+import signal
 import struct
 import time
 from collections.abc import Sequence
@@ -105,6 +106,11 @@ class Process:
         self.death = Death(self._status(), time.monotonic(), time.time_ns())
         if self.descriptor is not None:
             os.close(self.descriptor)
+
+
+def kill(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
 
 
 def children_by_parent() -> dict[int, list[int]]:

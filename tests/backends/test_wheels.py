@@ -13,7 +13,7 @@ pytestmark = pytest.mark.release
 
 READ = """
 import json, pickle, tempfile
-from fr_otel.agent.ranks.silent_ranks import ask_worker_server
+from fr_otel.host.worker_server import ask_worker_server
 from fr_otel.hook.torch import control_plane, recorders
 path = tempfile.mktemp()
 control_plane.start_worker_server(path)

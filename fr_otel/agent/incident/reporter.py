@@ -1,6 +1,5 @@
 """Tells an incident: in the job's log, to the other nodes, and to whoever else the user has named."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -17,6 +16,7 @@ from fr_otel.agent.incident.last_line import LastLine
 from fr_otel.agent.incident.notices import Notices
 from fr_otel.agent.incident.notifier import Notifier
 from fr_otel.agent.incident.saver import Saver
+from fr_otel.agent.outside import Outside
 from fr_otel.agent.telemetry import Telemetry
 from fr_otel.catalog.metric import Sample
 from fr_otel.messages.as_json import as_json
@@ -36,7 +36,13 @@ class IncidentReporter:
     """Holds the current incident: what was told of it, since when, and by whom. Ticks update it."""
 
     def __init__(
-        self, saver: Saver, others: OtherNodes, telemetry: Telemetry, notifier: Notifier, failures: Failures
+        self,
+        saver: Saver,
+        others: OtherNodes,
+        telemetry: Telemetry,
+        notifier: Notifier,
+        failures: Failures,
+        outside: Outside,
     ) -> None:
         # The latest message of any node's.
         self.latest: Told | None = None
@@ -47,6 +53,7 @@ class IncidentReporter:
         self._telemetry = telemetry
         self._notifier = notifier
         self._failures = failures
+        self._outside = outside
         self._news = NewsFilter()
         self._notices = Notices()
         self.last_line = LastLine()
@@ -176,7 +183,7 @@ class IncidentReporter:
 
     def _order_abort(self, job: Job, verdict: Verdict) -> None:
         lines = aborted(job, verdict).lines()
-        self._set_latest(job, SavedVerdict(time.time_ns(), verdict, tuple(lines)), aborts=True)
+        self._set_latest(job, SavedVerdict(self._outside.now_ns(), verdict, tuple(lines)), aborts=True)
         stderr.say(lines[0])
         with self._failures.guard("export"):
             self._telemetry.log(verdict, lines, self._trace_id)
@@ -190,7 +197,7 @@ class IncidentReporter:
     def _publish(
         self, job: Job, verdict: Verdict, lines: list[str], aloud: bool, cleared: bool = False
     ) -> None:
-        saved = SavedVerdict(time.time_ns(), verdict, tuple(lines))
+        saved = SavedVerdict(self._outside.now_ns(), verdict, tuple(lines))
         self._saver.save_message(saved)
         self._set_latest(job, saved, cleared=cleared)
         if aloud:

@@ -1,7 +1,6 @@
 """Decides what goes into the run's folder, and when: the state every few seconds, and an incident at once."""
 
 import os
-import time
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -12,6 +11,7 @@ from fr_otel.agent.failures import Failures
 from fr_otel.agent.incident.debounce import is_hang_or_crash, is_incident
 from fr_otel.agent.incident.evidence_writer import EvidenceWriter, Update
 from fr_otel.agent.incident.findings import Findings
+from fr_otel.agent.outside import Outside
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.model.snapshot import Job
 from fr_otel.model.verdict import Verdict
@@ -35,11 +35,16 @@ class Saver:
     """Holds what has been saved, and when. Only the node's tick calls it."""
 
     def __init__(
-        self, evidence: EvidenceWriter, trackers: Collection[RankTracker], failures: Failures
+        self,
+        evidence: EvidenceWriter,
+        trackers: Collection[RankTracker],
+        failures: Failures,
+        outside: Outside,
     ) -> None:
         self.evidence = evidence
         self._trackers = trackers
         self._failures = failures
+        self._outside = outside
         self._saved_at = self._history_due_at = 0.0
         self._history_ends: object = None
         self._alarmed = False
@@ -68,12 +73,14 @@ class Saver:
             incident = None
         elif findings.speaks or (job is not own and not job.partial):
             same = (findings.verdict.kind, findings.verdict.culprits) == (told.kind, told.culprits)
-            stale = incident and (aborted > incident.aborted or time.time_ns() - incident.time_ns > 60e9)
+            stale = incident and (
+                aborted > incident.aborted or self._outside.now_ns() - incident.time_ns > 60e9
+            )
             blurred = findings.remembered or any(rank.ending and not rank.exiting for rank in own.ranks)
             # In a shared folder, what the node that told it has saved is not replaced by a later view.
             is_first = incident is None and (told_here or not blurred)
             if is_first or (stale and same and not blurred):
-                incident = Incident(time.time_ns(), job)
+                incident = Incident(self._outside.now_ns(), job)
         if incident and incident.aborted != aborted:
             incident = replace(incident, aborted=aborted)
         if incident is not self._incident:

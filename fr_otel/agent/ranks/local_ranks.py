@@ -1,11 +1,8 @@
 """The ranks of one node: who is there, who should be, and who has left."""
 
-import contextlib
 import os
-import signal
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.ranks.departures import Departures
@@ -16,7 +13,8 @@ from fr_otel.agent.ranks.silent_ranks import SilentRankReader
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.config import Settings
 from fr_otel.host.cores import Cores
-from fr_otel.host.processes import Process, children_by_rank
+from fr_otel.host.processes import Process, children_by_rank, kill
+from fr_otel.host.worker_server import remove_socket
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import RankSnapshot, RankState
 from fr_otel.wire import Message
@@ -42,6 +40,7 @@ class LocalRanks:
         self.trackers: dict[int, RankTracker] = {}
         self.expected = () if in_process else first.local_ranks
         self.departures = Departures(self.trackers.values())
+        self._outside = loop.outside
         self._guard = loop.failures.guard
         self._settings = settings
         self._first = first
@@ -81,7 +80,7 @@ class LocalRanks:
     def join(
         self, hello: Hello, send: Callable[[Message], None], process: Process | None, now: float
     ) -> RankTracker:
-        tracker = RankTracker(hello, self._settings, send, process, now)
+        tracker = RankTracker(hello, self._settings, send, process, now, self._outside)
         if earlier := self.trackers.get(hello.rank):
             tracker.take_over_from(earlier)
         self.trackers[hello.rank] = tracker
@@ -92,7 +91,7 @@ class LocalRanks:
             if tracker.take_death(now):
                 self._on_death()
                 if tracker.hello.worker_socket:
-                    Path(tracker.hello.worker_socket).unlink(missing_ok=True)
+                    self._outside.call(remove_socket, tracker.hello.worker_socket)
 
     def observe(self, now: float) -> None:
         since, self._observed_at = self._observed_at, now
@@ -112,7 +111,9 @@ class LocalRanks:
             self._close_look.look(self.trackers.values(), now)
         self._judge_unknown(now)
         if not self._in_process:
-            self._cores.avoid(tracker.process.pid for tracker in self.trackers.values() if tracker.process)
+            self._outside.call(
+                self._cores.avoid, [t.process.pid for t in self.trackers.values() if t.process]
+            )
 
     def _judge_unknown(self, now: float) -> None:
         ends = [tracker.departure.at if tracker.departure else now for tracker in self.trackers.values()]
@@ -132,13 +133,12 @@ class LocalRanks:
         if self._in_process:
             pids = [os.getpid()]
         elif self._pids_not_started:
-            found = children_by_rank(self._first.launcher_pid)
+            found = self._outside.call(children_by_rank, self._first.launcher_pid)
             pids += (
                 pid for rank, pid in found.items() if rank in self.expected and rank not in self.trackers
             )
         for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+            self._outside.call(kill, pid)
 
     def snapshots(self, host: str, agent: str, now: float) -> tuple[list[RankSnapshot], bool]:
         """The ranks, and whether some are left out because they run on without fr-otel."""
@@ -167,7 +167,7 @@ class LocalRanks:
 
         waited_s = now - self._began_at
         if self._pids_not_started is None and waited_s > self._settings.init_limit_s - 3:
-            self._pids_not_started = children_by_rank(self._first.launcher_pid)
+            self._pids_not_started = self._outside.call(children_by_rank, self._first.launcher_pid)
         pid = (self._pids_not_started or {}).get(rank)
         if pid and not self.all_left:
             self._silent_reader.spy(pid, keep, now)

@@ -1,7 +1,6 @@
 """Decides when to read the health of the node's GPUs and network, and keeps what was found."""
 
 import math
-import time
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -31,12 +30,12 @@ class MachineHealth:
 
     def read(self, trackers: Collection[RankTracker], now: float) -> None:
         def keep(found: tuple[HealthSignal, ...] | None) -> None:
-            self.health, self._health_due_at = found or (), time.monotonic() + self._every_s
+            self.health, self._health_due_at = found or (), self._loop.outside.now() + self._every_s
 
         gpus = [tracker.gpu for tracker in trackers if tracker.gpu]
         if not gpus:
             return
-        self._monitor = monitor = self._monitor or HealthMonitor()
+        self._monitor = monitor = self._monitor or self._loop.outside.call(HealthMonitor)
         waits = any((record.age_s or 0) >= self._after_s for t in trackers for record, _ in t.open[:1])
         crashed = any(tracker.state is RankState.CRASHED for tracker in trackers)
         if not (waits or crashed):
@@ -48,7 +47,9 @@ class MachineHealth:
             self._awaited_until = (
                 now + _AFTER_CRASH_S if crashed and not self._awaited_until else self._awaited_until
             )
-            self._loop.in_background(lambda: monitor.read(gpus, pids, self._world_size), keep)
+            self._loop.in_background(
+                lambda: self._loop.outside.call(monitor.read, gpus, pids, self._world_size), keep
+            )
 
     def health_of(self, tracker: RankTracker, is_first: bool) -> tuple[HealthSignal, ...]:
         """What RAS says is about the whole job, so one rank of the node carries it."""

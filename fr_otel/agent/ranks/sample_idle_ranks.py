@@ -1,10 +1,10 @@
 """Looks closely at ranks that stand still: the kernel's counts, their children, their source."""
 
-import time
 from collections.abc import Collection
 from typing import NamedTuple
 
 from fr_otel.agent.loop import Loop
+from fr_otel.agent.outside import Outside
 from fr_otel.agent.ranks.silent_ranks import spy_on
 from fr_otel.agent.ranks.source_blocks import blocks_around
 from fr_otel.agent.ranks.standstill import Surroundings
@@ -29,20 +29,26 @@ class _Subject(NamedTuple):
     since_s: float
 
 
-def _child(pid: int, subject: _Subject) -> Child:
-    found = spy_on(pid)
+def _child(pid: int, subject: _Subject, outside: Outside) -> Child:
+    found = outside.call(spy_on, pid)
     stack = () if isinstance(found, str) else found
     same = next((child for child in subject.earlier if child.pid == pid and child.stack == stack), None)
     unchanged_s = (same.stack_unchanged_s or 0.0) + subject.since_s if same else 0.0
-    return Child(pid, processes.name_of(pid), stack, unchanged_s, processes.kernel_view(pid, pid))
+    return Child(
+        pid,
+        outside.call(processes.name_of, pid),
+        stack,
+        unchanged_s,
+        outside.call(processes.kernel_view, pid, pid),
+    )
 
 
-def _surroundings(subject: _Subject) -> Surroundings:
+def _surroundings(subject: _Subject, outside: Outside) -> Surroundings:
     # The newest come first: a loader's workers are made anew for each epoch.
     pids = sorted(subject.children, reverse=True)[:_MOST_CHILDREN] if waits_for_a_child(subject.stack) else []
-    children = tuple(_child(pid, subject) for pid in pids)
-    kernel = processes.kernel_view(subject.pid, subject.thread)
-    return Surroundings(subject.stack, blocks_around(subject.stack), kernel, children)
+    children = tuple(_child(pid, subject, outside) for pid in pids)
+    kernel = outside.call(processes.kernel_view, subject.pid, subject.thread)
+    return Surroundings(subject.stack, outside.call(blocks_around, subject.stack), kernel, children)
 
 
 class CloseLook:
@@ -50,6 +56,7 @@ class CloseLook:
 
     def __init__(self, loop: Loop, stall_s: float) -> None:
         self._loop = loop
+        self._outside = loop.outside
         self._after_s = max(1.0, stall_s / 3)
         self._every_s = min(10.0, max(1.0, stall_s / 4))
         self._stall_s = stall_s
@@ -64,14 +71,16 @@ class CloseLook:
             return
         self._counted_at = now
         still = [t for t in trackers if t.process and now - t.progress_at >= _USAGE_EVERY_S]
-        children = processes.children_by_parent() if still else {}
+        children = self._outside.call(processes.children_by_parent) if still else {}
         for tracker in trackers:
             pid = tracker.hello.pid
             own = children.get(pid, [])
             # A shell does nothing itself while its command works.
             below = list(reach(children, own))
             tracker.standstill.activity.see_usage(
-                processes.usage(pid, tracker.standstill.thread, below) if tracker in still else None,
+                self._outside.call(processes.usage, pid, tracker.standstill.thread, below)
+                if tracker in still
+                else None,
                 tracker.latest_stack,
                 now,
             )
@@ -94,13 +103,13 @@ class CloseLook:
 
     def _look_at(self, tracker: RankTracker, children: list[int], since_s: float) -> None:
         def keep(found: Surroundings | None) -> None:
-            self._looked_at[tracker.rank] = time.monotonic()
+            self._looked_at[tracker.rank] = self._outside.now()
             self._seen_at[tracker.rank] = began_at if subject.stack else 0.0
             tracker.standstill.surroundings = found or tracker.standstill.surroundings
 
-        earlier, began_at = tracker.standstill.surroundings.children, time.monotonic()
+        earlier, began_at = tracker.standstill.surroundings.children, self._outside.now()
         subject = _Subject(
             tracker.hello.pid, tracker.standstill.thread, tracker.latest_stack, children, earlier, since_s
         )
         self._looked_at[tracker.rank] = None
-        self._loop.in_background(lambda: _surroundings(subject), keep)
+        self._loop.in_background(lambda: _surroundings(subject, self._outside), keep)

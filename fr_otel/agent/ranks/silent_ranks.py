@@ -5,12 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.ranks.tracker import RankTracker
+from fr_otel.host.worker_server import ask_worker_server
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import RankState
 from fr_otel.recorder.context import frames
@@ -18,23 +18,8 @@ from fr_otel.recorder.context import frames
 T = TypeVar("T")
 
 _EVERY_S = 2.0
-_TIMEOUT_S = 3.0
 _NO_PY_SPY = "its stack needs py-spy: install fr-otel's `stacks` extra"
 _PY_SPY_FAILED = "py-spy could not read its stack; that needs the right to ptrace (CAP_SYS_PTRACE)"
-
-
-def ask_worker_server(path: str, request: str) -> bytes | None:
-    # Imported late: most agents never need it.
-    import httpx
-
-    # The socket has no TLS, and loading the certificates for it would be slow.
-    transport = httpx.HTTPTransport(uds=path, verify=False)
-    try:
-        with httpx.Client(transport=transport, timeout=_TIMEOUT_S, trust_env=False) as client:
-            response = client.post(f"http://rank/handler/{request}")
-            return response.content if response.is_success else None
-    except httpx.HTTPError:
-        return None
 
 
 def find_py_spy() -> str | None:
@@ -62,6 +47,7 @@ def spy_on(pid: int) -> tuple[Frame, ...] | str:
 class SilentRankReader:
     def __init__(self, loop: Loop, stall_s: float) -> None:
         self._loop = loop
+        self._outside = loop.outside
         # Holding the GIL for a few seconds is ordinary, and reading a rank costs it some CPU.
         self._after_s = max(0.0, min(5.0, stall_s - 3))
         self._next_at: dict[object, float] = {}
@@ -69,31 +55,36 @@ class SilentRankReader:
     def read_if_silent(self, tracker: RankTracker, now: float) -> None:
         if tracker.departure and tracker.exiting and now - tracker.departure.at >= max(2.0, self._after_s):
             self.spy(
-                tracker.hello.pid, lambda found: tracker.see_stack_from_outside(found, time.monotonic()), now
+                tracker.hello.pid,
+                lambda found: tracker.see_stack_from_outside(found, self._outside.now()),
+                now,
             )
         elif tracker.unheard and not tracker.departure and now - tracker.heard_at >= self._after_s:
             heard_at = tracker.heard_at
 
             def show(found: tuple[Frame, ...] | str) -> None:
                 if tracker.heard_at == heard_at and not tracker.departure:
-                    tracker.see_stack_from_outside(found, time.monotonic())
+                    tracker.see_stack_from_outside(found, self._outside.now())
 
             self.spy(tracker.hello.pid, show, now)
             if tracker.state is RankState.SILENT and tracker.hello.worker_socket:
                 self._read(tracker, tracker.hello.worker_socket, now)
 
     def spy(self, pid: int, then: Callable[[tuple[Frame, ...] | str], None], now: float) -> None:
-        self._in_background(("stack", pid), lambda: spy_on(pid), then, now)
+        self._in_background(("stack", pid), lambda: self._outside.call(spy_on, pid), then, now)
 
     def _read(self, tracker: RankTracker, path: str, now: float) -> None:
         requests = {
             recorder: dump.server_request for recorder, dump in tracker.dumps.items() if dump.server_request
         }
 
+        def ask(request: str) -> bytes | None:
+            return self._outside.call(ask_worker_server, path, request)
+
         def read() -> tuple[dict[str, bytes | None], bytes | None, float, int]:
-            taken = time.monotonic(), time.time_ns()
-            dumps = {recorder: ask_worker_server(path, request) for recorder, request in requests.items()}
-            return dumps, ask_worker_server(path, "wait_counter_values"), *taken
+            taken = self._outside.now(), self._outside.now_ns()
+            dumps = {recorder: ask(request) for recorder, request in requests.items()}
+            return dumps, ask("wait_counter_values"), *taken
 
         def take(result: tuple[dict[str, bytes | None], bytes | None, float, int]) -> None:
             dumps, counters, taken_at, taken_ns = result
@@ -111,7 +102,7 @@ class SilentRankReader:
         self, key: object, work: Callable[[], T], then: Callable[[T], None], now: float
     ) -> None:
         def done(result: T | None) -> None:
-            self._next_at[key] = time.monotonic() + _EVERY_S
+            self._next_at[key] = self._outside.now() + _EVERY_S
             if result is not None:
                 then(result)
 

@@ -1,6 +1,5 @@
 """What is known of a rank only while it stands still, and how that goes into its snapshot."""
 
-import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,7 +43,7 @@ class Standstill:
         self._threads: tuple[tuple[str, tuple[Frame, ...]], ...] = ()
         self._handling: Ending | None = None
 
-    def take_report(self, report: Message, stack: tuple[Frame, ...], now: float) -> None:
+    def take_report(self, report: Message, stack: tuple[Frame, ...], now: float, now_ns: int) -> None:
         self.thread = int(report.get("thread") or self.thread)
         if "position" in report:
             self.activity.see_change(stack, now)
@@ -52,7 +51,7 @@ class Standstill:
             self._threads = tuple((printable(name, 60), frames(rows)) for name, rows in report["threads"][:4])
         if raised := report.get("handling"):
             exception, traceback = printable(raised["exception"], 1000), frames(raised["traceback"])
-            self._handling = Ending(time.time_ns(), exception=exception, traceback=traceback)
+            self._handling = Ending(now_ns, exception=exception, traceback=traceback)
         elif "handling" in report:
             self._handling = None
 

@@ -1,10 +1,9 @@
 """Why the node's GPUs run below their usual clocks. It goes with the paces to whoever names a slow GPU."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
+from fr_otel.agent.loop import Loop
 from fr_otel.host import nvml
-from fr_otel.host.background import Background
 from fr_otel.model.snapshot import RankSnapshot
 
 _EVERY_S = 10.0
@@ -13,8 +12,9 @@ _EVERY_S = 10.0
 class Throttling:
     """Holds NVML's latest answers. It asks on another thread, and never waits."""
 
-    def __init__(self) -> None:
-        self._asking: Background[dict[str, tuple[str, ...]]] = Background("throttle-reasons")
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._asking = False
         self._reasons: dict[str, tuple[str, ...]] = {}
         self._due_at = 0.0
 
@@ -22,13 +22,16 @@ class Throttling:
         # A GPU whose rank has ended is idle, and keeps the reasons that it had.
         gpus = {rank.gpu for rank in ranks if rank.gpu and rank.pace and not rank.ending}
 
-        def ask() -> Iterator[dict[str, tuple[str, ...]]]:
-            yield {gpu: nvml.throttle_reasons(gpu) for gpu in gpus}
+        def ask() -> dict[str, tuple[str, ...]]:
+            return {gpu: self._loop.outside.call(nvml.throttle_reasons, gpu) for gpu in gpus}
 
-        for answers in self._asking.result(0.0):
-            self._reasons |= answers
-        if gpus and now >= self._due_at and self._asking.start(ask, 0.0):
-            self._due_at = now + _EVERY_S
+        def keep(answers: dict[str, tuple[str, ...]] | None) -> None:
+            self._reasons |= answers or {}
+            self._asking = False
+
+        if gpus and now >= self._due_at and not self._asking:
+            self._due_at, self._asking = now + _EVERY_S, True
+            self._loop.in_background(ask, keep)
         return tuple(
             replace(rank, pace=replace(rank.pace, throttled=reasons))
             if rank.pace and (reasons := self._reasons.get(rank.gpu or ""))

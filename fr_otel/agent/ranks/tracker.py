@@ -1,12 +1,12 @@
 """Everything that the agent knows of one rank."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fr_otel.agent.outside import REAL, Outside
 from fr_otel.agent.ranks.counters import Counters
 from fr_otel.agent.ranks.endings import Departure
 from fr_otel.agent.ranks.excuses import Excuses
@@ -64,7 +64,9 @@ class RankTracker:
         send: Callable[[Message], None],
         process: Process | None,
         now: float,
+        outside: Outside = REAL,
     ) -> None:
+        self._outside = outside
         self.hello = hello
         self.rank = hello.rank
         self.send = send
@@ -140,7 +142,9 @@ class RankTracker:
             # The last report shows the rank on its way out, which says nothing.
             if self.departure is None and now - self._stack_since < 0.5:
                 self._stack, self._stack_since = self._stack_before
-            self.leave(RankState.ENDED, now, min(int(message["at_ns"]), time.time_ns())).hear_bye(message)
+            self.leave(RankState.ENDED, now, min(int(message["at_ns"]), self._outside.now_ns())).hear_bye(
+                message
+            )
 
     def _absorb(
         self, recorder: str, blob: bytes, taken_at: float, taken_ns: int
@@ -195,7 +199,7 @@ class RankTracker:
         if "notes" in report:
             self.notes = (*self.hello.notes, *(printable(note, 300) for note in report["notes"][:8]))
         if "counts" in report:
-            op_log.set_counts(report["counts"], self.reported_at, time.time_ns())
+            op_log.set_counts(report["counts"], self.reported_at, self._outside.now_ns())
         op_log.probing = bool(report.get("probe", op_log.probing))
         op_log.context.sites += frames(report.get("sites", ()))
         if "open_ops" in report:
@@ -212,7 +216,7 @@ class RankTracker:
         if "stack" in report:
             self._hook_stack = frames(report["stack"])
         self.see_stack(self._hook_stack, "hook", now)
-        self.standstill.take_report(report, self._stack, now)
+        self.standstill.take_report(report, self._stack, now, self._outside.now_ns())
         self.gpu = printable(report["gpu"], 60) if report.get("gpu") else self.gpu
         self._step_is_counted = bool(report.get("step_is_counted", self._step_is_counted))
         if self._latest_pace[0] and self.reported_at - self.progress_at < STILL_S:
@@ -276,7 +280,9 @@ class RankTracker:
             self.op_log.lost += self.unread
             if state := next(iter(self._last_op), 0):
                 self._died_in_an_op = state == IN_AN_OP
-                self.op_log.add_last_op(self._last_op, time.time_ns() - time.monotonic_ns(), death.at)
+                self.op_log.add_last_op(
+                    self._last_op, self._outside.now_ns() - int(self._outside.now() * 1e9), death.at
+                )
         # With no status and no last message nothing says that it failed, unless the others outlive it.
         departure = self.leave(RankState.CANCELLED, death.at, death.at_ns)
         departure.hear_status(death.status, death.at)
@@ -287,7 +293,7 @@ class RankTracker:
     def notice_giving_up(self, now: float) -> None:
         """For a rank whose process lives."""
         if not (self.connected or self.departure) and now - self.heard_at > _GAVE_UP_S:
-            self.leave(RankState.ENDED, now, time.time_ns()).reason = "stop"
+            self.leave(RankState.ENDED, now, self._outside.now_ns()).reason = "stop"
 
     def fail_alone(self) -> None:
         """It died with an unknown exit status, and the other ranks have outlived it."""
@@ -412,7 +418,7 @@ class RankTracker:
         # What the hook saw before it fell silent is not where the rank is now.
         shows_stack = max(quiet_s, waited_s) >= STILL_S and self.unheard == (self._stack_source != "hook")
         if now - self._latest_pace[1] >= 1 and not (departure and self._latest_pace[1] > departure.at):
-            self._latest_pace = self._pace.pace(time.time_ns()), now
+            self._latest_pace = self._pace.pace(self._outside.now_ns()), now
         stack = self._stack if shows_stack else ()
         unchanged_s = max(0.0, until - self._stack_since)
         unchanged_s -= self._pauses.within_s(unchanged_s, until)
@@ -470,5 +476,5 @@ class RankTracker:
             exiting=True,
             stack=stack,
             stack_source="py-spy" if stack else None,
-            stack_unchanged_s=min(for_s, time.monotonic() - self._stack_since) if stack else None,
+            stack_unchanged_s=min(for_s, self._outside.now() - self._stack_since) if stack else None,
         )
