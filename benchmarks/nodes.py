@@ -115,7 +115,7 @@ def main():
     gc.set_threshold(100_000, 20, 20)
     with tempfile.TemporaryDirectory() as folder:
         leader = Node(0, Path(folder), port)
-        while not leader.turn_with(calm, calm.ranks) or leader.meeting.view.survey.job.partial:
+        while not leader.turn_with(calm, calm.ranks) or leader.exchange.view.merged.job.partial:
             time.sleep(0.25)
         began, used, own, calls = time.time(), cpu_s(server.pid), time.process_time(), ([], [])
         while time.time() < began + CALM_S:
@@ -139,7 +139,7 @@ def main():
             waited_s = time.time() - hang_at.value - STALL_S / 2
             verdict = leader.turn_with(hung, [aged(rank, waited_s) for rank in hung.ranks])
             time.sleep(0 if verdict and verdict.culprits else 0.05)
-        explain(leader.meeting.view.survey.job, verdict)
+        explain(leader.exchange.view.merged.job, verdict)
         late_s = time.time() - threshold_at + STEADY_S
         print(f"hang: {verdict.kind.value} {verdict.culprits}, told {late_s:.1f} s after the threshold")
     others.kill()

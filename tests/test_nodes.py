@@ -110,7 +110,7 @@ def test_each_node_has_one_connection_and_leaves_only_the_attempts_id_in_the_sto
     job.tell("pause")
     job.succeeds().until(lambda: not job.agents(), "the agents' end")
     attempt = load_job(str(job.dir)).attempt
-    for key in ("head", "bulletin", "nodes", "beat-0", "beat-1", "report-0", "report-1"):
+    for key in ("head", "leader-state", "nodes", "beat-0", "beat-1", "report-0", "report-1"):
         assert not store.check([f"fr_otel/{attempt}/{key}"])
     assert not re.search(HEADLINE, job.output) and "store" not in job.output, job.output
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fr_otel import stderr
-from fr_otel.agent.cluster.channel import OtherNodes
+from fr_otel.agent.cluster.other_nodes import OtherNodes
 from fr_otel.agent.cluster.publisher import Update
 from fr_otel.agent.failures import Failures
 from fr_otel.agent.hosting import Hosting
@@ -65,9 +65,7 @@ class Node:
         self.ranks = LocalRanks(loop, settings, first, hosting.in_process, self._hurry, now)
         self._telemetry = Telemetry(loop, hosting, identity, first, self.ranks)
         number = min(self.ranks.expected, default=first.rank)
-        self._others = OtherNodes(
-            settings, number, first.point, lambda: loop.call_soon(self._heard), loop.failures
-        )
+        self._others = OtherNodes(loop, settings, number, first.point, self._heard)
         evidence = EvidenceWriter(settings, identity.agent, identity.started_ns, loop.failures)
         self._saver = Saver(evidence, self.ranks.trackers.values(), loop.failures, loop.outside)
         self._notifier = Notifier(settings, loop.failures)
@@ -110,7 +108,7 @@ class Node:
         now = self._outside.now()
         self._others.watch(now)
         view = self._others.view
-        if self._others.over or (view and view.survey and view.survey.has_stacks):
+        if self._others.over or (view and view.merged and view.merged.has_stacks):
             if now - self._saved_whole_at < _FRESH_S:
                 return self._saver.evidence.idle
             self._saved_whole_at, self._must_save = now, True
@@ -175,7 +173,7 @@ class Node:
             if goes_out:
                 lost = incidents.last_line.lost
                 report = replace(report, slowdown=lost.slowdown if lost else None)
-                self._saver.save_state(report, view and view.survey, findings.verdict, now, urgent)
+                self._saver.save_state(report, view and view.merged, findings.verdict, now, urgent)
 
         in_trouble = incidents.told is not None and is_hang_or_crash(incidents.told)
         self._telemetry.export_spans(job, findings, incidents.is_told(findings.verdict), in_trouble, now)
@@ -233,7 +231,7 @@ class Node:
                 settings.stall_seconds, settings.init_limit_s, settings.pause_limit_s, settings.abort_seconds
             ),
             partial=len(ranks) < first.world_size,
-            remote_excuse=view.bulletin.excuse if view and self._others.is_in_reach(now) else None,
+            remote_excuse=view.leader_state.excuse if view and self._others.is_in_reach(now) else None,
             location=str(run_folder(settings.evidence_dir, name[0])),
         )
         finished = self.ranks.all_left

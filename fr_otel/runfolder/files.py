@@ -77,7 +77,7 @@ def claim(path: Path) -> bool:
 
 def pack(value: object, compressed: bool) -> bytes:
     text = json.dumps(codec.encode(value), separators=(",", ":")).encode() + b"\n"
-    return gzip.compress(text, 1) if compressed else text
+    return gzip.compress(text, 1, mtime=0) if compressed else text
 
 
 def unpack(

@@ -26,7 +26,7 @@ PARTS = {
     "agent.telemetry.Totals.add": "metrics",
     "agent.telemetry.rank_samples": "metrics",
     "agent.incident.reporter.explain": "tell",
-    "agent.cluster.channel.OtherNodes.update": "other_nodes",
+    "agent.cluster.other_nodes.OtherNodes.update": "other_nodes",
     "agent.inspector.Inspector.announce": "other",
     "runfolder.kept_dumps.keep": "save",
 }

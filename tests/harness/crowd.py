@@ -1,13 +1,15 @@
-"""Many nodes' real code for meeting on a board, fed by a simulated job. A real TCPStore serves them."""
+"""Many nodes' real code for exchange on a board, fed by a simulated job. A real TCPStore serves them."""
 
+import errno
 import subprocess
 import sys
 import time
 from dataclasses import replace
 
-from fr_otel.agent.cluster.exchange import Meeting
+from fr_otel.agent.cluster.exchange import Exchange
 from fr_otel.agent.cluster.publisher import Update
 from fr_otel.agent.cluster.store_link import StoreLink
+from fr_otel.agent.outside import REAL
 from fr_otel.runfolder.layout import NodeReport
 
 PER_NODE = 8
@@ -17,6 +19,53 @@ store = dist.TCPStore("127.0.0.1", 0, is_master=True)
 print(store.port, flush=True)
 sys.stdin.read()
 """
+
+
+class MemoryStore(dict):
+    """Stands in for the job's TCPStore. `state` is "up", "silent" (stopped, or its host is gone) or "closed".
+
+    Give `connect` where the agent asks for a TcpStore. `sleep` moves the clock while a call waits in vain.
+    """
+
+    def __init__(self, sleep=lambda seconds: None):
+        self.state, self.sleep = "up", sleep
+
+    def connect(self, host, port, timeout_s, is_on_this_host=False):
+        if self.state == "closed":
+            raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+        return MemoryConnection(self, timeout_s, is_on_this_host)
+
+
+class MemoryConnection:
+    def __init__(self, store, timeout_s, is_on_this_host):
+        self.store, self.timeout_s, self.is_on_this_host = store, timeout_s, is_on_this_host
+
+    def _values(self):
+        if self.store.state == "silent":
+            self.store.sleep(self.timeout_s)
+            raise TimeoutError("timed out")
+        if self.store.state == "closed":
+            raise ConnectionResetError("it closed the connection")
+        return self.store
+
+    def get(self, keys):
+        return list(map(self._values().get, keys))
+
+    def set(self, key, value):
+        self._values()[key] = value
+
+    def append(self, key, value):
+        self.set(key, self._values().get(key, b"") + value)
+
+    def delete(self, keys):
+        for key in keys:
+            self._values().pop(key, None)
+
+    def is_silent(self):
+        return self.store.state == "silent"
+
+    def close(self):
+        pass
 
 
 def store_process():
@@ -31,8 +80,8 @@ class Node:
     def __init__(self, number, folder, port=None):
         self.name, self.folder, self.garbage = f"node-{number}", folder, []
         self.ranks = slice(number * PER_NODE, (number + 1) * PER_NODE)
-        self.link = port and StoreLink(f"tcp://127.0.0.1:{port}", 30.0)
-        self.meeting = Meeting(self.ranks.start, self.link, lambda: self.garbage.append(1))
+        self.link = port and StoreLink(f"tcp://127.0.0.1:{port}", 30.0, REAL)
+        self.exchange = Exchange(self.ranks.start, self.link, lambda: self.garbage.append(1), REAL)
 
     def turn(self, whole, last=False):
         """Returns its verdict on the whole job, if it leads."""
@@ -41,6 +90,6 @@ class Node:
     def turn_with(self, whole, ranks, last=False):
         job = replace(whole, ranks=tuple(ranks), partial=True)
         report = NodeReport(self.name, self.name, job, time.time_ns(), finished=last)
-        self.meeting.turn(Update(report, {}, last=last), None, False, self.folder)
-        view = self.meeting.view
-        return view.survey.verdict if view and view.leading and not view.survey.awaited else None
+        self.exchange.turn(Update(report, {}, last=last), None, False, self.folder)
+        view = self.exchange.view
+        return view.merged.verdict if view and view.leading and not view.merged.awaited else None

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from fr_otel.agent.cluster.posts import BULLETIN, HEAD, beat_key, report_key
+from fr_otel.agent.cluster.posts import HEAD, LEADER_STATE, beat_key, report_key
 from fr_otel.agent.cluster.tcp_store import MOST_VALUE_BYTES, TcpStore
 from fr_otel.runfolder import files, layout
 from fr_otel.text import file_name
@@ -35,7 +35,7 @@ class Board(Protocol):
 
 def clear(board: Board) -> None:
     keys = [key(node) for node in board.nodes() for key in (beat_key, report_key)]
-    board.remove([*keys, _NODES, BULLETIN, HEAD])
+    board.remove([*keys, _NODES, LEADER_STATE, HEAD])
 
 
 class StoreBoard:

@@ -2,18 +2,17 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from fr_otel.agent.cluster.boards import Board, FolderBoard, StoreBoard, clear
 from fr_otel.agent.cluster.leadership import Leadership
-from fr_otel.agent.cluster.merge_reports import Survey, Surveyor
-from fr_otel.agent.cluster.node_liveness import Roster
+from fr_otel.agent.cluster.merge_reports import Merged, ReportMerger
+from fr_otel.agent.cluster.node_liveness import NodeLiveness
 from fr_otel.agent.cluster.posts import (
-    Bulletin,
     Head,
+    LeaderState,
     Periods,
     Told,
     beat_key,
@@ -23,6 +22,7 @@ from fr_otel.agent.cluster.posts import (
 )
 from fr_otel.agent.cluster.publisher import Publisher, Update
 from fr_otel.agent.cluster.store_link import StoreLink
+from fr_otel.agent.outside import Outside
 from fr_otel.model.snapshot import Job, RankSnapshot
 
 _LINGER_S = 5.0
@@ -37,9 +37,9 @@ class View(NamedTuple):
     leading: bool
     # Another node leads.
     following: bool
-    bulletin: Bulletin
+    leader_state: LeaderState
     # Only where this node reads all reports.
-    survey: Survey | None
+    merged: Merged | None
 
 
 class _Seat(NamedTuple):
@@ -50,10 +50,12 @@ class _Seat(NamedTuple):
     leadership: Leadership
 
 
-class Meeting:
+class Exchange:
     """Holds this node's place on the board, and its latest view. Only one thread calls it."""
 
-    def __init__(self, node: int, link: StoreLink | None, on_garbage: Callable[[], None]) -> None:
+    def __init__(
+        self, node: int, link: StoreLink | None, on_garbage: Callable[[], None], outside: Outside
+    ) -> None:
         self.view: View | None = None
         # The latest message, whichever node has told it.
         self.told: Told | None = None
@@ -61,10 +63,12 @@ class Meeting:
         self.over = False
         self._node = node
         self._link = link
+        self._clock = outside.now
+        self._outside = outside
         self._on_garbage = on_garbage
         self._seat: _Seat | None = None
-        self._folder: tuple[Path, FolderBoard] | None = None
-        self._surveyor: Surveyor | None = None
+        self._folder: tuple[Path, Board] | None = None
+        self._merger: ReportMerger | None = None
         self._store_ranks: tuple[RankSnapshot, ...] = ()
         self._has_led = False
         self._left_at = math.inf
@@ -74,7 +78,7 @@ class Meeting:
         """`told` is this node's own latest message, and `folder` its attempt's."""
         if told and told.number > (self.told.number if self.told else 0):
             self.told, self._due_at = told, 0.0
-        now, link = time.monotonic(), self._link
+        now, link = self._clock(), self._link
         if now < self._due_at and not (self._seat and self._seat.publisher.is_urgent(update)):
             return
         try:
@@ -84,10 +88,10 @@ class Meeting:
                 return
         except (OSError, ValueError) as error:
             assert link
-            link.note_failure(error, time.monotonic())
+            link.note_failure(error, self._node, self._clock())
         try:
             if self._folder is None or self._folder[0] != folder:
-                self._folder = folder, FolderBoard(folder)
+                self._folder = folder, self._outside.call(FolderBoard, folder)
             self._turn_on(self._folder[1], update, watching)
         except OSError:
             # The evidence writer reports a folder that cannot be written.
@@ -109,12 +113,12 @@ class Meeting:
             has_store = isinstance(board, StoreBoard) and board.is_on_this_host
             leadership = Leadership(board, self._node, self._on_garbage, now)
             self._seat = _Seat(board, Publisher(board, self._node, has_store), leadership)
-            if self._surveyor:
-                self._surveyor.roster.change_board()
+            if self._merger:
+                self._merger.liveness.change_board()
         return self._seat
 
     def _turn_on(self, board: Board, update: Update, watching: bool) -> None:
-        now, own, finished = time.monotonic(), update.report.job, update.report.finished
+        now, own, finished = self._clock(), update.report.job, update.report.finished
         _, publisher, leadership = self._sit_at(board, now)
         periods = periods_of(own, board.least_periods_s)
         untold = self.told is None or self.told.cleared or bool(self.told.message.verdict.lags)
@@ -122,7 +126,7 @@ class Meeting:
         # The store may have gone before the others had read the message, and so may this node's next turn.
         may_lead |= self._has_led and not untold and leadership.head is None
         leadership.follow(own.ranks[0].rank == 0, may_lead, update.troubled, periods, now)
-        head, theirs = leadership.head, leadership.bulletin.told
+        head, theirs = leadership.head, leadership.leader_state.told
         if theirs and theirs.number >= (self.told.number + leadership.leading if self.told else 0):
             self.told = theirs
         # Once an incident is told, nothing is urgent but an ending here.
@@ -135,33 +139,39 @@ class Meeting:
         self._has_led |= leadership.leading
         # A culprit's node reads all reports too, so that its folder has the whole incident.
         named = self.told is not None and not untold and self.told.names_any(own)
-        survey = None
+        merged = None
         if leadership.leading or watching or named or (self._has_led and finished):
-            survey = self._survey(board, update, periods, period_s, leadership.leading, watching)
+            merged = self._merge(board, update, periods, period_s, leadership.leading, watching)
         else:
-            self._surveyor = None
-        if leadership.leading and survey:
-            self._lead(board, leadership, survey, update, periods, watching)
+            self._merger = None
+        if leadership.leading and merged:
+            self._lead(board, leadership, merged, update, periods, watching)
         if isinstance(board, StoreBoard):
-            self._store_ranks = leadership.bulletin.store_ranks
+            self._store_ranks = leadership.leader_state.store_ranks
         following = leadership.has_other_leader
         self.view = View(
-            time.monotonic(), bool(survey and survey.verdict), following, leadership.bulletin, survey
+            self._clock(), bool(merged and merged.verdict), following, leadership.leader_state, merged
         )
         if update.last:
             self._leave(board, own, now)
 
-    def _survey(
+    def _merge(
         self, board: Board, update: Update, periods: Periods, period_s: float, leading: bool, watching: bool
-    ) -> Survey:
+    ) -> Merged:
         own, link = update.report.job, self._link
-        self._surveyor = surveyor = self._surveyor or Surveyor(Roster(self._node, self._on_garbage))
-        surveyor.roster.read(board, own, period_s, time.monotonic())
-        if surveyor.roster.has_backlog:
+        self._merger = merger = self._merger or ReportMerger(
+            NodeLiveness(self._node, self._on_garbage, self._clock), self._clock
+        )
+        merger.liveness.read(board, own, period_s, self._clock())
+        if merger.liveness.has_backlog:
             self._due_at = 0.0
         on_store = isinstance(board, StoreBoard)
-        lost = not on_store and link is not None and link.went_as_the_job_stopped(own)
-        return surveyor.survey(
+        lost = (
+            not on_store
+            and link is not None
+            and link.went_as_the_job_stopped(own, self._clock(), update.report.written_ns)
+        )
+        return merger.merge(
             update,
             periods,
             self._store_ranks if lost else (),
@@ -175,42 +185,42 @@ class Meeting:
         self,
         board: Board,
         leadership: Leadership,
-        survey: Survey,
+        merged: Merged,
         update: Update,
         periods: Periods,
         watching: bool,
     ) -> None:
-        assert self._surveyor and survey.verdict
-        own, roster = update.report.job, self._surveyor.roster
-        store_ranks = roster.store_ranks(own, isinstance(board, StoreBoard) and board.is_on_this_host)
+        assert self._merger and merged.verdict
+        own, liveness = update.report.job, self._merger.liveness
+        store_ranks = liveness.store_ranks(own, isinstance(board, StoreBoard) and board.is_on_this_host)
         if self._link and update.agreed:
             self._link.point_to(own)
         # A verdict that may lack a node's report is not passed on.
         told = self.told and self.told.message.verdict
         sure = (
-            not survey.awaited or not survey.verdict.alarming or (told and told.kind is survey.verdict.kind)
+            not merged.awaited or not merged.verdict.alarming or (told and told.kind is merged.verdict.kind)
         )
-        verdict = brief(survey.verdict) if sure else leadership.bulletin.verdict
+        verdict = brief(merged.verdict) if sure else leadership.leader_state.verdict
         wants = Head(
             self._node,
-            attentive=self._surveyor.is_troubled(update),
-            watched=watching or any(beat.watching and not beat.left for beat in roster.beats),
-            lacks_nodes=len(survey.job.ranks) < (own.world_size or 0),
+            attentive=self._merger.is_troubled(update),
+            watched=watching or any(beat.watching and not beat.left for beat in liveness.beats),
+            lacks_nodes=len(merged.job.ranks) < (own.world_size or 0),
             resigned=update.last,
         )
         leadership.publish(
-            Bulletin(verdict, self.told, survey.excuse, store_ranks, not survey.job.partial),
+            LeaderState(verdict, self.told, merged.excuse, store_ranks, not merged.job.partial),
             wants,
             periods,
-            time.monotonic(),
+            self._clock(),
         )
 
     def _leave(self, board: Board, own: Job, now: float) -> None:
         """The leader stays a little for the others' last reports, and then removes all posts."""
         self._left_at = min(self._left_at, now)
-        if self._has_led and self._surveyor:
-            roster = self._surveyor.roster
-            if all(beat.left for beat in roster.beats) and not roster.has_backlog:
+        if self._has_led and self._merger:
+            liveness = self._merger.liveness
+            if all(beat.left for beat in liveness.beats) and not liveness.has_backlog:
                 # Nodes that have yet to notice that the store has gone will look for the incident here.
                 if isinstance(board, StoreBoard) or self.told is None or self.told.cleared:
                     clear(board)

@@ -1,11 +1,10 @@
 """Joins all nodes' reports into the whole job, and diagnoses it as often as its size allows."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fr_otel.agent.cluster.node_liveness import Roster, Sighting
+from fr_otel.agent.cluster.node_liveness import NodeLiveness, Sighting
 from fr_otel.agent.cluster.posts import Periods
 from fr_otel.agent.cluster.publisher import Update, longest_wait_s
 from fr_otel.diagnosis.diagnose import diagnose
@@ -18,7 +17,7 @@ _CALM_EVERY_S = 2.0
 _LONGEST_BACKLOG_S = 15.0
 
 
-class Survey(NamedTuple):
+class Merged(NamedTuple):
     job: Job
     # Only the leader has one.
     verdict: Verdict | None
@@ -39,18 +38,19 @@ class Survey(NamedTuple):
         return max(found, key=lambda excuse: excuse.remaining_s, default=None)
 
 
-class Surveyor:
-    """Holds the latest survey, and what it cost."""
+class ReportMerger:
+    """Holds the latest merge, and what it cost."""
 
-    def __init__(self, roster: Roster) -> None:
-        self.roster = roster
-        self._latest: Survey | None = None
+    def __init__(self, liveness: NodeLiveness, clock: Callable[[], float]) -> None:
+        self.liveness = liveness
+        self._clock = clock
+        self._latest: Merged | None = None
         self._ended_at = self._took_s = self._threshold_at = 0.0
 
     def is_troubled(self, update: Update) -> bool:
-        return update.troubled or any(beat.troubled and not beat.left for beat in self.roster.beats)
+        return update.troubled or any(beat.troubled and not beat.left for beat in self.liveness.beats)
 
-    def survey(
+    def merge(
         self,
         update: Update,
         periods: Periods,
@@ -59,9 +59,9 @@ class Surveyor:
         leading: bool,
         reaches_all: bool,
         at_once: bool,
-    ) -> Survey:
+    ) -> Merged:
         """`reaches_all`: every node can post on this board, so one that has not is missing."""
-        began, troubled, latest = time.monotonic(), self.is_troubled(update), self._latest
+        began, troubled, latest = self._clock(), self.is_troubled(update), self._latest
         if latest and not at_once and (latest.verdict is not None) == leading:
             undecided = latest.awaited or (latest.verdict and latest.verdict.kind is VerdictKind.HEALTHY)
             pause_s = (
@@ -70,13 +70,13 @@ class Surveyor:
             was_calm = not (latest.awaited or (latest.verdict and latest.verdict.stalls))
             if began - self._ended_at < (pause_s if troubled or was_calm else 0.0):
                 return latest
-            # A large job's survey takes seconds, and must not delay the reports or the one at the threshold.
-            if troubled and self.roster.has_backlog and began - self._ended_at < _LONGEST_BACKLOG_S:
+            # A large job's merge takes seconds, and must not delay the reports or the one at the threshold.
+            if troubled and self.liveness.has_backlog and began - self._ended_at < _LONGEST_BACKLOG_S:
                 return latest._replace(awaited=True)
             if troubled and began < self._threshold_at < began + 1.5 * self._took_s:
                 return latest
-        own, beats = update.report.job, self.roster.beats
-        sightings, awaited = self.roster.look(own, troubled, periods, began)
+        own, beats = update.report.job, self.liveness.beats
+        sightings, awaited = self.liveness.look(own, troubled, periods, began)
         ranks = {rank.rank: rank for rank in lost}
         for peer, report, _ in sorted(sightings, key=lambda sighting: not sighting.peer.lost):
             ranks |= {rank.rank: rank for rank in as_seen(report, peer)}
@@ -92,13 +92,13 @@ class Surveyor:
         verdict = diagnose(job, stragglers=not troubled) if leading else None
         # Where ranks have just moved, a report that seems to hold may be a moment behind.
         if verdict and verdict.stalls and verdict.kind is not VerdictKind.CRASHED:
-            awaited |= self.roster.may_be_behind(own, began)
+            awaited |= self.liveness.may_be_behind(own, began)
         # A launcher takes its store along when one of its ranks fails, and that node may yet post here.
         awaited |= any(ranks[rank.rank] is rank for rank in lost) and any(rank.ending for rank in own.ranks)
         has_stacks = all(beat.left or (beat.stacks and beat.age_s < 3) for beat in beats)
-        has_stacks &= not (awaited or self.roster.has_backlog)
-        self._latest = Survey(job, verdict, sightings, lost, awaited, has_stacks)
+        has_stacks &= not (awaited or self.liveness.has_backlog)
+        self._latest = Merged(job, verdict, sightings, lost, awaited, has_stacks)
         self._threshold_at = began + own.limits.stall_s - longest_wait_s(job) if troubled else 0.0
-        self._ended_at = time.monotonic()
+        self._ended_at = self._clock()
         self._took_s = self._ended_at - began
         return self._latest

@@ -4,7 +4,6 @@ No two clocks are compared: a node is silent for as long as this one has read th
 """
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -48,11 +47,12 @@ def _least_quiet_s(job: Job) -> float:
     return min((rank.quiet_s or 0.0 for rank in job.ranks), default=0.0)
 
 
-class Roster:
+class NodeLiveness:
     """Holds the other nodes' latest beats and reports. It outlives a change of board."""
 
-    def __init__(self, node: int, on_garbage: Callable[[], None]) -> None:
+    def __init__(self, node: int, on_garbage: Callable[[], None], clock: Callable[[], float]) -> None:
         self._node = node
+        self._clock = clock
         self._on_garbage = on_garbage
         self._nodes: dict[int, _Node] = {}
         self._read_at: float | None = None
@@ -75,8 +75,8 @@ class Roster:
     def read(self, board: Board, own: Job, period_s: float, now: float) -> None:
         if now >= self.due_at:
             self._read_beats(board, own, period_s, now)
-        until, wanted = time.monotonic() + _DECODING_S, self._unfetched()
-        while wanted and time.monotonic() < until:
+        until, wanted = self._clock() + _DECODING_S, self._unfetched()
+        while wanted and self._clock() < until:
             batch, wanted = wanted[:_REPORTS_AT_ONCE], wanted[_REPORTS_AT_ONCE:]
             for number, data in zip(batch, board.get(list(map(report_key, batch))), strict=True):
                 self._take_report(self._nodes[number], data, own)

@@ -1,7 +1,7 @@
 """What agents post on their board, and how often. Anyone can write there, so what is read is checked.
 
 A node is known by the number of its first rank. Each posts a beat and a report. One of them, the leader,
-also posts the head and the bulletin.
+also posts the head and its state.
 """
 
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from fr_otel.runfolder.layout import SavedVerdict
 
 T = TypeVar("T")
 
-HEAD, BULLETIN = "head", "bulletin"
+HEAD, LEADER_STATE = "head", "leader-state"
 _MOST_UNPACKED_BYTES = 16 << 20
 _CULPRITS_THAT_SPEAK = 4
 
@@ -63,8 +63,8 @@ class Head:
     serial: int = 0
     # Each node sends a new report when this changes.
     round: int = 0
-    # Changes when the bulletin has.
-    bulletin: int = 0
+    # Changes when the leader state has.
+    leader_state: int = 0
     # Some node is troubled.
     attentive: bool = False
     watched: bool = False
@@ -118,7 +118,7 @@ def as_told(number: int, job: Job, message: SavedVerdict) -> Told:
 
 
 @dataclass(frozen=True, slots=True)
-class Bulletin:
+class LeaderState:
     verdict: Verdict | None = None
     told: Told | None = None
     # The longest excuse of a rank that stands still.

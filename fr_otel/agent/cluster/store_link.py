@@ -2,13 +2,13 @@
 
 import errno
 import hashlib
-import random
-import time
+import zlib
 from urllib.parse import urlsplit
 
 from fr_otel.agent.cluster.boards import StoreBoard, clear
 from fr_otel.agent.cluster.posts import HEAD, periods_of
 from fr_otel.agent.cluster.tcp_store import TcpStore
+from fr_otel.agent.outside import Outside
 from fr_otel.model.snapshot import Job, RankState
 from fr_otel.text import printable
 
@@ -25,7 +25,7 @@ def timeout_s(stall_s: float) -> float:
 class StoreLink:
     """Holds the connection, or why there is none and when to try again."""
 
-    def __init__(self, point: str, timeout_s: float) -> None:
+    def __init__(self, point: str, timeout_s: float, outside: Outside) -> None:
         """`point` is where the ranks meet, such as tcp://host:port."""
         self.address = point.removeprefix("tcp://")
         self.store: TcpStore | None = None
@@ -33,6 +33,7 @@ class StoreLink:
         # When it last answered, if it has since stopped answering.
         self._lost_at: float | None = None
         self._point = point
+        self._outside = outside
         self._timeout_s = timeout_s
         self._answered_at: float | None = None
         self._retry_at = 0.0
@@ -44,7 +45,7 @@ class StoreLink:
         """The same object for as long as neither the connection nor the attempt changes."""
         if self.store is None and now >= self._retry_at:
             where = urlsplit(self._point)
-            self.store = TcpStore(where.hostname or "", where.port or 0, self._timeout_s)
+            self.store = self._outside.call(TcpStore, where.hostname or "", where.port or 0, self._timeout_s)
         if self.store is None:
             return None
         attempt = job.attempt or ""
@@ -83,22 +84,21 @@ class StoreLink:
     def note_answer(self, now: float) -> None:
         self._answered_at, self._lost_at, self.problem = now, None, None
 
-    def note_failure(self, error: OSError | ValueError, now: float) -> None:
+    def note_failure(self, error: OSError | ValueError, node: int, now: float) -> None:
         self.close()
         self.problem = printable(getattr(error, "strerror", None) or str(error), 100)
         self._lost_at = self._answered_at if isinstance(error, OSError) else None
         if getattr(error, "errno", None) == errno.ECONNREFUSED:
             self._retry_at = now + _RETRY_REFUSED_S
         else:
-            # New connections are what costs the store most.
+            # New connections are what costs the store most, so the nodes do not all come back at once.
             self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
-            self._retry_at = now + self._pause_s * random.SystemRandom().uniform(1, 1.5)
+            self._retry_at = now + self._pause_s * (1 + zlib.crc32(b"%d" % node) / 2**33)
 
-    def went_as_the_job_stopped(self, own: Job) -> bool:
+    def went_as_the_job_stopped(self, own: Job, now: float, now_ns: int) -> bool:
         """Then its host is the likely cause. Not if this node went on afterwards, or had ended before."""
         if self._lost_at is None or any(r.ending and r.state is not RankState.CRASHED for r in own.ranks):
             return False
-        now, now_ns = time.monotonic(), time.time_ns()
         crashed_at = [now - (now_ns - rank.ending.at_ns) / 1e9 for rank in own.ranks if rank.ending]
         moved_at = max(crashed_at or [now - (rank.quiet_s or 0.0) for rank in own.ranks])
         beat_s = periods_of(own, StoreBoard.least_periods_s).calm_s

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from fr_otel.agent.cluster.channel import OtherNodes
 from fr_otel.agent.cluster.exchange import View
+from fr_otel.agent.cluster.other_nodes import OtherNodes
 from fr_otel.agent.failures import Failures
 from fr_otel.agent.incident.debounce import is_incident
 from fr_otel.diagnosis.diagnose import diagnose
@@ -73,20 +73,20 @@ def _has_ended_well(job: Job) -> bool:
 
 
 def _with_other_nodes(job: Job, local: Verdict, view: View | None) -> Findings:
-    survey = view and view.survey
-    if view and survey and survey.verdict and view.leading:
-        # A survey lags a moment behind this node.
-        seen = {rank.rank: (rank.state, rank.ending) for rank in survey.job.ranks if rank.ending}
+    merged = view and view.merged
+    if view and merged and merged.verdict and view.leading:
+        # The merged job lags a moment behind this node.
+        seen = {rank.rank: (rank.state, rank.ending) for rank in merged.job.ranks if rank.ending}
         behind = any(seen.get(rank.rank) != (rank.state, rank.ending) for rank in job.ranks if rank.ending)
-        return Findings(local, survey.job, survey.verdict, True, survey.awaited or behind)
-    theirs = view and view.bulletin.verdict
+        return Findings(local, merged.job, merged.verdict, True, merged.awaited or behind)
+    theirs = view and view.leader_state.verdict
     if (
         view
         and theirs
         and (theirs.culprits or not local.culprits)
         and not (theirs.hangs and _has_ended_well(job))
     ):
-        return Findings(local, survey.job if survey else job, theirs, False, heard=view.bulletin.whole)
+        return Findings(local, merged.job if merged else job, theirs, False, heard=view.leader_state.whole)
     return Findings(local, job, local, False)
 
 

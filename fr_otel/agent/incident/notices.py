@@ -1,7 +1,7 @@
 """The calm line for a wait that is no fault yet. It goes to the log alone, and once for each place."""
 
 from fr_otel import stderr
-from fr_otel.agent.cluster.channel import is_among_first_nodes
+from fr_otel.agent.cluster.other_nodes import is_among_first_nodes
 from fr_otel.agent.incident.findings import Findings
 from fr_otel.diagnosis.stacks import users_frames, waits_for_commands
 from fr_otel.messages.verdict_words import explain

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from fr_otel import stderr
-from fr_otel.agent.cluster.channel import OtherNodes, is_among_first_nodes
+from fr_otel.agent.cluster.other_nodes import OtherNodes, is_among_first_nodes
 from fr_otel.agent.cluster.posts import Told, as_told
 from fr_otel.agent.failures import Failures
 from fr_otel.agent.incident import abort
@@ -83,7 +83,7 @@ class IncidentReporter:
     @property
     def others_have_news(self) -> bool:
         view = self._others.view
-        verdict = view and view.survey and view.survey.verdict
+        verdict = view and view.merged and view.merged.verdict
         return self._others.told != self.latest or bool(verdict and self.is_pending(verdict))
 
     def awaits_other_nodes(self, findings: Findings) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
-from fr_otel.agent.cluster.merge_reports import Survey
+from fr_otel.agent.cluster.merge_reports import Merged
 from fr_otel.agent.cluster.posts import Told
 from fr_otel.agent.failures import Failures
 from fr_otel.agent.incident.debounce import is_hang_or_crash, is_incident
@@ -110,7 +110,7 @@ class Saver:
         return bool(fresh)
 
     def save_state(
-        self, report: NodeReport, survey: Survey | None, verdict: Verdict, now: float, urgent: bool
+        self, report: NodeReport, merged: Merged | None, verdict: Verdict, now: float, urgent: bool
     ) -> None:
         if (errors := self._failures.log()) != self._errors:
             self._errors = errors
@@ -124,17 +124,17 @@ class Saver:
         self._saved_at, self._alarmed = now, alarmed
         if report.finished or (urgent and alarmed) or now >= self._history_due_at:
             self._save_history(now)
-        if survey is None:
+        if merged is None:
             self.evidence.update(Update(report, {}))
             return
         # A node that has ended well cannot say how those that run on will end.
         calm_end = report.finished and not is_incident(verdict)
-        sightings = [seen for seen in survey.sightings if seen.report.finished or not calm_end]
+        sightings = [seen for seen in merged.sightings if seen.report.finished or not calm_end]
         report = replace(
             report,
-            job=replace(report.job, ranks=(*report.job.ranks, *survey.lost)),
+            job=replace(report.job, ranks=(*report.job.ranks, *merged.lost)),
             peers=tuple(seen.peer for seen in sightings),
-            sees_all=not (survey.job.partial or calm_end),
+            sees_all=not (merged.job.partial or calm_end),
         )
         self.evidence.update(Update(report, {seen.peer.node: seen.data for seen in sightings}))
 

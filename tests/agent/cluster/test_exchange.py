@@ -64,10 +64,10 @@ def test_the_first_node_leads_and_another_takes_over_when_it_dies(board, store, 
     nodes = [Node(number, tmp_path, store.port if board == "store" else None) for number in range(4)]
     job = hanging()
     named(nodes[::-1], job, "absent", (21,))
-    assert [node.meeting.view.leading for node in nodes] == [True, False, False, False]
+    assert [node.exchange.view.leading for node in nodes] == [True, False, False, False]
     wait_until(
-        lambda: verdicts(nodes, job) and getattr(nodes[3].meeting.view.bulletin.verdict, "culprits", ()),
-        "the bulletin",
+        lambda: verdicts(nodes, job) and getattr(nodes[3].exchange.view.leader_state.verdict, "culprits", ()),
+        "the leader state",
     )
 
     def lost_and_named():
@@ -105,17 +105,17 @@ def test_no_node_is_taken_for_the_stores_until_those_before_it_are_seen(store, t
 
     def store_ranks(present):
         verdicts(present, lambda: calm)
-        view = nodes[3].meeting.view
-        return view and view.bulletin.verdict and [[rank.rank for rank in view.bulletin.store_ranks]]
+        view = nodes[3].exchange.view
+        return view and view.leader_state.verdict and [[rank.rank for rank in view.leader_state.store_ranks]]
 
-    assert wait_until(lambda: store_ranks(nodes[2:]), "a bulletin") == [[]]
+    assert wait_until(lambda: store_ranks(nodes[2:]), "a leader_state") == [[]]
     wait_until(lambda: store_ranks(nodes) == [list(range(8))], "the first node to be known as the store's")
 
 
 def test_garbage_under_our_keys_is_noticed_and_replaced(store, tmp_path):
     nodes, job = [Node(number, tmp_path, store.port) for number in range(4)], hanging()
     named(nodes, job, "absent", (21,))
-    for key in ("head", "bulletin", "nodes", "beat-8", "report-8", "beat-16", "report-16"):
+    for key in ("head", "leader-state", "nodes", "beat-8", "report-8", "beat-16", "report-16"):
         store.set(f"fr_otel/1-abc/{key}", b'{"leader": [' + os.urandom(500))
     nodes[0] = Node(0, tmp_path, store.port)
     named(nodes, job, "absent", (21,))

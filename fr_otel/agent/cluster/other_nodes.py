@@ -1,15 +1,13 @@
-"""What the rest of the agent knows of the other nodes. All work is on a thread, since a board may hang."""
+"""What the rest of the agent knows of the other nodes. A board may hang, so turns run on a thread."""
 
-import threading
-import time
 from collections.abc import Callable
 
 from fr_otel import stderr
-from fr_otel.agent.cluster.exchange import Meeting, View
+from fr_otel.agent.cluster.exchange import Exchange, View
 from fr_otel.agent.cluster.posts import Told
 from fr_otel.agent.cluster.publisher import Update
 from fr_otel.agent.cluster.store_link import StoreLink, timeout_s
-from fr_otel.agent.failures import Failures
+from fr_otel.agent.loop import Loop
 from fr_otel.config import Settings
 from fr_otel.model.snapshot import Job, RankState
 from fr_otel.runfolder.writer import attempt_folder
@@ -25,20 +23,19 @@ def is_among_first_nodes(job: Job) -> bool:
 
 
 class OtherNodes:
-    """Holds the update that waits for the thread. The loop gives it one at each tick, and reads `view`."""
+    """Holds the update that waits for its turn. The loop gives it one at each tick, and reads `view`."""
 
     def __init__(
-        self, settings: Settings, node: int, point: str, wake: Callable[[], None], failures: Failures
+        self, loop: Loop, settings: Settings, node: int, point: str, wake: Callable[[], None]
     ) -> None:
-        """`point` is where the ranks meet. `wake` is called, on the thread, after each turn."""
+        """`point` is where the ranks meet. `wake` is called after each turn."""
+        self._loop = loop
         self._settings = settings
         self._wake = wake
-        self._failures = failures
         self._is_tcp = point.startswith("tcp://")
         use_store = settings.store and self._is_tcp
-        self._link = StoreLink(point, timeout_s(settings.stall_seconds)) if use_store else None
-        self._meeting = Meeting(node, self._link, self._on_garbage)
-        self._changed = threading.Condition()
+        self._link = StoreLink(point, timeout_s(settings.stall_seconds), loop.outside) if use_store else None
+        self._exchange = Exchange(node, self._link, self._on_garbage, loop.outside)
         self._update: Update | None = None
         self._told: Told | None = None
         self._busy = self._closed = self._aloud = False
@@ -49,12 +46,12 @@ class OtherNodes:
 
     @property
     def view(self) -> View | None:
-        return self._meeting.view
+        return self._exchange.view
 
     @property
     def told(self) -> Told | None:
         """The latest message of any node's."""
-        known = (self._meeting.told, self._told)
+        known = (self._exchange.told, self._told)
         return max(filter(None, known), key=lambda told: told.number, default=None)
 
     def is_in_reach(self, now: float) -> bool:
@@ -62,7 +59,7 @@ class OtherNodes:
         view, limit_s = self.view, timeout_s(self._settings.stall_seconds) + 1
         if view is None:
             return self._first_at is None or now - self._first_at < (limit_s if self._busy else 1.0)
-        return self._meeting.over or now - view.at < limit_s + 2 + self._world_size / 1000
+        return self._exchange.over or now - view.at < limit_s + 2 + self._world_size / 1000
 
     @property
     def store_problem(self) -> str | None:
@@ -76,21 +73,18 @@ class OtherNodes:
     @property
     def posted(self) -> bool:
         """The latest update is on the board, if that can be."""
-        with self._changed:
-            return self._update is None and not self._busy
+        return self._update is None and not self._busy
 
     @property
     def over(self) -> bool:
-        return self._first_at is None or self._closed or self._meeting.over
+        return self._first_at is None or self._closed or self._exchange.over
 
     def update(self, update: Update, now: float) -> None:
         if self._first_at is None and update.report.job.partial:
             self._first_at, self._world_size = now, update.report.job.world_size or 0
-            threading.Thread(target=self._run, name="fr-otel-nodes", daemon=True).start()
         if not self.over:
-            with self._changed:
-                self._update = update
-                self._changed.notify()
+            self._update = update
+            self._start_turn()
 
     def tell(self, told: Told) -> None:
         self._told = told
@@ -100,36 +94,42 @@ class OtherNodes:
         self._watch_until = now + _WATCH_S
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
+        self._closed = True
+        self._start_turn()
 
-    def _run(self) -> None:
-        while not self._meeting.over:
-            with self._changed:
-                self._changed.wait_for(lambda: self._update or self._closed)
-                update, self._update, self._busy = self._update, None, True
-            if update is None:
-                break
-            with self._failures.guard("other_nodes"):
-                self._turn(update)
-            self._busy = False
-            self._wake()
-        with self._changed:
-            self._update, self._busy, self._closed = None, False, True
-        if self._link:
+    def _start_turn(self) -> None:
+        """One runs at a time, with the latest update."""
+        if self._busy:
+            return
+        update, self._update = self._update, None
+        if update and not self._exchange.over:
+            self._busy = True
+            try:
+                self._loop.in_background(lambda: self._guarded_turn(update), self._end_turn)
+            except RuntimeError:
+                self._busy = False  # The host has no thread to spare now.
+        elif self.over and self._link:
             self._link.close()
 
+    def _end_turn(self, _: object) -> None:
+        self._busy = False
+        self._wake()
+        self._start_turn()
+
+    def _guarded_turn(self, update: Update) -> None:
+        with self._loop.failures.guard("other_nodes"):
+            self._turn(update)
+
     def _turn(self, update: Update) -> None:
-        job, now = update.report.job, time.monotonic()
+        job, now = update.report.job, self._loop.outside.now()
         # At the start a node may not yet know that it has all the job's ranks.
         if len(job.ranks) == job.world_size:
-            self._meeting.withdraw()
-            self._meeting.over = True
+            self._exchange.withdraw()
+            self._exchange.over = True
             return
         self._aloud = is_among_first_nodes(job)
         folder = attempt_folder(self._settings.evidence_dir, job.run or "", job.attempt or "")
-        self._meeting.turn(update, self._told, now < self._watch_until, folder)
+        self._exchange.turn(update, self._told, now < self._watch_until, folder)
         self._say_what_is_lacking(job, now)
 
     def _say_what_is_lacking(self, job: Job, now: float) -> None:
