@@ -91,6 +91,8 @@ class Job:
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "TMPDIR": self.tmp,
+            # Each hung rank would take two cores, so only the tests that are about this turn it on.
+            "STANDIN_SPIN": os.environ.get("STANDIN_SPIN", "0"),
             **({} if sends else silent),
             **env,
         }

@@ -12,6 +12,7 @@ __all__ = [
     "capture",
     "ddp_model",
     "exchange",
+    "fsdp2_model",
     "functional",
     "grid",
     "init_device_mesh",
@@ -52,6 +53,17 @@ def capture(function):
 
 def ddp_model():
     return torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 4, device="cuda"))
+
+
+def fsdp2_model(layers=12, width=256, between=torch.nn.ReLU):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cuda", (dist.get_world_size(),))
+    blocks = (torch.nn.Sequential(torch.nn.Linear(width, width), between()) for _ in range(layers))
+    model = torch.nn.Sequential(*blocks).cuda()
+    for part in (*model, model):
+        fully_shard(part, mesh=mesh)
+    return model
 
 
 def synchronize_with_the_gil():

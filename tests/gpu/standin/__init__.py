@@ -3,7 +3,9 @@
 torch's process group, recorder, watchdog, DDP, DeviceMesh and CUDAGraph are then the real binary.
 
 Modelled: ordered streams, events, a launch queue of 1,024, capture and replay, `torch.cuda._sleep(n)` as n
-nanoseconds, communicators that block the host while they connect, aborts, and the faults of faults.h.
+nanoseconds, communicators that block the host while they connect and order their kernels across streams,
+aborts, and the faults of faults.h. A host that waits for its GPU spins, and so does NCCL's proxy thread while
+a kernel is unfinished. STANDIN_SPIN=0 makes both sleep, so that many hung jobs can share a few cores.
 Not modelled: arithmetic, speed, and other ranks' data (each rank receives a copy of its own).
 All of it follows NVIDIA's documentation and NCCL's source. None of it was compared with a GPU.
 """

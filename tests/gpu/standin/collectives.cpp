@@ -1,6 +1,7 @@
 // NCCL's ops. An op's kernel finishes once every member's GPU has reached the same op, with the same size.
 #include <algorithm>
 #include <cstring>
+#include <thread>
 
 #include "communicator.h"
 #include "faults.h"
@@ -77,6 +78,38 @@ void connect(const std::vector<Call>& calls) {
   }
 }
 
+// Kernels that were launched and have not finished. NCCL's proxy thread spins while there are any.
+std::atomic<int> unfinished{0};
+
+void run_proxy() {
+  for (;;) {
+    while (!unfinished) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    spin_until([] { return !unfinished; });
+  }
+}
+
+Task kernel_of(std::vector<Call> calls, bool captured) {
+  auto finished = std::make_shared<bool>(false);
+  std::vector<std::shared_ptr<bool>> earlier;
+  // A replay keeps the order of its capture, and gives the proxy its work only as the GPU comes to it.
+  if (!captured) {
+    Locked locked(gpu().mutex);
+    for (const Call& call : calls) earlier.push_back(call.comm->last_kernel);
+    for (const Call& call : calls) call.comm->last_kernel = finished;
+    unfinished++;
+  }
+  return [calls = std::move(calls), captured, earlier, finished]() mutable {
+    if (!std::all_of(earlier.begin(), earlier.end(), [](auto& has_finished) { return *has_finished; })) return false;
+    if (!calls[0].number) {
+      unfinished += captured;
+      std::for_each(calls.begin(), calls.end(), std::mem_fn(&Call::reach));
+    }
+    if (!std::all_of(calls.begin(), calls.end(), std::mem_fn(&Call::is_done))) return false;
+    unfinished--;
+    return *finished = true;
+  };
+}
+
 ncclResult_t launch_grouped() {
   if (group_depth || grouped.empty()) return ncclSuccess;
   std::vector<Call> calls;
@@ -84,10 +117,9 @@ ncclResult_t launch_grouped() {
   copy_own_broadcast();
   connect(calls);
   Stream* stream = stream_of(calls[0].stream);
-  launch(stream, [calls]() mutable {
-    if (!calls[0].number) std::for_each(calls.begin(), calls.end(), std::mem_fn(&Call::reach));
-    return std::all_of(calls.begin(), calls.end(), std::mem_fn(&Call::is_done));
-  });
+  static std::once_flag started;
+  if (spins()) std::call_once(started, [] { std::thread(run_proxy).detach(); });
+  launch(stream, kernel_of(std::move(calls), stream->capture));
   return ncclSuccess;
 }
 

@@ -7,7 +7,7 @@
 #include <nccl.h>
 
 #include <atomic>
-#include <map>
+#include <memory>
 #include <set>
 #include <string>
 
@@ -20,6 +20,8 @@ struct ncclComm {
   std::atomic<bool> aborted{false};
   // The algorithms and peers that it has used.
   std::set<std::string> connected;
+  // Whether the last kernel that was launched on it has finished. The next waits for that, on any stream.
+  std::shared_ptr<bool> last_kernel = std::make_shared<bool>(true);
   void* table = nullptr;
 
   ncclComm(std::string id, int size, int rank);

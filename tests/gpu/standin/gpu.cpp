@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <thread>
 
 #include "faults.h"
@@ -46,6 +47,21 @@ void wait_until(const std::function<bool()>& condition) {
   for (int pause_us = 50; !condition(); pause_us = std::min(2 * pause_us, 10000)) usleep(pause_us);
 }
 
+bool spins() {
+  static const char* setting = std::getenv("STANDIN_SPIN");
+  static const bool on = !setting || setting[0] != '0';
+  return on;
+}
+
+// A condition takes the GPU's mutex, so it is left alone for most of the time.
+void spin_until(const std::function<bool()>& condition) {
+  if (!spins()) return wait_until(condition);
+  while (!condition()) {
+    for (double until = seconds_now() + 50e-6; seconds_now() < until;) continue;
+    std::this_thread::yield();
+  }
+}
+
 cudaError_t fail(cudaError_t error) { return current.last_error = error; }
 
 void use_context() {
@@ -67,7 +83,7 @@ Stream* stream_of(cudaStream_t handle) {
 }
 
 void launch(Stream* stream, Task task) {
-  if (queued >= kLaunchQueue && !stream->capture) wait_until([] { return queued < kLaunchQueue; });
+  if (queued >= kLaunchQueue && !stream->capture) spin_until([] { return queued < kLaunchQueue; });
   Locked locked(gpu().mutex);
   if (stream->capture) {
     stream->capture->tasks.push_back(std::move(task));
@@ -80,7 +96,7 @@ void launch(Stream* stream, Task task) {
 }
 
 cudaError_t synchronize(Stream* stream) {
-  wait_until([stream] {
+  spin_until([stream] {
     Locked locked(gpu().mutex);
     return faults.cuda_error || (stream ? stream->queue.empty() : queued == 0);
   });

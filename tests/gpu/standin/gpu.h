@@ -49,6 +49,9 @@ extern thread_local Thread current;
 Gpu& gpu();
 double seconds_now();
 void wait_until(const std::function<bool()>& condition);
+// The same where CUDA or NCCL would use a whole core for it. With STANDIN_SPIN=0 it sleeps all the same.
+void spin_until(const std::function<bool()>& condition);
+bool spins();
 // Remembers the error for cudaGetLastError, and returns it.
 cudaError_t fail(cudaError_t error);
 // What any runtime call does: it makes a context on the calling thread's device, if that has none.

@@ -117,7 +117,7 @@ cudaError_t cudaEventQuery(cudaEvent_t handle) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
   cudaError_t result;
-  wait_until([&] { return (result = cudaEventQuery(handle)) != cudaErrorNotReady; });
+  spin_until([&] { return (result = cudaEventQuery(handle)) != cudaErrorNotReady; });
   return result;
 }
 
