@@ -6,7 +6,8 @@ from fr_otel.diagnosis import causes
 from fr_otel.diagnosis.explain import with_cause
 from fr_otel.diagnosis.from_stacks import by_stacks
 from fr_otel.diagnosis.indexed_job import IndexedJob
-from fr_otel.model.log import Failure, Told
+from fr_otel.diagnosis.told import prefer_told
+from fr_otel.model.log import Failure
 from fr_otel.model.verdict import Cause, Confidence, Verdict, VerdictKind
 
 _NEXT_TIME = (
@@ -21,13 +22,14 @@ _NO_LINE = "a rank of which this log shows no op may be the cause, or its lines 
 
 
 def from_a_log(indexed: IndexedJob, verdict: Verdict) -> Verdict:
-    told = indexed.job.told
+    return prefer_told(indexed.job, _from_its_lines(indexed, verdict))
+
+
+def _from_its_lines(indexed: IndexedJob, verdict: Verdict) -> Verdict:
     if not verdict.stalls and verdict.kind is not VerdictKind.CRASHED:
         # Tracebacks after a Ctrl-C show where the ranks stood.
         verdict = by_stacks(indexed) if any(rank.stack for rank in indexed.ranks.values()) else verdict
     verdict = _as_far_as_shown(indexed, verdict)
-    if told and _says_more(told, verdict):
-        return _as_told(told)
     if indexed.job.failure and not (verdict.culprits or verdict.mismatch or verdict.cause):
         verdict = _failed(verdict, indexed.job.failure)
     verdict = with_cause(indexed, verdict)
@@ -47,22 +49,6 @@ def _failed(verdict: Verdict, failure: Failure) -> Verdict:
     if failure.cause:
         found = causes.cause(failure.cause, failure.evidence, advice=failure.advice)
     return replace(verdict, kind=VerdictKind.CRASHED, reason=failure.reason, cause=found)
-
-
-def _says_more(told: Told, verdict: Verdict) -> bool:
-    if told.kind == VerdictKind.STRAGGLER:
-        return not (verdict.culprits or verdict.stalls)
-    return bool(told.culprits) or not verdict.culprits
-
-
-def _as_told(told: Told) -> Verdict:
-    rows = dict(told.rows)
-    name, _, evidence = " ".join(rows.get("cause", ())).partition(": ")
-    name, advice = name.replace(" ", "_"), " ".join(rows.get("next", ()))
-    found = causes.cause(name, evidence) if name in causes.NAMES else Cause(evidence=evidence, advice=advice)
-    sure = told.culprits and "evidence" in rows and "inferred" not in " ".join(rows["evidence"])
-    confidence = Confidence.CERTAIN if sure else Confidence.INFERRED
-    return Verdict(VerdictKind(told.kind), confidence, told.culprits, told.waiting, cause=found, retold=True)
 
 
 def _undecided(verdict: Verdict, suspects: tuple[int, ...], reason: str) -> Verdict:

@@ -16,10 +16,8 @@ class Quote(NamedTuple):
 class Told:
     """A message that fr-otel wrote into the log while the job ran."""
 
-    # A VerdictKind's value.
-    kind: str
-    culprits: tuple[int, ...]
-    waiting: tuple[int, ...]
+    # What its summary line has between the brackets, without white space.
+    summary: str
     headline: str
     # Each label with its lines.
     rows: tuple[tuple[str, tuple[str, ...]], ...]

@@ -4,6 +4,7 @@ from fr_otel import stderr
 from fr_otel.agent.cluster.other_nodes import is_among_first_nodes
 from fr_otel.agent.incident.findings import Findings
 from fr_otel.diagnosis.stacks import users_frames, waits_for_commands
+from fr_otel.diagnosis.summary_line import summary_line
 from fr_otel.messages.verdict_words import explain
 from fr_otel.model.snapshot import UNDECLARED, Job
 from fr_otel.model.verdict import VerdictKind
@@ -42,5 +43,6 @@ class Notices:
             self._places.add(place)
             message = explain(job, verdict)
             stderr.say(
-                *message._replace(rows=tuple(r for r in message.rows if r.label != "evidence")).lines()
+                *message._replace(rows=tuple(r for r in message.rows if r.label != "evidence")).lines(),
+                summary_line(verdict),
             )

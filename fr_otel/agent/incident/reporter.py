@@ -19,6 +19,7 @@ from fr_otel.agent.incident.saver import Saver
 from fr_otel.agent.outside import Outside
 from fr_otel.agent.telemetry import Telemetry
 from fr_otel.catalog.metric import Sample
+from fr_otel.diagnosis.summary_line import summary_line
 from fr_otel.messages.as_json import as_json
 from fr_otel.messages.verdict_words import aborted, bare_message, cleared, ended, explain
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
@@ -148,7 +149,8 @@ class IncidentReporter:
             aloud = (told.names_any(own) or own.ranks[0].rank == 0) and not _same(verdict, self._logged)
         if aloud:
             self._logged = None if told.cleared else verdict
-            stderr.say(*told.message.lines[: 1 if told.aborts else _MOST_LINES])
+            summary = () if told.cleared or told.aborts else (summary_line(verdict),)
+            stderr.say(*told.message.lines[: 1 if told.aborts else _MOST_LINES], *summary)
         if aloud and not told.aborts:
             self._saver.save_message(told.message)
 
@@ -202,7 +204,7 @@ class IncidentReporter:
         self._set_latest(job, saved, cleared=cleared)
         if aloud:
             self._logged = None if cleared else verdict
-            stderr.say(*lines)
+            stderr.say(*lines, *(() if cleared else (summary_line(verdict),)))
             with self._failures.guard("export"):
                 self._telemetry.log(verdict, lines, self._trace_id)
 

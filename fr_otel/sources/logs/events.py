@@ -129,6 +129,9 @@ class Started(Event):
 class Said(Event):
     """One line of a message of fr-otel's."""
 
+    # See Told.
+    summary: str | None = None
+
 
 @dataclass(slots=True, kw_only=True)
 class Remark(Event):

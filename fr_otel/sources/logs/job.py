@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fr_otel.diagnosis.errors import cause_in, is_cancel
+from fr_otel.diagnosis.summary_line import read_summary
 from fr_otel.model.errors import InputError
 from fr_otel.model.log import Quote
 from fr_otel.model.snapshot import Ending, GroupView, Job, RankSnapshot, RankState, Source
@@ -24,7 +25,7 @@ from fr_otel.sources.logs.events import (
     Stopped,
     Timeout,
 )
-from fr_otel.sources.logs.own_messages import last_told
+from fr_otel.sources.logs.own_messages import last_told, without_summary
 from fr_otel.sources.logs.tracebacks import from_a_peer, is_timeout
 from fr_otel.text import MOST_RANKS
 
@@ -210,9 +211,12 @@ def build_job(events: Sequence[Event], stated_ranks: int, world_size: int | None
         )
     events = [event for event in events if (event.rank or 0) < MOST_RANKS]
     told = last_told(event for event in events if isinstance(event, Said))
+    if not told and (lines := without_summary(event for event in events if isinstance(event, Said))):
+        notes.append(f"fr-otel wrote at line {abs(lines[0].line)}: {'; '.join(e.text for e in lines)}")
     if not (told or stated_ranks or any(map(_is_about_a_job, events))):
         return None
-    named = (*told.culprits, *told.waiting) if told else ()
+    verdict = told and read_summary(told.summary)
+    named = (*verdict.culprits, *verdict.waiting, *verdict.awaited) if verdict else ()
     size = _least_world_size(events, max((0 if world_size else stated_ranks), max(named, default=0) + 1))
     if world_size and world_size < size:
         raise InputError(f"the world size is given as {world_size}, but the log shows at least {size} ranks")

@@ -5,7 +5,7 @@ import signal
 from dataclasses import replace
 from functools import partial
 
-from fr_otel.sources.logs.events import Event, Exited, Remark, Said, Started, Stopped, place, quoted, stamp_in
+from fr_otel.sources.logs.events import Event, Exited, Remark, Started, Stopped, place, quoted, stamp_in
 from fr_otel.sources.logs.lines import Line
 from fr_otel.sources.logs.tracebacks import Tracebacks
 from fr_otel.text import printable
@@ -53,7 +53,7 @@ _REMARK = re.compile(
 )
 # Spares most lines all the patterns above.
 _ANY = re.compile(
-    r"fr-otel| : |exitcode|Unable to|srun: |ProcessExited|Setting OMP|restart worker|elastic_operator"
+    r" : |exitcode|Unable to|srun: |ProcessExited|Setting OMP|restart worker|elastic_operator"
     r"|size|SIZE|n[rR]anks|peer ranks|WARN|CANCELLED|oom|death signal|EnforceNotMet"
     r"|with PID|return code|MEMBER"
 )
@@ -96,8 +96,8 @@ class Launchers:
         return place(event, line)
 
     def _event(self, line: Line, text: str, number: int) -> Event | None:
-        if (at := text.find(_OURS)) >= 0:
-            return Said(line=number, text=printable(text[at + len(_OURS) :].rstrip(), 600))
+        if _OURS in text:
+            return None
         if field := _FIELD.search(text):
             return self._summary(line, field[1], field[2])
         if found := _FAILED.search(text):

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from fr_otel.sources.logs.passages import Passage
@@ -63,6 +65,22 @@ class Line(NamedTuple):
     whole: str = ""
     # torch puts a space after its prefix only for an exception that nothing caught.
     uncaught: bool = False
+
+
+class Squeezed:
+    """Lines as one text without white space, in which it does not matter where they were broken or glued."""
+
+    def __init__(self, lines: list[Line]) -> None:
+        self.lines = lines
+        parts = ["".join(line.whole.split()) for line in lines]
+        self.text = "".join(parts)
+        self.starts = [0, *accumulate(map(len, parts))]
+
+    def index(self, offset: int) -> int:
+        return bisect_right(self.starts, offset) - 1
+
+    def end_of_line(self, offset: int) -> int:
+        return self.starts[min(self.index(offset) + 1, len(self.lines))]
 
 
 def _from_json(text: str) -> str:

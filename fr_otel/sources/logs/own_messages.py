@@ -1,86 +1,80 @@
-"""The verdict that fr-otel itself left in a log. It saw far more than any other line shows."""
+"""The verdict that fr-otel itself left in a log. It saw far more than any other line shows.
 
-import contextlib
+Only a message's first word and its summary line are interpreted. Its other lines are shown again as they are.
+"""
+
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from fr_otel.diagnosis.summary_line import SQUEEZED, read_summary
+from fr_otel.messages.verdict_words import bare_message
 from fr_otel.model.log import Told
+from fr_otel.model.snapshot import Job
 from fr_otel.model.verdict import VerdictKind
-from fr_otel.sources.logs.events import Said
-from fr_otel.text import parse_rank_ranges
+from fr_otel.sources.logs.events import Said, place
+from fr_otel.sources.logs.lines import Squeezed
+from fr_otel.text import printable
 
-_MOST_LINES = 40
-_HEADLINE = re.compile(r"(STALL|CRASH|SLOW|CLEARED|PAUSED|HEALTHY|UNKNOWN)\s")
-_ROW = re.compile(r"(culprit|problem|reason|cause|why|suspects|next|others|ranks|evidence|note)?(?: +|$)(.*)")
-_RANKS = r"ranks? (\d[\d,:-]{0,200})"
-_NAMED = re.compile(rf"(?:also at fault: )?{_RANKS}(?<![:,])(?:,… \(\d+ in all\))? ")
-_WAITING = re.compile(rf"{_RANKS} waits?\b")
-# The first that fits a STALL's own rows gives its kind.
-_KINDS = (
-    (VerdictKind.DEADLOCK, r"in a deadlock"),
-    (VerdictKind.MISMATCH, r"\bdisagrees? |lone call:|(op|group) mismatch:"),
-    (
-        VerdictKind.UNRESPONSIVE,
-        r"the GIL|stopped \(|stayed stopped|left no data|stopped reporting|never finished",
-    ),
-)
-_ALL_WAIT = re.compile(r"every member|both ends|every GPU")
+_OURS = "fr-otel: "
+_MOST_LINES, _MOST_MESSAGES = 60, 200
+_HEADLINE = re.compile(r"([A-Z]{4,8})\s")
+_ROW = re.compile(r"(?:([a-z]{1,10}(?: [a-z]{1,5}(?=  ))?) +| *)(.*)")
+_OVER = ("CLEARED", "HEALTHY")
+# A hang's verdict outranks the crash that its timeout brings.
+_WORTH = {VerdictKind.PAUSED: 0, VerdictKind.STRAGGLER: 0, VerdictKind.CRASHED: 1}
 
 
-def _ranks(found: re.Match[str] | None) -> tuple[int, ...]:
-    with contextlib.suppress(ValueError):
-        return parse_rank_ranges(found[1].rstrip(",:-")) if found else ()
-    return ()
+def said_events(squeezed: Squeezed) -> Iterator[Said]:
+    summaries = {squeezed.index(found.start()): found[1] for found in SQUEEZED.finditer(squeezed.text)}
+    for index, line in enumerate(squeezed.lines if "fr-otel:" in squeezed.text else ()):
+        _, ours, text = line.text.partition(_OURS)
+        if ours or index in summaries:
+            said = Said(line=line.number, text=printable(text.rstrip(), 600), summary=summaries.get(index))
+            place(said, line)
+            yield said
 
 
-def rows_of(lines: Iterable[str]) -> dict[str, list[str]]:
-    rows: dict[str, list[str]] = {}
-    label = ""
-    for row in filter(None, map(_ROW.match, lines)):
-        label = row[1] or label
-        rows.setdefault(label, []).append(row[2])
-    return rows
-
-
-def _told(lines: list[str]) -> Told:
-    rows = rows_of(lines[1:])
-    culprits = {rank for line in rows.get("culprit", ()) for rank in _ranks(_NAMED.match(f"{line} "))}
-    others = " ".join(rows.get("others", []) + rows.get("ranks", []))
-    waiting = {rank for found in _WAITING.finditer(others) for rank in _ranks(found)}
-    what = " ".join(rows.get("culprit", []) + rows.get("problem", []) + rows.get("cause", []))
-    kind = next((kind for kind, words in _KINDS if re.search(words, what)), VerdictKind.ABSENT)
-    if lines[0].startswith(("CRASH", "SLOW")):
-        kind = VerdictKind.CRASHED if lines[0].startswith("CRASH") else VerdictKind.STRAGGLER
-    elif not culprits and kind is not VerdictKind.MISMATCH:
-        kind = VerdictKind.ALL_WAITING if _ALL_WAIT.search(what) else VerdictKind.UNKNOWN
-    return Told(
-        kind.value,
-        tuple(sorted(culprits)),
-        tuple(sorted(waiting - culprits)),
-        lines[0],
-        tuple((label, tuple(texts)) for label, texts in rows.items() if label),
-    )
+def _told(summary: str, lines: list[str]) -> Told:
+    rows: list[tuple[str, tuple[str, ...]]] = []
+    for row in filter(None, map(_ROW.match, lines[1:])):
+        if row[1] or not rows:
+            rows.append((row[1] or "", (row[2],)))
+        else:
+            rows[-1] = (rows[-1][0], (*rows[-1][1], row[2]))
+    return Told(summary, lines[0], tuple(rows))
 
 
 def last_told(said: Iterable[Said]) -> Told | None:
-    """The last message that still stands. A hang's culprit outranks the crash that its timeout brings."""
-    messages: list[list[str]] = []
+    """Of the messages that have not cleared, the latest of those that say most."""
+    messages: list[tuple[str, list[str]]] = []
     writing: dict[tuple[str, str], list[str]] = {}
     for line in said:
         writer = (line.file, line.writer)
-        if headline := _HEADLINE.match(line.text):
+        if line.summary:
+            messages.append((line.summary, writing.pop(writer, [])))
+        elif headline := _HEADLINE.match(line.text):
             writing[writer] = [line.text]
-            if headline[1] in ("CLEARED", "HEALTHY"):
+            if headline[1] in _OVER:
                 messages.clear()
-            elif headline[1] != "PAUSED":
-                messages.append(writing[writer])
-        elif line.text.startswith("run "):
-            # An agent's first line. Nodes start long before any of them has a verdict.
-            writing.pop(writer, None)
         elif 0 < len(writing.get(writer, ())) < _MOST_LINES:
             writing[writer].append(line.text)
+    best, most = None, (False, False, 0)
+    for summary, lines in messages[-_MOST_MESSAGES:]:
+        if verdict := read_summary(summary):
+            worth = _WORTH.get(verdict.kind, 2)
+            if (its := (worth > 0, worth > 0 and bool(verdict.culprits), worth)) >= most:
+                best, most = _told(summary, lines or bare_message(Job(()), verdict).lines()), its
+    return best
 
-    def worth(told: Told) -> tuple[bool, bool, bool]:
-        return told.kind != VerdictKind.STRAGGLER, bool(told.culprits), told.kind != VerdictKind.CRASHED
 
-    return max(map(_told, reversed(messages[-200:])), key=worth, default=None)
+def without_summary(said: Iterable[Said]) -> list[Said]:
+    """The start of the last message, where that has not cleared and has lost its summary line."""
+    lines: list[Said] = []
+    for line in said:
+        if headline := _HEADLINE.match(line.text):
+            lines = [line] if headline[1] in ("STALL", "CRASH", "ABORT") else []
+        elif line.summary:
+            lines = []
+        elif len(lines) == 1:
+            lines.append(line)
+    return lines

@@ -16,7 +16,8 @@ from fr_otel.sources.logs.beside_records import with_log
 from fr_otel.sources.logs.events import Event, Remark, Started
 from fr_otel.sources.logs.job import build_job
 from fr_otel.sources.logs.launchers import Launchers
-from fr_otel.sources.logs.lines import is_newest_first, lines_of
+from fr_otel.sources.logs.lines import Squeezed, is_newest_first, lines_of
+from fr_otel.sources.logs.own_messages import said_events
 from fr_otel.sources.logs.passages import MOST_KEPT_BYTES, sift
 from fr_otel.sources.logs.restarts import MOST_EVENTS, LastAttempt
 from fr_otel.sources.logs.tracebacks import Tracebacks
@@ -54,7 +55,8 @@ def _read_file(name: str, stream: BinaryIO, notes: list[str]) -> LastAttempt:
     backwards = is_newest_first(first.text)
     for passage in reversed([first, *passages]) if backwards else chain([first], passages):
         lines = lines_of(passage, backwards)
-        events: list[Event] = list(watchdog_events(lines))
+        squeezed = Squeezed(lines)
+        events: list[Event] = [*watchdog_events(squeezed), *said_events(squeezed)]
         # An exception's text may also speak of a world size, or be glued to a launcher's line.
         events += (
             event for line in lines for event in (tracebacks.read(line), launchers.read(line)) if event

@@ -4,9 +4,7 @@ They are searched with all white space taken out, so it does not matter where a 
 """
 
 import re
-from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
 
 from fr_otel.model.record import Frame
 from fr_otel.recorder.context import frames
@@ -21,7 +19,7 @@ from fr_otel.sources.logs.events import (
     quoted,
     stamp_in,
 )
-from fr_otel.sources.logs.lines import Line
+from fr_otel.sources.logs.lines import Line, Squeezed
 
 _N = r"-?\d{1,20}"
 _TIMEOUT = re.compile(
@@ -66,35 +64,22 @@ _BRACKET = re.compile(r"\[")
 _REPEAT = re.compile(r"(exception:|what\(\):|Error:)$")
 
 
-class _Squeezed:
-    def __init__(self, lines: list[Line]) -> None:
-        self.lines = lines
-        parts = ["".join(line.whole.split()) for line in lines]
-        self.text = "".join(parts)
-        self._starts = [0, *accumulate(map(len, parts))]
+def _head(squeezed: Squeezed, found: re.Match[str]) -> re.Match[str]:
+    """Tries only the last few brackets before the message, and takes the earliest that fits."""
+    end = found.start()
+    start = max(0, end - _HEAD_LENGTH)
+    brackets = [at.start() for at in _BRACKET.finditer(squeezed.text, start, end)][-4:]
+    heads = (_HEAD.match(squeezed.text, at, end) for at in (*brackets, end))
+    return next(filter(None, heads))
 
-    def index(self, offset: int) -> int:
-        return bisect_right(self._starts, offset) - 1
 
-    def end_of_line(self, offset: int) -> int:
-        return self._starts[min(self.index(offset) + 1, len(self.lines))]
-
-    def head(self, found: re.Match[str]) -> re.Match[str]:
-        """Tries only the last few brackets before the message, and takes the earliest that fits."""
-        end = found.start()
-        start = max(0, end - _HEAD_LENGTH)
-        brackets = [at.start() for at in _BRACKET.finditer(self.text, start, end)][-4:]
-        heads = (_HEAD.match(self.text, at, end) for at in (*brackets, end))
-        return next(filter(None, heads))
-
-    def quote(self, start: int, end: int) -> str:
-        first, last = self.index(start), self.index(end - 1)
-        text = " ".join(line.whole for line in self.lines[first : min(last, first + 10) + 1])
-        # What is glued to its front, and the advice that every signal to dump ends with, say nothing.
-        begins = (
-            text.find(self.text[start : start + 8].partition("]")[0]) if start > self._starts[first] else 0
-        )
-        return quoted(text[max(0, begins) :].partition("This is most likely")[0])
+def _quote(squeezed: Squeezed, start: int, end: int) -> str:
+    first, last = squeezed.index(start), squeezed.index(end - 1)
+    text = " ".join(line.whole for line in squeezed.lines[first : min(last, first + 10) + 1])
+    # What is glued to its front, and the advice that every signal to dump ends with, say nothing.
+    glued = start > squeezed.starts[first]
+    begins = text.find(squeezed.text[start : start + 8].partition("]")[0]) if glued else 0
+    return quoted(text[max(0, begins) :].partition("This is most likely")[0])
 
 
 def _event(found: re.Match[str], line: int, text: str) -> Event:
@@ -143,14 +128,13 @@ def _stack_after(lines: list[Line], index: int) -> tuple[Frame, ...]:
     return frames(rows)
 
 
-def watchdog_events(lines: list[Line]) -> Iterator[Event]:
-    squeezed = _Squeezed(lines)
-    text = squeezed.text
+def watchdog_events(squeezed: Squeezed) -> Iterator[Event]:
+    lines, text = squeezed.lines, squeezed.text
     patterns = (_TIMEOUT, _NCCL2, _FAILED, _SIGNAL, _ERROR, _STUCK, _STACK)
     latest: dict[int | None, Timeout] = {}
     errors: set[tuple[str | None, str]] = set()
     for found in sorted((m for pattern in patterns for m in pattern.finditer(text)), key=re.Match.start):
-        head = squeezed.head(found)
+        head = _head(squeezed, found)
         index = squeezed.index(head.start())
         line = lines[index]
         rank = int(head["rank"]) if head["rank"] else line.rank
@@ -167,7 +151,7 @@ def watchdog_events(lines: list[Line]) -> Iterator[Event]:
             and _count(found["completed"]) * 2 < _count(found["enqueued"])
         ):
             continue
-        event = place(_event(found, line.number, squeezed.quote(head.start(), end)), line)
+        event = place(_event(found, line.number, _quote(squeezed, head.start(), end)), line)
         event.rank, event.at_s = rank, stamp_in(head["stamp"] or "")
         if isinstance(event, Raised):
             if rank is None and (head["guid"] or head["id"]) == "0":

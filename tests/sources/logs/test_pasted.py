@@ -137,7 +137,7 @@ def test_a_logs_text_cannot_drive_the_terminal():
 
 LINES = sorted(
     {line for log, _ in STORIES.values() for line in log}
-    | {"fr-otel: STALL  x", "fr-otel: culprit    rank 9"}
+    | {"fr-otel: STALL  x", "fr-otel: summary    [verdict=absent; confidence=certain; culprits=1]"}
 )
 NUMBERS = st.sampled_from(["0", "1", "-1", "99", "9999999", "18446744073709551615", "٣"])
 

@@ -6,10 +6,7 @@ import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.messages.as_json import as_json
-from fr_otel.messages.verdict_words import cleared, explain
 from fr_otel.model.errors import InputError
-from fr_otel.model.snapshot import Ending, RankState
-from tests.diagnosis import live
 from tests.harness import logs
 from tests.harness.logs import answer, read, signal, summary, timeout, traceback
 
@@ -239,30 +236,6 @@ def test_the_tracebacks_of_a_ctrl_c_show_where_the_ranks_stood():
     ]
     found = told(log)
     assert (found["culprits"], found["cause"], found["confidence"]) == ([1], "data_loading", "inferred")
-
-
-def ours(job):
-    return [f"fr-otel: {line}" for line in explain(job, diagnose(job)).lines()]
-
-
-@pytest.mark.parametrize(
-    "job",
-    [
-        live.around(live.idle(3)),
-        live.around(live.idle(3, state=RankState.STOPPED)),
-        live.around(live.idle(3, state=RankState.CRASHED, ending=Ending(1, exception="ValueError: x"))),
-    ],
-)
-def test_our_own_message_is_read_back_as_the_verdict_that_it_was(job):
-    then, now = diagnose(job), diagnose(read([*ours(job), *timeouts((0, 1))]))
-    assert (now.kind, now.culprits, now.cause.name) == (then.kind, then.culprits, then.cause.name)
-    assert explain(job, then).lines()[1] in told(ours(job))["message"]
-
-
-def test_a_stall_that_cleared_is_not_told_again():
-    job = live.around(live.idle(3))
-    over = [f"fr-otel: {cleared(job, diagnose(job), 5).headline}"]
-    assert answer([*ours(job), *over, *logs.nccl_hang(culprit=1)]) == ("absent", [1])
 
 
 def test_a_log_without_trouble_is_never_healthy():
