@@ -222,7 +222,6 @@ class Node:
         ranks, incomplete = self.ranks.snapshots(identity.host, identity.agent, now)
         if identity.pod:
             ranks = [replace(rank, pod=identity.pod) for rank in ranks]
-        view = self._others.view
         job = Job(
             self._throttling.added_to(tuple(ranks), now),
             first.world_size,
@@ -231,7 +230,6 @@ class Node:
                 settings.stall_seconds, settings.init_limit_s, settings.pause_limit_s, settings.abort_seconds
             ),
             partial=len(ranks) < first.world_size,
-            remote_excuse=view.leader_state.excuse if view and self._others.is_in_reach(now) else None,
             location=str(run_folder(settings.evidence_dir, name[0])),
         )
         finished = self.ranks.all_left

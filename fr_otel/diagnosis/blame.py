@@ -65,7 +65,7 @@ def blame(chains: Chains) -> Verdict | None:
         return excused(chains, chains.excuses[0]) if chains.excuses else None
     # With an excuse in the job, waits whose cause is out of sight are most likely for that.
     announced = (excuse for rank in indexed.ranks if (excuse := indexed.excuse(rank)))
-    excuse = indexed.job.remote_excuse or next(announced, None)
+    excuse = next(announced, None)
     if excuse and (indexed.job.partial or not unseen):
         return excused(chains, excuse)
     return _out_of_sight(chains, unseen, dead_ends) if unseen else _unrecorded(chains, dead_ends)

@@ -248,8 +248,6 @@ class Job:
     # True where ranks without a snapshot are only out of sight (nodes that cannot be reached), so that
     # their absence says nothing about them. False where every rank should have left data.
     partial: bool = False
-    # The excuse of a rank out of sight, which the leader of the nodes has passed on.
-    remote_excuse: Excuse | None = None
     # Where the data is kept, and what was wrong with it, in words for the user.
     location: str | None = None
     notes: tuple[str, ...] = ()

@@ -88,12 +88,10 @@ def _join(copies: Sequence[Sequence[_Source]]) -> Job:
                     best[rank.rank] = worth, rank
     nodes = [source.report for _, source in dated]
     reaches_all = any(node.sees_all for node in nodes) or (len(copies) == 1 and shows_sharing(nodes))
-    fresh = [source.report for behind_s, source in dated if behind_s + since_s <= limit_s]
     return replace(
         job,
         ranks=tuple(best[number][1] for number in sorted(best)),
         partial=len(best) < (job.world_size or 0) and (not reaches_all or any(n.incomplete for n in nodes)),
-        remote_excuse=next(filter(None, (node.job.remote_excuse for node in fresh)), None),
         notes=tuple(dict.fromkeys(note for node in nodes for note in node.job.notes)),
     )
 

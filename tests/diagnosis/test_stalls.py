@@ -87,10 +87,6 @@ def test_an_excuse_does_not_cover_a_stopped_rank():
     assert answer(around(idle(0, state=RankState.STOPPED, excuse=excuse(0)))) == ("unresponsive", [0])
 
 
-def test_an_excuse_from_another_node_counts():
-    assert answer(job(waiting(2), waiting(3), partial=True, remote_excuse=excuse(0))) == PAUSED
-
-
 def test_a_wait_in_an_idle_group_is_no_stall():
     listener = waiting(0, record=op(1, 500.0, group="1"), quiet_s=0.1)
     others = (idle(rank, quiet_s=0.1) for rank in (1, 2, 3))

@@ -209,7 +209,7 @@ class Exchange:
             resigned=update.last,
         )
         leadership.publish(
-            LeaderState(verdict, self.told, merged.excuse, store_ranks, not merged.job.partial),
+            LeaderState(verdict, self.told, store_ranks, not merged.job.partial),
             wants,
             periods,
             self._clock(),

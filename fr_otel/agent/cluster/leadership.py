@@ -19,7 +19,7 @@ _HEAD_EVERY_S = 0.4
 
 def _gist(leader_state: LeaderState) -> object:
     verdict = leader_state.verdict
-    return verdict and (verdict.kind, verdict.culprits), leader_state.told, bool(leader_state.excuse)
+    return verdict and (verdict.kind, verdict.culprits), leader_state.told
 
 
 class Leadership:

@@ -9,7 +9,7 @@ from fr_otel.agent.cluster.posts import Periods
 from fr_otel.agent.cluster.publisher import Update, longest_wait_s
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.record import Status
-from fr_otel.model.snapshot import Excuse, Job, RankSnapshot
+from fr_otel.model.snapshot import Job, RankSnapshot
 from fr_otel.model.verdict import Verdict, VerdictKind
 from fr_otel.runfolder.peers import as_seen, shows_sharing
 
@@ -28,14 +28,6 @@ class Merged(NamedTuple):
     awaited: bool
     # Every report is new, and has its ranks' stacks.
     has_stacks: bool
-
-    @property
-    def excuse(self) -> Excuse | None:
-        if self.verdict and self.verdict.excuse:
-            return self.verdict.excuse
-        least_s = self.job.limits.stall_s / 3
-        found = (rank.excuse for rank in self.job.ranks if rank.excuse and (rank.quiet_s or 0) >= least_s)
-        return max(found, key=lambda excuse: excuse.remaining_s, default=None)
 
 
 class ReportMerger:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.messages.as_json import hosts_of
-from fr_otel.model.snapshot import Excuse, Job, RankSnapshot
+from fr_otel.model.snapshot import Job, RankSnapshot
 from fr_otel.model.verdict import STALLS_SHOWN, Verdict
 from fr_otel.runfolder import files
 from fr_otel.runfolder.layout import SavedVerdict
@@ -121,8 +121,6 @@ def as_told(number: int, job: Job, message: SavedVerdict) -> Told:
 class LeaderState:
     verdict: Verdict | None = None
     told: Told | None = None
-    # The longest excuse of a rank that stands still.
-    excuse: Excuse | None = None
     # The ranks on the store's host, so that they can be named when the store goes.
     store_ranks: tuple[RankSnapshot, ...] = ()
     # No rank is out of the leader's sight.

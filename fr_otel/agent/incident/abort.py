@@ -48,7 +48,7 @@ def _stands(rank: RankSnapshot, for_s: float, stall_s: float) -> bool:
 
 def stands_still(job: Job, for_s: float) -> bool:
     """No rank has made progress for that long, none works, and none has an excuse."""
-    return not job.remote_excuse and all(_stands(rank, for_s, job.limits.stall_s) for rank in job.ranks)
+    return all(_stands(rank, for_s, job.limits.stall_s) for rank in job.ranks)
 
 
 def could_end(job: Job, verdict: Verdict) -> bool:

@@ -48,7 +48,7 @@ class Judge:
         local = UNDIAGNOSED
         with self._failures.guard("diagnose"):
             # Most of a healthy job's diagnosis is about stragglers, and the paces change only with a dump.
-            basis = job.remote_excuse, [(rank.state, rank.excuse, rank.pace) for rank in job.ranks]
+            basis = [(rank.state, rank.excuse, rank.pace) for rank in job.ranks]
             local = diagnose(job, stragglers=basis != self._found_healthy)
             if basis == self._found_healthy and local.kind is VerdictKind.HEALTHY:
                 local = replace(local, lost_time=self._lost_time)

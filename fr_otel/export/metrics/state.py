@@ -47,7 +47,7 @@ def rank_samples(
     endings = read_endings(indexed)
     waits = Waits(indexed, endings)
     samples = [Sample(gauges.CANCELLED, (agent,), int(endings.cancelled))]
-    excuse = verdict.excuse or job.remote_excuse
+    excuse = verdict.excuse
     if excuse and (excuse.rank not in indexed.ranks or excuse.kind in UNDECLARED):
         samples.append(_excuse(excuse.rank, agent, excuse))
     for snapshot in job.ranks:
