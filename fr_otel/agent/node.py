@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from fr_otel import stderr
 from fr_otel.agent.cluster.other_nodes import OtherNodes
@@ -24,27 +25,29 @@ from fr_otel.agent.ranks.throttling import Throttling
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.agent.shutdown import OTHER_NODES_S, Phase, Shutdown
 from fr_otel.agent.telemetry import Telemetry
-from fr_otel.diagnosis.indexed_job import STARTING
+from fr_otel.agent.tick_rate import ALERT_TICK_S, CALM_TICK_S, LEAVING_TICK_S, is_near_threshold
 from fr_otel.host.processes import Process
-from fr_otel.model.record import Status
 from fr_otel.model.snapshot import Job, Limits, RankState
 from fr_otel.runfolder.layout import NodeReport
 from fr_otel.runfolder.writer import run_folder
 from fr_otel.wire import Message
 
-_CALM_TICK_S = 0.5
-_ALERT_TICK_S = 0.25
-_LEAVING_TICK_S = 0.05
 _FRESH_S = 1.0
-_BEFORE_S, _AFTER_S = 2.5, 6.0
 
 
-def _is_near_threshold(job: Job) -> bool:
-    stall_s, init_s = job.limits.stall_s, job.limits.init_s
-    live = [rank for rank in job.ranks if not rank.ending]
-    marks = [(r.age_s or 0.0, stall_s) for rank in live for r in rank.records if r.status is Status.OPEN]
-    marks += ((rank.quiet_s or 0, init_s if rank.state in STARTING else stall_s) for rank in live)
-    return any(max(limit - _BEFORE_S, limit / 2) <= age <= limit + _AFTER_S for age, limit in marks)
+class _Turn(NamedTuple):
+    """What the first half of a tick has found and told."""
+
+    report: NodeReport
+    findings: Findings
+    # Nothing more is about to be learned, and no later verdict is to be expected.
+    settled: bool
+    last: bool
+    # Something has been told, and a rank's ending has changed. Either goes out at once.
+    news: bool
+    changed: bool
+    # The state is saved and sent. After the last verdict that is done only where it has changed.
+    goes_out: bool
 
 
 class Node:
@@ -117,7 +120,7 @@ class Node:
 
     def _heard(self) -> None:
         if self._incidents.others_have_news:
-            self.due_at = min(self.due_at, self._outside.now() + _LEAVING_TICK_S)
+            self.due_at = min(self.due_at, self._outside.now() + LEAVING_TICK_S)
 
     @property
     def drained(self) -> bool:
@@ -125,19 +128,38 @@ class Node:
         return self._saver.evidence.idle and self._telemetry.otlp.drained and self._posted
 
     def tick(self, now: float) -> None:
-        self.due_at = now + _CALM_TICK_S
-        guard, ranks, incidents = self._failures.guard, self.ranks, self._incidents
-        with guard("ranks"):
-            ranks.observe(now)
-        name = self._identity.current(now, urgent=ranks.any_left)
-        if name is None:
+        self.due_at = now + CALM_TICK_S
+        report = self._observe(now)
+        if report is None:
             return
+        turn = self._judge_and_tell(report, now)
+        with self._failures.guard("other_nodes"):
+            self._post(turn, now)
+        with self._failures.guard("save"):
+            self._save_state(turn, now)
+        self._export(turn, now)
+        with self._failures.guard("other"):
+            self._announce(report.job)
+        told = turn.settled and not self._incidents.is_pending(turn.findings.verdict)
+        self._wind_down(now, told)
+        self._schedule(report.job, told, now)
+
+    def _observe(self, now: float) -> NodeReport | None:
+        """This node's ranks as they are now. None while the run has no name yet."""
+        with self._failures.guard("ranks"):
+            self.ranks.observe(now)
+        name = self._identity.current(now, urgent=self.ranks.any_left)
+        if name is None:
+            return None
         if self.job is None or name != (self.job.run, self.job.attempt):
-            with guard("metrics"):
+            with self._failures.guard("metrics"):
                 self._telemetry.rename(*name, earlier=self.job)
         report = self._report(name, now)
-        self.job = job = report.job
+        self.job = report.job
+        return report
 
+    def _judge_and_tell(self, report: NodeReport, now: float) -> _Turn:
+        job, guard, ranks, incidents = report.job, self._failures.guard, self.ranks, self._incidents
         findings = self._judge.judge(job, incidents.told, now)
         settled = ranks.is_settled(now)
         last = self._is_last(findings, now, settled)
@@ -160,46 +182,48 @@ class Node:
         )
         changed, self._endings = endings != self._endings, endings
         goes_out = changed or news or not last or self.shutdown.phase is Phase.WATCHING
-        with guard("other_nodes"):
-            self._posted = not job.partial or (self._others.posted and not (changed or news))
-            stacks = {number: tracker.latest_stack for number, tracker in ranks.trackers.items()}
-            alarmed, agreed = is_hang_or_crash(findings.local), self._identity.is_agreed
-            # After its last post the leader still collects the others'.
-            if job.ranks and (goes_out or self._posted):
-                self._others.update(Update(report, stacks, alarmed, settled, last, agreed), now)
-        with guard("save"):
-            urgent, self._must_save = changed or news or self._must_save, False
-            view = self._others.view if job.partial and self._others.is_in_reach(now) else None
-            if goes_out:
-                lost = incidents.last_line.lost
-                report = replace(report, slowdown=lost.slowdown if lost else None)
-                self._saver.save_state(report, view and view.merged, findings.verdict, now, urgent)
+        return _Turn(report, findings, settled, last, news, changed, goes_out)
 
+    def _post(self, turn: _Turn, now: float) -> None:
+        job = turn.report.job
+        self._posted = not job.partial or (self._others.posted and not (turn.changed or turn.news))
+        stacks = {number: tracker.latest_stack for number, tracker in self.ranks.trackers.items()}
+        alarmed, agreed = is_hang_or_crash(turn.findings.local), self._identity.is_agreed
+        # After its last post the leader still collects the others'.
+        if job.ranks and (turn.goes_out or self._posted):
+            self._others.update(Update(turn.report, stacks, alarmed, turn.settled, turn.last, agreed), now)
+
+    def _save_state(self, turn: _Turn, now: float) -> None:
+        urgent, self._must_save = turn.changed or turn.news or self._must_save, False
+        view = self._others.view if turn.report.job.partial and self._others.is_in_reach(now) else None
+        if turn.goes_out:
+            lost = self._incidents.last_line.lost
+            report = replace(turn.report, slowdown=lost.slowdown if lost else None)
+            self._saver.save_state(report, view and view.merged, turn.findings.verdict, now, urgent)
+
+    def _export(self, turn: _Turn, now: float) -> None:
+        job, findings, incidents = turn.report.job, turn.findings, self._incidents
         in_trouble = incidents.told is not None and is_hang_or_crash(incidents.told)
         self._telemetry.export_spans(job, findings, incidents.is_told(findings.verdict), in_trouble, now)
-        failed = any(rank.state is RankState.CRASHED for rank in job.ranks)
-        with guard("metrics"):
-            self._telemetry.publish_metrics(
-                job, findings.verdict, incidents.samples(job, findings), last and (changed or news)
-            )
-            if goes_out:
-                self._telemetry.push(now, at_once=news or (changed and (failed or ranks.all_left)))
-        with guard("other"):
-            if ranks.all_left:
-                self._inspector.withdraw()
-            else:
-                self._inspector.announce(job, self._hosting.settings.evidence_dir)
-        self._wind_down(now, told=settled and not incidents.is_pending(findings.verdict))
-        if (
-            ranks.any_waits_to_leave
-            or self._abort.under_way
-            or Phase.RUNNING < self.shutdown.phase <= Phase.TELLING
-        ):
-            self.due_at = now + _LEAVING_TICK_S
-        elif not ranks.all_left and (
-            _is_near_threshold(job) or not settled or incidents.is_pending(findings.verdict)
-        ):
-            self.due_at = now + _ALERT_TICK_S
+        ends = self.ranks.all_left or any(rank.state is RankState.CRASHED for rank in job.ranks)
+        with self._failures.guard("metrics"):
+            final = turn.last and (turn.changed or turn.news)
+            self._telemetry.publish_metrics(job, findings.verdict, incidents.samples(job, findings), final)
+            if turn.goes_out:
+                self._telemetry.push(now, at_once=turn.news or (turn.changed and ends))
+
+    def _announce(self, job: Job) -> None:
+        if self.ranks.all_left:
+            self._inspector.withdraw()
+        else:
+            self._inspector.announce(job, self._hosting.settings.evidence_dir)
+
+    def _schedule(self, job: Job, told: bool, now: float) -> None:
+        ending = self._abort.under_way or Phase.RUNNING < self.shutdown.phase <= Phase.TELLING
+        if ending or self.ranks.any_waits_to_leave:
+            self.due_at = now + LEAVING_TICK_S
+        elif not self.ranks.all_left and (is_near_threshold(job) or not told):
+            self.due_at = now + ALERT_TICK_S
 
     def _follow_abort(self, job: Job, findings: Findings, news: bool, now: float) -> bool:
         """Returns whether one has begun or been called off."""

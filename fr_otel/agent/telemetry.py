@@ -114,7 +114,7 @@ class Telemetry:
         if spans:
             spans.follow(findings.verdict)
         for tracker in trackers:
-            steps, ended = tracker.take_news()
+            steps, ended = tracker.records.take_news()
             with guard("metrics"):
                 for number, _, began_at in steps:
                     self._totals.add_step(tracker.rank, number, began_at)

@@ -100,7 +100,7 @@ class Saver:
             op_log = tracker.op_log
             groups = {g.name: (g.desc, g.ranks) for g in op_log.groups.by_key.values() if g.ranks}
             sites = {r.start_ns: r.site for r in (*op_log.history, *(r for r, _ in tracker.open)) if r.site}
-            for recorder, dump in tracker.dumps.items():
+            for recorder, dump in tracker.records.dumps.items():
                 kept = kept_dumps.KeptDump(
                     tracker.rank, recorder, dump.data, tracker.hello.since_ns, groups, sites
                 )

@@ -96,7 +96,7 @@ class LocalRanks:
     def observe(self, now: float) -> None:
         since, self._observed_at = self._observed_at, now
         if now - since > _HELD_UP_S:
-            suspended = [tracker.note_pause(since, now) for tracker in self.trackers.values()]
+            suspended = [tracker.presence.note_pause(since, now) for tracker in self.trackers.values()]
             self._began_at += now - since if all(suspended) else 0.0
         self.take_deaths(now)
         for tracker in self.trackers.values():

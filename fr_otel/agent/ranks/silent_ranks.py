@@ -75,7 +75,9 @@ class SilentRankReader:
 
     def _read(self, tracker: RankTracker, path: str, now: float) -> None:
         requests = {
-            recorder: dump.server_request for recorder, dump in tracker.dumps.items() if dump.server_request
+            recorder: dump.server_request
+            for recorder, dump in tracker.records.dumps.items()
+            if dump.server_request
         }
 
         def ask(request: str) -> bytes | None:
@@ -94,7 +96,7 @@ class SilentRankReader:
                 if blob:
                     tracker.take_from_server(recorder, blob, taken_at, taken_ns)
             if counters:
-                tracker.see_counters(counters.decode(errors="replace"), taken_at)
+                tracker.counters.update(counters.decode(errors="replace"), taken_at)
 
         self._in_background(("records", tracker.rank), read, take, now)
 

@@ -1,43 +1,29 @@
-"""Everything that the agent knows of one rank."""
+"""Joins all that the agent knows of one rank into its snapshot."""
 
-import math
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from fr_otel.agent.outside import REAL, Outside
 from fr_otel.agent.ranks.counters import Counters
 from fr_otel.agent.ranks.endings import Departure
 from fr_otel.agent.ranks.excuses import Excuses
 from fr_otel.agent.ranks.hello import Hello
-from fr_otel.agent.ranks.pauses import Pauses
+from fr_otel.agent.ranks.presence import Presence
+from fr_otel.agent.ranks.rank_records import RankRecords
 from fr_otel.agent.ranks.standstill import STILL_S, Standstill
 from fr_otel.config import Settings
 from fr_otel.host.processes import Process
-from fr_otel.model.pace import Pace
 from fr_otel.model.record import SPLIT, Frame, Record
 from fr_otel.model.snapshot import (
     MOST_SITES,
     Ending,
-    GroupView,
     RankSnapshot,
     RankState,
 )
-from fr_otel.recorder import untrusted
 from fr_otel.recorder.context import frames
-from fr_otel.recorder.counts import Statuses
 from fr_otel.recorder.groups import Group
-from fr_otel.recorder.in_order import InOrder
-from fr_otel.recorder.op_log import OpLog
-from fr_otel.recorder.pace_tracker import PaceTracker
 from fr_otel.text import printable
-from fr_otel.wire import GRAPH_LANE, IN_AN_OP, TORCHCOMMS, Message
-
-# After its recorder has been fetched, a silent rank's records count as current for this long.
-_FETCH_HOLDS_S = 5.0
-# No rank may say nothing for longer without being called silent.
-_OLD_S = 3.0
+from fr_otel.wire import IN_AN_OP, Message
 
 # A hook that has dropped its connection for this long, in a process that lives on, has given up.
 _GAVE_UP_S = 5.0
@@ -45,17 +31,8 @@ _GAVE_UP_S = 5.0
 _EXIT_S = 3.0
 
 
-class LastDump(NamedTuple):
-    data: bytes
-    statuses: Statuses
-    # The worker server's request for this recorder, and whether that gives its ring or only its status.
-    server_request: str | None
-    server_gives_ring: bool
-    fetched_at: float = 0.0
-
-
 class RankTracker:
-    """Holds one rank's records, stack, counters and ending. Only its own methods change them."""
+    """Holds one rank's stack, counters and ending, and passes its hook's messages on to its other parts."""
 
     def __init__(
         self,
@@ -72,22 +49,14 @@ class RankTracker:
         self.send = send
         # None once its death has been handled, and for a pipeline inside the rank.
         self.process = process
-        self.op_log = OpLog(settings.idle_groups, hello.since_ns, hello.sent_until_ns)
+        self.records = RankRecords(hello, settings)
+        self.op_log = self.records.op_log
+        self.presence = Presence(settings.stall_seconds, now)
         self.counters = Counters()
         self.excuses = Excuses(hello.rank, settings)
         self.standstill = Standstill(settings, hello.pid, now)
         self.gpu: str | None = None
         self._settings = settings
-        self._step_is_counted = False
-        self._in_order = InOrder()
-        self._pace = PaceTracker(self.op_log.gpu.reached_ns)
-        self.dumps: dict[str, LastDump] = {}
-        # What has happened since `take_news` was last called.
-        self._new_steps: list[tuple[int, int, float]] = []
-        self._ended: list[tuple[Record, Group]] = []
-        self._pauses = Pauses()
-        self._stopped_at = -math.inf
-        self._reports_at: deque[float] = deque(maxlen=64)
         self.departure: Departure | None = None
         # What its torch cannot tell, and why its stack could not be read.
         self.notes = hello.notes
@@ -100,44 +69,25 @@ class RankTracker:
         self.released = False
         # fr-otel is ending the job, so however the rank ends is no crash of its own.
         self.is_aborted = False
-        self.heard_at = self.progress_at = now
-        # When the agent came back from being held up. Silence before then may not be the rank's.
-        self._listening_since = now
-        self.reported_at = 0.0
-        self.unread = 0
+        self.progress_at = now
         self.open: list[tuple[Record, Group]] = []
-        self._silent_s = self._least_silent_s = min(2.0, max(1.25, settings.stall_seconds / 2))
-        self._initialized = self._current = self._hides_p2p = False
-        # It has said that it is about to wait in a call that keeps the GIL, so its silence is no news.
-        self._keeps_gil = False
-        self._unrecorded: tuple[str, ...] | None = None
-        self._state = RankState.INITIALIZING
         self._stack: tuple[Frame, ...] = ()
         self._stack_source = "hook"
         self._stack_since = now
         self._stack_before: tuple[tuple[Frame, ...], float] = ((), now)
         self._hook_stack: tuple[Frame, ...] = ()
-        self._latest_pace: tuple[Pace | None, float] = None, 0.0
 
     def receive(self, message: Message, blob: bytes, now: float) -> None:
-        # Not by its state: a tick can fall between SIGCONT and its first message, and call it silent.
-        if self._stopped_at > self.heard_at:
-            self._pauses.add(self.heard_at, min(now, self._stopped_at + _OLD_S))
-        self.heard_at = now
+        self.presence.hear(now)
         kind = message["type"]
         if kind == "news":
-            self._news(message, blob)
+            self.records.hear_news(message, blob)
+            for _, _, began_at in message.get("steps", ()):
+                self.standstill.activity.see_step(float(began_at))
         elif kind == "report":
-            self._report(message, now)
+            self._hear_report(message, now)
         elif kind == "dump":
-            recorder, server_request = str(message["recorder"])[:40], message.get("server_request")
-            self.op_log.probing |= bool(message.get("probe"))
-            top, _ = self._absorb(recorder, blob, float(message["taken_at"]), int(message["taken_ns"]))
-            whole = bool(message.get("server_gives_ring"))
-            statuses = untrusted.statuses(top) if server_request and not whole else {}
-            self.dumps[recorder] = LastDump(
-                blob, statuses, str(server_request) if server_request else None, whole
-            )
+            self.records.hear_dump(message, blob)
         elif kind == "bye":
             # The last report shows the rank on its way out, which says nothing.
             if self.departure is None and now - self._stack_since < 0.5:
@@ -146,71 +96,13 @@ class RankTracker:
                 message
             )
 
-    def _absorb(
-        self, recorder: str, blob: bytes, taken_at: float, taken_ns: int
-    ) -> tuple[dict[str, Any], bool]:
-        """The dump's top level, and whether it showed anything new."""
-        top, entries = self.op_log.decode(recorder, blob)
-        for name, (backend, text) in untrusted.groups(top).items() if recorder == TORCHCOMMS else ():
-            if self.rank in (ranks := untrusted.parse_ranks(text)):
-                self.op_log.groups.learn(name, backend, ranks)
-        return top, self.op_log.absorb(recorder, entries, taken_at, taken_ns)
-
-    def _news(self, news: Message, calls: bytes) -> None:
-        op_log = self.op_log
-        op_log.context.sites += frames(news.get("sites", ()))
-        for event in news.get("groups", ()):
-            op_log.groups.apply(event)
-        for number, start_ns, began_at in news.get("steps", ()):
-            op_log.context.add_step(int(number), int(start_ns))
-            self._new_steps.append((int(number), int(start_ns), float(began_at)))
-            self.standstill.activity.see_step(float(began_at))
-        for at_ns, site in news.get("backwards", ()):
-            op_log.context.add_backward(int(at_ns), int(site))
-        op_log.context.add_calls(calls)
-        for from_ns, until_ns in news.get("captures", ()):
-            op_log.context.add_capture(int(from_ns), int(until_ns))
-        for before_ns, after_ns, at_ns, error in news.get("failures", ()):
-            op_log.failures.append((int(before_ns), int(after_ns), int(at_ns), printable(error)))
-        op_log.gpu.add_timed(news.get("timed_ops", ()))
-        self._pace.steps.add_timed_steps(news.get("timed_steps", ()))
-        self._pace.steps.add_pauses(news.get("pauses", ()))
-        if "stamps" in news:
-            op_log.probing = True
-            op_log.add_stamps(news["stamps"])
-        op_log.add_own_ops(news.get("ops", ()))
-
-    def _report(self, report: Message, now: float) -> None:
-        op_log = self.op_log
-        self.reported_at = min(now, float(report["at"]))
-        self._reports_at.append(self.reported_at)
+    def _hear_report(self, report: Message, now: float) -> None:
+        self.presence.hear_report(report, now)
         self.progress_at = min(now, float(report["progress_at"]))
         self.standstill.activity.see_progress(self.progress_at)
-        self.unread = int(report["unread"])
-        self._initialized = bool(report.get("initialized", self._initialized))
-        self._state = RankState.RUNNING if self._initialized else RankState.INITIALIZING
-        self._current = bool(report.get("current", self._current))
-        self._hides_p2p = bool(report.get("hides_p2p", self._hides_p2p))
-        self._keeps_gil = bool(report.get("keeps_gil", self._keeps_gil))
-        if "every_s" in report:
-            self._silent_s = max(self._least_silent_s, min(_OLD_S, 2 * float(report["every_s"]) + 0.05))
-        if "unrecorded" in report and self.hello.ring_size:
-            self._unrecorded = tuple(map(str, report["unrecorded"]))
+        self.records.hear_report(report, self.reported_at, now, self._outside.now_ns())
         if "notes" in report:
             self.notes = (*self.hello.notes, *(printable(note, 300) for note in report["notes"][:8]))
-        if "counts" in report:
-            op_log.set_counts(report["counts"], self.reported_at, self._outside.now_ns())
-        op_log.probing = bool(report.get("probe", op_log.probing))
-        op_log.context.sites += frames(report.get("sites", ()))
-        if "open_ops" in report:
-            op_log.set_own_open(report["open_ops"], self.reported_at)
-        op_log.set_lanes(report.get("lanes", ()))
-        op_log.set_errors(report.get("errors", {}))
-        op_log.gpu.timed = bool(report.get("timed", op_log.gpu.timed))
-        if "marks" in report:
-            op_log.gpu.set_marks(report["marks"])
-        if replayed := report.get("replayed"):
-            op_log.gpu.finished(int(replayed[0]), min(now, float(replayed[1])))
         if "expected" in report:
             self.excuses.set_blocks(report["expected"])
         if "stack" in report:
@@ -218,13 +110,10 @@ class RankTracker:
         self.see_stack(self._hook_stack, "hook", now)
         self.standstill.take_report(report, self._stack, now, self._outside.now_ns())
         self.gpu = printable(report["gpu"], 60) if report.get("gpu") else self.gpu
-        self._step_is_counted = bool(report.get("step_is_counted", self._step_is_counted))
-        if self._latest_pace[0] and self.reported_at - self.progress_at < STILL_S:
-            self._pace.loading.see(self._hook_stack, now)
+        if self.reported_at - self.progress_at < STILL_S:
+            self.records.see_running(self._hook_stack, now)
         if "counters" in report:
             self.counters.update(report["counters"], now)
-        if self._current:
-            op_log.confirm(self.reported_at)
 
     def see_stack(self, stack: tuple[Frame, ...], source: str, now: float) -> None:
         self._stack_source = source
@@ -236,24 +125,12 @@ class RankTracker:
 
     def take_from_server(self, recorder: str, blob: bytes, taken_at: float, taken_ns: int) -> None:
         """A dump, or a status, that torch's worker server has given while the hook was silent."""
-        last = self.dumps[recorder]
-        moved_at = min(taken_at, self.heard_at + self._silent_s)
-        if last.server_gives_ring:
-            _, moved = self._absorb(recorder, blob, taken_at, taken_ns)
-            self.dumps[recorder] = last._replace(data=blob, fetched_at=taken_at)
-        else:
-            statuses = untrusted.statuses(untrusted.decode(blob))
-            moved = statuses != last.statuses
-            if self.op_log.absorb_status(
-                recorder, last.statuses, statuses, self.heard_at, taken_at, taken_ns
-            ):
-                self.dumps[recorder] = last._replace(statuses=statuses, fetched_at=taken_at)
-        if moved:
-            self.progress_at = max(self.progress_at, moved_at)
+        if self.records.take_from_server(recorder, blob, self.heard_at, taken_at, taken_ns):
+            self.progress_at = max(self.progress_at, min(taken_at, self.heard_at + self.presence.silent_s))
 
     def leave(self, state: RankState, now: float, at_ns: int) -> Departure:
         if self.departure is None:
-            self.departure = Departure(state, Ending(at_ns, state_before=self._state), now)
+            self.departure = Departure(state, Ending(at_ns, state_before=self.presence.state), now)
         return self.departure
 
     def see_stack_from_outside(self, found: tuple[Frame, ...] | str, now: float) -> None:
@@ -277,7 +154,7 @@ class RankTracker:
             return False
         process, self.process = self.process, None
         if self.departure is None:
-            self.op_log.lost += self.unread
+            self.op_log.lost += self.records.unread
             if state := next(iter(self._last_op), 0):
                 self._died_in_an_op = state == IN_AN_OP
                 self.op_log.add_last_op(
@@ -303,45 +180,23 @@ class RankTracker:
     def take_over_from(self, earlier: "RankTracker") -> None:
         self.op_log.lost = earlier.op_log.lost
 
-    def note_pause(self, since: float, until: float) -> bool:
-        """The agent has stood still meanwhile. Returns whether the rank has too, and so was suspended."""
-        # Only once for a silence, or a busy agent would take a rank that holds the GIL for one that runs.
-        if not self.unheard and self._listening_since <= self.heard_at <= since:
-            self._listening_since = until
-        if until - since < 3 or any(since + 1 < at < until - 1 for at in self._reports_at):
-            return False
-        self._pauses.add(since, until)
-        return True
-
     def is_overdue(self, now: float) -> bool:
-        """Its last report is old, and it is too early to call it silent: the agent has been held up."""
-        return bool(self.process) and not (self.departure or self.unheard) and now - self.reported_at > _OLD_S
+        return bool(self.process) and not self.departure and self.presence.is_overdue(now)
 
     def observe(self, now: float) -> RankState:
         if self.departure:
             return self.departure.state
-        silence_s = now - max(self.heard_at, self._listening_since)
-        if self.process and silence_s > 0.75 and self.process.stopped:
-            self._state, self._stopped_at = RankState.STOPPED, now
-        elif self.process and self._keeps_gil:
-            self._state, self.reported_at = RankState.RUNNING, now
-        elif self.process and silence_s > self._silent_s:
-            self._state = RankState.SILENT
-        else:
-            self._state = RankState.RUNNING if self._initialized else RankState.INITIALIZING
+        process = self.process
+        self.presence.observe(now, (lambda: process.stopped) if process else None)
         if not self.unheard:
             self._stack_note = None
-        return self._state
+        return self.presence.state
 
     def collect(self, now: float) -> None:
         """Bring the ended and the open ops up to date."""
-        ended = self.op_log.release(now, final=self.departure is not None)
-        self._ended += ended
-        until_ns = math.inf if self.departure else self.op_log.released_until_ns
-        for record, group in self._in_order.take(ended, until_ns):
-            self._pace.add(record, len(group.ranks or ()))
+        self.records.collect(now, final=self.departure is not None)
         found = self.op_log.open_records(self.reported_at)
-        if self._keeps_gil:
+        if self.presence.keeps_gil:
             # Its earlier ops go on, and their ends cannot be reported.
             found = [pair for pair in found if pair[0].op == SPLIT]
         # What a destroyed or aborted group left unfinished never ends, and holds up no rank that goes on.
@@ -350,27 +205,26 @@ class RankTracker:
         ]
 
     def _without_pauses(self, record: Record) -> Record:
-        paused_s = self._pauses.within_s(record.age_s or 0.0, self.heard_at)
+        paused_s = self.presence.pauses.within_s(record.age_s or 0.0, self.heard_at)
         if not paused_s or record.age_s is None:
             return record
         # torch's timeout does count that time.
         timeout_s = record.timeout_s and max(record.timeout_s - paused_s, 0.001)
         return record._replace(age_s=record.age_s - paused_s, timeout_s=timeout_s)
 
-    def take_news(self) -> tuple[list[tuple[int, int, float]], list[tuple[Record, Group]]]:
-        """The steps that have begun and the ops that have ended since the last call."""
-        news = self._new_steps, self._ended
-        self._new_steps, self._ended = [], []
-        return news
-
-    def see_counters(self, text: str, at: float) -> None:
-        self.counters.update(text, at)
-
     @property
     def state(self) -> RankState:
         if self.departure is None:
-            return self._state
+            return self.presence.state
         return RankState.CANCELLED if self.is_aborted else self.departure.state
+
+    @property
+    def heard_at(self) -> float:
+        return self.presence.heard_at
+
+    @property
+    def reported_at(self) -> float:
+        return self.presence.reported_at
 
     @property
     def latest_stack(self) -> tuple[Frame, ...]:
@@ -384,44 +238,33 @@ class RankTracker:
 
     @property
     def unheard(self) -> bool:
-        return self._state in (RankState.SILENT, RankState.STOPPED)
+        return self.presence.unheard
 
     def _records_current(self, now: float) -> bool:
         if self.departure and self.departure.reason:
             return True
         if self.unheard:
-            fetches = [dump.fetched_at for dump in self.dumps.values()]
-            fresh = bool(fetches) and min(fetches) > max(self.heard_at, now - _FETCH_HOLDS_S)
-            # The status does not count replays.
-            replays = any(GRAPH_LANE in group.lanes for group in self.op_log.groups.recent.values())
-            return fresh and self._state is RankState.SILENT and not replays
+            return self.presence.state is RankState.SILENT and self.records.were_fetched(self.heard_at, now)
         if self.departure:
             # It may have entered another op, and been aborted in it, since its last report.
-            still = self._current and self.reported_at - self.progress_at >= STILL_S
+            still = self.records.current and self.reported_at - self.progress_at >= STILL_S
             return still and (bool(self.open) or self.state is RankState.CANCELLED)
         return True
-
-    def _sees_p2p(self, groups: Iterable[GroupView]) -> bool:
-        """A job with a device's back end is taken to send and receive on that one."""
-        if self._hides_p2p:
-            return False
-        on_gloo = "gloo" in self.dumps and all(group.backend in ("gloo", "") for group in groups)
-        return not on_gloo or self.hello.records_p2p or self.op_log.probing
 
     def snapshot(self, host: str, agent: str, now: float) -> RankSnapshot:
         op_log, departure = self.op_log, self.departure
         until = departure.at if departure else now
-        groups, records = op_log.view(self.open, self._unrecorded)
+        groups, records = op_log.view(self.open, self.records.unrecorded)
         quiet_s = max(0.0, until - self.progress_at)
-        quiet_s -= self._pauses.within_s(quiet_s, until)
+        quiet_s -= self.presence.pauses.within_s(quiet_s, until)
         waited_s = (self.open[0][0].age_s or 0.0) if self.open else 0.0
         # What the hook saw before it fell silent is not where the rank is now.
         shows_stack = max(quiet_s, waited_s) >= STILL_S and self.unheard == (self._stack_source != "hook")
-        if now - self._latest_pace[1] >= 1 and not (departure and self._latest_pace[1] > departure.at):
-            self._latest_pace = self._pace.pace(self._outside.now_ns()), now
+        if not (departure and self.records.paced_at > departure.at):
+            self.records.measure_pace(now, self._outside.now_ns())
         stack = self._stack if shows_stack else ()
         unchanged_s = max(0.0, until - self._stack_since)
-        unchanged_s -= self._pauses.within_s(unchanged_s, until)
+        unchanged_s -= self.presence.pauses.within_s(unchanged_s, until)
         snapshot = RankSnapshot(
             self.rank,
             self.state,
@@ -431,7 +274,7 @@ class RankTracker:
             groups,
             records,
             self._records_current(until),
-            self._sees_p2p(groups),
+            self.records.sees_p2p(groups),
             quiet_s,
             max(0.0, until - self.heard_at),
             stack,
@@ -441,15 +284,15 @@ class RankTracker:
             departure.ending if departure else None,
             self.counters.at(until),
             op_log.context.step,
-            self._latest_pace[0],
+            self.records.pace,
             (*self.notes, self._stack_note)
             if self._stack_note and (self.unheard or self.exiting)
             else self.notes,
-            self._hides_p2p,
+            self.records.hides_p2p,
             in_distributed=self._died_in_an_op,
             gpu=self.gpu,
             sites=tuple(op_log.context.sites[:MOST_SITES]) if self._settings.call_sites else None,
-            step_is_counted=self._step_is_counted,
+            step_is_counted=self.records.step_is_counted,
         )
         if quiet_s >= self._settings.stall_seconds and not self.open:
             self.standstill.activity.see_standing(stack, quiet_s, now)

@@ -1,0 +1,176 @@
+"""What the hook's messages say about one rank's ops, steps and pace."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from fr_otel.agent.ranks.hello import Hello
+from fr_otel.config import Settings
+from fr_otel.model.pace import Pace
+from fr_otel.model.record import Frame, Record
+from fr_otel.model.snapshot import (
+    GroupView,
+)
+from fr_otel.recorder import untrusted
+from fr_otel.recorder.context import frames
+from fr_otel.recorder.counts import Statuses
+from fr_otel.recorder.groups import Group
+from fr_otel.recorder.in_order import InOrder
+from fr_otel.recorder.op_log import OpLog
+from fr_otel.recorder.pace_tracker import PaceTracker
+from fr_otel.text import printable
+from fr_otel.wire import GRAPH_LANE, TORCHCOMMS, Message
+
+# After its recorder has been fetched, a silent rank's records count as current for this long.
+_FETCH_HOLDS_S = 5.0
+
+
+class LastDump(NamedTuple):
+    data: bytes
+    statuses: Statuses
+    # The worker server's request for this recorder, and whether that gives its ring or only its status.
+    server_request: str | None
+    server_gives_ring: bool
+    fetched_at: float = 0.0
+
+
+class RankRecords:
+    """Holds one rank's op log, its last dumps and its pace. Its tracker feeds it."""
+
+    def __init__(self, hello: Hello, settings: Settings) -> None:
+        self.op_log = OpLog(settings.idle_groups, hello.since_ns, hello.sent_until_ns)
+        self.dumps: dict[str, LastDump] = {}
+        self.pace: Pace | None = None
+        self.paced_at = 0.0
+        # The recorders have not changed since they were dumped.
+        self.current = False
+        self.hides_p2p = self.step_is_counted = False
+        # How many ops the hook has seen the recorders count, and not yet dumped.
+        self.unread = 0
+        # The back ends whose ops are not seen; None for all.
+        self.unrecorded: tuple[str, ...] | None = None
+        self._hello = hello
+        self._in_order = InOrder()
+        self._pace = PaceTracker(self.op_log.gpu.reached_ns)
+        # What has happened since `take_news` was last called.
+        self._new_steps: list[tuple[int, int, float]] = []
+        self._ended: list[tuple[Record, Group]] = []
+
+    def hear_news(self, news: Message, calls: bytes) -> None:
+        op_log = self.op_log
+        op_log.context.sites += frames(news.get("sites", ()))
+        for event in news.get("groups", ()):
+            op_log.groups.apply(event)
+        for number, start_ns, began_at in news.get("steps", ()):
+            op_log.context.add_step(int(number), int(start_ns))
+            self._new_steps.append((int(number), int(start_ns), float(began_at)))
+        for at_ns, site in news.get("backwards", ()):
+            op_log.context.add_backward(int(at_ns), int(site))
+        op_log.context.add_calls(calls)
+        for from_ns, until_ns in news.get("captures", ()):
+            op_log.context.add_capture(int(from_ns), int(until_ns))
+        for before_ns, after_ns, at_ns, error in news.get("failures", ()):
+            op_log.failures.append((int(before_ns), int(after_ns), int(at_ns), printable(error)))
+        op_log.gpu.add_timed(news.get("timed_ops", ()))
+        self._pace.steps.add_timed_steps(news.get("timed_steps", ()))
+        self._pace.steps.add_pauses(news.get("pauses", ()))
+        if "stamps" in news:
+            op_log.probing = True
+            op_log.add_stamps(news["stamps"])
+        op_log.add_own_ops(news.get("ops", ()))
+
+    def hear_report(self, report: Message, reported_at: float, now: float, now_ns: int) -> None:
+        op_log = self.op_log
+        self.unread = int(report["unread"])
+        self.current = bool(report.get("current", self.current))
+        self.hides_p2p = bool(report.get("hides_p2p", self.hides_p2p))
+        self.step_is_counted = bool(report.get("step_is_counted", self.step_is_counted))
+        if "unrecorded" in report and self._hello.ring_size:
+            self.unrecorded = tuple(map(str, report["unrecorded"]))
+        if "counts" in report:
+            op_log.set_counts(report["counts"], reported_at, now_ns)
+        op_log.probing = bool(report.get("probe", op_log.probing))
+        op_log.context.sites += frames(report.get("sites", ()))
+        if "open_ops" in report:
+            op_log.set_own_open(report["open_ops"], reported_at)
+        op_log.set_lanes(report.get("lanes", ()))
+        op_log.set_errors(report.get("errors", {}))
+        op_log.gpu.timed = bool(report.get("timed", op_log.gpu.timed))
+        if "marks" in report:
+            op_log.gpu.set_marks(report["marks"])
+        if replayed := report.get("replayed"):
+            op_log.gpu.finished(int(replayed[0]), min(now, float(replayed[1])))
+        if self.current:
+            op_log.confirm(reported_at)
+
+    def hear_dump(self, message: Message, blob: bytes) -> None:
+        recorder, server_request = str(message["recorder"])[:40], message.get("server_request")
+        self.op_log.probing |= bool(message.get("probe"))
+        top, _ = self._absorb(recorder, blob, float(message["taken_at"]), int(message["taken_ns"]))
+        whole = bool(message.get("server_gives_ring"))
+        statuses = untrusted.statuses(top) if server_request and not whole else {}
+        self.dumps[recorder] = LastDump(
+            blob, statuses, str(server_request) if server_request else None, whole
+        )
+
+    def _absorb(
+        self, recorder: str, blob: bytes, taken_at: float, taken_ns: int
+    ) -> tuple[dict[str, Any], bool]:
+        """The dump's top level, and whether it showed anything new."""
+        top, entries = self.op_log.decode(recorder, blob)
+        for name, (backend, text) in untrusted.groups(top).items() if recorder == TORCHCOMMS else ():
+            if self._hello.rank in (ranks := untrusted.parse_ranks(text)):
+                self.op_log.groups.learn(name, backend, ranks)
+        return top, self.op_log.absorb(recorder, entries, taken_at, taken_ns)
+
+    def take_from_server(
+        self, recorder: str, blob: bytes, silent_since: float, taken_at: float, taken_ns: int
+    ) -> bool:
+        """Takes a dump or a status from torch's worker server. Returns whether it shows anything new."""
+        last = self.dumps[recorder]
+        if last.server_gives_ring:
+            _, moved = self._absorb(recorder, blob, taken_at, taken_ns)
+            self.dumps[recorder] = last._replace(data=blob, fetched_at=taken_at)
+        else:
+            statuses = untrusted.statuses(untrusted.decode(blob))
+            moved = statuses != last.statuses
+            if self.op_log.absorb_status(recorder, last.statuses, statuses, silent_since, taken_at, taken_ns):
+                self.dumps[recorder] = last._replace(statuses=statuses, fetched_at=taken_at)
+        return moved
+
+    def were_fetched(self, silent_since: float, now: float) -> bool:
+        """Whether the worker server has lately told all that a silent hook has not."""
+        fetches = [dump.fetched_at for dump in self.dumps.values()]
+        fresh = bool(fetches) and min(fetches) > max(silent_since, now - _FETCH_HOLDS_S)
+        # The status does not count replays.
+        return fresh and not any(GRAPH_LANE in group.lanes for group in self.op_log.groups.recent.values())
+
+    def collect(self, now: float, final: bool) -> None:
+        """Moves the ops that have ended out of the op log. `final`: the rank has left."""
+        ended = self.op_log.release(now, final)
+        self._ended += ended
+        until_ns = math.inf if final else self.op_log.released_until_ns
+        for record, group in self._in_order.take(ended, until_ns):
+            self._pace.add(record, len(group.ranks or ()))
+
+    def see_running(self, stack: tuple[Frame, ...], now: float) -> None:
+        """Takes the stack of a rank that makes progress, as a sample of where its time goes."""
+        if self.pace:
+            self._pace.loading.see(stack, now)
+
+    def measure_pace(self, now: float, now_ns: int) -> None:
+        if now - self.paced_at >= 1:
+            self.pace, self.paced_at = self._pace.pace(now_ns), now
+
+    def take_news(self) -> tuple[list[tuple[int, int, float]], list[tuple[Record, Group]]]:
+        """The steps that have begun and the ops that have ended since the last call."""
+        news = self._new_steps, self._ended
+        self._new_steps, self._ended = [], []
+        return news
+
+    def sees_p2p(self, groups: Iterable[GroupView]) -> bool:
+        """A job with a device's back end is taken to send and receive on that one."""
+        if self.hides_p2p:
+            return False
+        on_gloo = "gloo" in self.dumps and all(group.backend in ("gloo", "") for group in groups)
+        return not on_gloo or self._hello.records_p2p or self.op_log.probing
