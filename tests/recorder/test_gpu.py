@@ -37,6 +37,6 @@ def test_a_wait_counts_from_when_nccl_had_connected():
     group = {"name": "0", "key": "0", "desc": "", "ranks": "0,1", "timeout_s": 600, "since_ns": 1}
     log.groups.apply({**group, "event": "ready", "backends": ["nccl"]})
     call = {"key": "0", "op": "all_reduce", "seq": 2, "stage": "connecting", "start_ns": 99, "at": 0}
-    log.set_own_open([call], at=1)
-    log.set_own_open([], at=45)
+    log.own.set_open([call], at=1)
+    log.own.set_open([], at=45)
     assert log.gpu.aged(OPEN, since_at=0, seen_at=50).age_s == 5

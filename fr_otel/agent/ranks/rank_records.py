@@ -92,7 +92,7 @@ class RankRecords:
         op_log.probing = bool(report.get("probe", op_log.probing))
         op_log.context.sites += frames(report.get("sites", ()))
         if "open_ops" in report:
-            op_log.set_own_open(report["open_ops"], reported_at)
+            op_log.own.set_open(report["open_ops"], reported_at)
         op_log.set_lanes(report.get("lanes", ()))
         op_log.set_errors(report.get("errors", {}))
         op_log.gpu.timed = bool(report.get("timed", op_log.gpu.timed))

@@ -157,7 +157,7 @@ class RankTracker:
             self.op_log.lost += self.records.unread
             if state := next(iter(self._last_op), 0):
                 self._died_in_an_op = state == IN_AN_OP
-                self.op_log.add_last_op(
+                self.op_log.own.add_last_op(
                     self._last_op, self._outside.now_ns() - int(self._outside.now() * 1e9), death.at
                 )
         # With no status and no last message nothing says that it failed, unless the others outlive it.
