@@ -7,6 +7,8 @@ import contextlib
 import os
 from collections.abc import Iterable
 
+from fr_otel.host import proc
+
 
 class Cores:
     def __init__(self) -> None:
@@ -22,7 +24,6 @@ class Cores:
         if wanted == self._used:
             return
         self._used = wanted
-        with contextlib.suppress(OSError):
-            for thread in os.listdir("/proc/self/task"):
-                with contextlib.suppress(ProcessLookupError):
-                    os.sched_setaffinity(int(thread), wanted)
+        for thread in proc.numbers("self/task"):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(thread, wanted)

@@ -2,35 +2,37 @@
 
 import contextlib
 import ipaddress
-import os
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from itertools import islice, takewhile
+
+from fr_otel.host import proc
 
 _LISTENING = "0A"
 
 
 def listeners(port: int, pids: Collection[int]) -> dict[int, str]:
     """Those of `pids` that listen on the port, each with the address at which it is reached."""
-    sockets = _listening_sockets(port)
-    found = {}
-    for pid in pids if sockets else ():
-        with contextlib.suppress(OSError):
-            for descriptor in os.listdir(f"/proc/{pid}/fd"):
-                with contextlib.suppress(OSError, KeyError):
-                    found[pid] = sockets[os.readlink(f"/proc/{pid}/fd/{descriptor}")]
-    return found
-
-
-def _listening_sockets(port: int) -> dict[str, str]:
-    """By the name that /proc/PID/fd has for each. Sockets of other network namespaces are not listed."""
     sockets = {}
+    for row, loopback in _listening(port):
+        address = _address(row[1].partition(":")[0])
+        sockets[f"socket:[{row[9]}]"] = loopback if address.is_unspecified else str(address)
+    links = ((pid, proc.link(pid, "fd", fd)) for pid in pids if sockets for fd in proc.numbers(pid, "fd"))
+    return {pid: sockets[link] for pid, link in links if link in sockets}
+
+
+def users_listening(port: int) -> set[int]:
+    return {int(row[7]) for row, _ in _listening(port)}
+
+
+def _listening(port: int) -> Iterator[tuple[list[str], str]]:
+    """Each listener's row, with its family's loopback address. Other network namespaces are not listed."""
     for table, loopback in (("tcp", "127.0.0.1"), ("tcp6", "::1")):
         with contextlib.suppress(OSError), open(f"/proc/net/{table}") as lines:
-            for fields in map(str.split, lines):
-                if fields[3] == _LISTENING and fields[1].endswith(f":{port:04X}"):
-                    address = _address(fields[1].partition(":")[0])
-                    sockets[f"socket:[{fields[9]}]"] = loopback if address.is_unspecified else str(address)
-    return sockets
+            # Listeners come first, and a training node has very many connections after them.
+            for row in takewhile(lambda row: row[3] == _LISTENING, map(str.split, islice(lines, 1, None))):
+                if row[1].endswith(f":{port:04X}"):
+                    yield row, loopback
 
 
 def _address(digits: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

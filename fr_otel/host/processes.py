@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fr_otel.host import proc
 from fr_otel.model.snapshot import KernelView
 
 # conda's Pythons lack os.pidfd_open. The number is the same on every architecture.
@@ -50,31 +51,18 @@ class Death(NamedTuple):
     at_ns: int
 
 
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
-
-
-def _stat(pid: int) -> list[bytes]:
-    """The fields after the name, so that the state is first."""
-    try:
-        return _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
-    except OSError:
-        return []
-
-
 class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.death: Death | None = None
         self._oom_kills = oom_kills()
-        self._born = _stat(pid)[19:20]
+        self._born = proc.stat(pid)[19:20]
         # Readable once the process has ended. Old kernels and some sandboxes have none; then it is polled.
         descriptor = ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)
         self.descriptor: int | None = descriptor if descriptor >= 0 else None
 
     def _fields(self) -> list[bytes]:
-        fields = _stat(self.pid)
+        fields = proc.stat(self.pid)
         return fields if fields[19:20] == self._born else []
 
     @property
@@ -115,8 +103,8 @@ def kill(pid: int) -> None:
 
 def children_by_parent() -> dict[int, list[int]]:
     found: dict[int, list[int]] = {}
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-        if (fields := _stat(pid)) and fields[0] != b"Z":
+    for pid in proc.numbers():
+        if (fields := proc.stat(pid)) and fields[0] != b"Z":
             found.setdefault(int(fields[1]), []).append(pid)
     return found
 
@@ -125,41 +113,29 @@ def children_by_rank(launcher_pid: int) -> dict[int, int]:
     """The pid of each of a launcher's children, by its RANK: the way to a rank that has not said hello."""
     found = {}
     for pid in children_by_parent().get(launcher_pid, ()):
-        with contextlib.suppress(OSError, ValueError):
-            for variable in _read(f"/proc/{pid}/environ").split(b"\0"):
-                if variable.startswith(b"RANK="):
-                    found[int(variable[5:])] = pid
+        with contextlib.suppress(KeyError, ValueError):
+            found[int(proc.environment(pid)["RANK"])] = pid
     return found
 
 
-def _text(path: str) -> str:
-    try:
-        return _read(path).decode(errors="replace").strip()
-    except OSError:
-        return ""
-
-
 def name_of(pid: int) -> str:
-    return _text(f"/proc/{pid}/comm")
+    return proc.text(pid, "comm")
 
 
 def usage(pid: int, thread: int, children: Sequence[int]) -> Usage:
     def cpu_s(process: int, first: int, last: int) -> float:
-        return sum(map(int, _stat(process)[first:last])) / os.sysconf("SC_CLK_TCK")
+        return sum(map(int, proc.stat(process)[first:last])) / os.sysconf("SC_CLK_TCK")
 
     def moved(names: str, *paths: object) -> int:
-        return sum(
-            map(int, re.findall(rf"{names}char: (\d+)", "".join(_text(f"/proc/{p}/io") for p in paths)))
-        )
+        return sum(map(int, re.findall(rf"{names}char: (\d+)", "".join(proc.text(p, "io") for p in paths))))
 
     def ran_and_queued_s(process: int, task: int) -> list[float]:
-        return [int(ns) / 1e9 for ns in _text(f"/proc/{process}/task/{task}/schedstat").split()[:2] or "00"]
+        return [int(ns) / 1e9 for ns in proc.text(process, "task", task, "schedstat").split()[:2] or "00"]
 
     io = moved("[rw]", pid), moved("[rw]", *children)
     # Children that have ended count too.
     others_s = cpu_s(pid, 13, 15) + sum(cpu_s(child, 11, 15) for child in children)
     ran_s, queued_s = ran_and_queued_s(pid, thread)
-    waits = re.findall(r"\nvoluntary_ctxt_switches:\s+(\d+)", _text(f"/proc/{pid}/task/{thread}/status"))
     return Usage(
         cpu_s(pid, 11, 13),
         others_s,
@@ -168,34 +144,37 @@ def usage(pid: int, thread: int, children: Sequence[int]) -> Usage:
         moved("w", f"{pid}/task/{thread}"),
         ran_s,
         queued_s,
-        sum(map(int, waits)),
+        proc.sleeps(pid, thread),
     )
 
 
 def kernel_view(pid: int, thread: int) -> KernelView:
     """The system call can be read only with the right to ptrace."""
-    task = f"/proc/{pid}/task/{thread}"
-    number, _, arguments = _text(f"{task}/syscall").partition(" ")
+    task = f"{pid}/task/{thread}"
+    number, _, arguments = proc.text(task, "syscall").partition(" ")
     call, file = _CALLS_ON_FILES.get(os.uname().machine, {}).get(number), ""
     if call:
         with contextlib.suppress(OSError, ValueError):
-            file = os.readlink(f"/proc/{pid}/fd/{int(arguments.split()[0], 16)}")
-    state = _text(f"{task}/stat").rpartition(") ")[2][:1]
+            file = proc.link(pid, "fd", int(arguments.split()[0], 16))
+    state = proc.text(task, "stat").rpartition(") ")[2][:1]
     # A lock's waiters are listed below its holder, under the same number.
     held = re.search(
         rf"(?m)^(\d+): \w+ +\w+ +\w+ +(\d+) .*\n(?:\1: +->.*\n)*?\1: +-> \w+ +\w+ +\w+ +{pid} ",
-        _text("/proc/locks") if call else "",
+        proc.text("locks") if call else "",
     )
-    return KernelView(state, call or _text(f"{task}/wchan").strip("0"), file, int(held[2]) if held else None)
+    return KernelView(
+        state, call or proc.text(task, "wchan").strip("0"), file, int(held[2]) if held else None
+    )
 
 
 def oom_kills() -> int | None:
     """How many processes of this cgroup, which is the ranks' too, were killed for lack of memory."""
-    for line in _text("/proc/self/cgroup").splitlines():
+    for line in proc.text("self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         root, name = ("/memory", "memory.oom_control") if "memory" in controllers else ("", "memory.events")
         # A container sees its own cgroup at the root.
         for folder in (path, "") if "memory" in controllers or not controllers else ():
-            if found := re.search(r"oom_kill (\d+)", _text(f"/sys/fs/cgroup{root}{folder}/{name}")):
-                return int(found[1])
+            with contextlib.suppress(OSError), open(f"/sys/fs/cgroup{root}{folder}/{name}") as events:
+                if found := re.search(r"oom_kill (\d+)", events.read()):
+                    return int(found[1])
     return None

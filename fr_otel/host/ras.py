@@ -1,6 +1,5 @@
 """A client for RAS, the status service that NCCL runs in each rank. Its JSON needs NCCL 2.28.7."""
 
-import contextlib
 import json
 import os
 import re
@@ -9,9 +8,10 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
+from fr_otel.host import proc
 from fr_otel.host.listeners import listeners
 from fr_otel.model.health import HealthSignal
 from fr_otel.text import printable
@@ -112,15 +112,9 @@ def ask_ras(pids: Collection[int], wait_s: float = WAIT_S) -> RasReport | None:
 
 def _port(pids: Collection[int]) -> int:
     """/proc lacks what a script has set since it started; the agent has inherited that."""
-    address = os.environ.get("NCCL_RAS_ADDR", "").encode(errors="replace")
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            if found := re.search(
-                rb"(?:^|\0)NCCL_RAS_ADDR=([^\0]*)", Path(f"/proc/{pid}/environ").read_bytes()
-            ):
-                address = found[1]
-                break
-    port = re.search(rb":(\d{1,5})\s*$", address)
+    environments = chain(map(proc.environment, pids), [dict(os.environ)])
+    address = next((found["NCCL_RAS_ADDR"] for found in environments if "NCCL_RAS_ADDR" in found), "")
+    port = re.search(r":([0-9]{1,5})\s*$", address)
     return int(port[1]) if port else _DEFAULT_PORT
 
 

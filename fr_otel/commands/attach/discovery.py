@@ -1,13 +1,12 @@
 """Finds the ranks on this host, and which job each belongs to, from /proc alone."""
 
-import contextlib
 import os
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
+from fr_otel.host import proc
 from fr_otel.host.processes import children_by_parent
 from fr_otel.launchers import Place, find_place
 from fr_otel.model.errors import InputError
@@ -49,35 +48,25 @@ class LocalJob:
         )
 
 
-def _read(pid: int, name: str) -> str:
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
-    return ""
-
-
 def command_of(pid: int) -> str:
-    return _read(pid, "cmdline").replace("\0", " ").strip()
+    return proc.text(pid, "cmdline").replace("\0", " ").strip()
 
 
 def _backend(pid: int) -> str:
-    names = " ".join(_read(pid, f"task/{thread}/comm") for thread in os.listdir(f"/proc/{pid}/task"))
+    names = " ".join(proc.text(pid, "task", thread, "comm") for thread in proc.numbers(pid, "task"))
     return next((backend for backend, threads in _BACKENDS.items() if threads.search(names)), "")
 
 
 def _candidate(pid: int, parent: int) -> Process | None:
     """A process with a process group, or a Python to which a launcher has given a rank."""
-    try:
-        backend, uid = _backend(pid), os.stat(f"/proc/{pid}").st_uid
-        if not backend and not _PYTHON.search(os.readlink(f"/proc/{pid}/exe")):
-            return None
-    except OSError:
+    backend, uid = _backend(pid), proc.owner(pid)
+    if uid is None or not (backend or _PYTHON.search(proc.link(pid, "exe"))):
         return None
-    pairs = (variable.partition("=") for variable in _read(pid, "environ").split("\0"))
-    environ = {name: value for name, _, value in pairs}
+    environ = proc.environment(pid)
     place, command = find_place(environ), command_of(pid)
     if not backend:
         # Slurm and MPI give a rank to any program.
-        for_torch = place.rank is not None and ("RANK" in environ or "libtorch" in _read(pid, "maps"))
+        for_torch = place.rank is not None and ("RANK" in environ or "libtorch" in proc.text(pid, "maps"))
         if not for_torch or _AGENT in command:
             return None
     return Process(pid, parent, uid, command, environ, place, backend)
@@ -144,7 +133,7 @@ def find_job(pid: int | None) -> LocalJob:
     jobs = _jobs(_ranks(children))
     if pid is None:
         jobs = [job for job in jobs if job.processes[0].uid == os.getuid()] or jobs if os.getuid() else jobs
-    elif not os.path.exists(f"/proc/{pid}"):
+    elif proc.owner(pid) is None:
         raise InputError(f"there is no process {pid} on this host")
     else:
         near = {pid, *_descendants(pid, children)}

@@ -5,9 +5,9 @@ import json
 import os
 import re
 import subprocess
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from fr_otel.host import proc
 from fr_otel.model.record import Frame
 from fr_otel.recorder.context import frames
 from fr_otel.text import printable
@@ -60,26 +60,18 @@ def _number(stack: list[Any], *names: str) -> int | None:
     return None
 
 
-def _sleeps(pid: int, thread: int) -> int:
-    with contextlib.suppress(OSError):
-        status = Path(f"/proc/{pid}/task/{thread}/status").read_text(errors="replace")
-        if found := re.search(r"^voluntary_ctxt_switches:\s*(\d+)", status, re.M):
-            return int(found[1])
-    return 0
-
-
 def _parse(pid: int, output: bytes) -> Look:
     thread = max((one for one in json.loads(output) if one["frames"]), key=_trains)
     stack = thread["frames"]
     # In another pid namespace, the thread's number is not the one that /proc has here.
     number = thread.get("os_thread_id")
-    number = number if os.path.exists(f"/proc/{pid}/task/{number}") else pid
+    number = number if number in proc.numbers(pid, "task") else pid
     spawn = [frame for frame in stack if frame["filename"].endswith("torch/multiprocessing/spawn.py")]
     return Look(
         frames((one["name"], one["filename"], one["line"]) for one in stack[:_MOST_FRAMES]),
         number,
         hash(json.dumps([frame.get("locals") for frame in stack])),
-        _sleeps(pid, number),
+        proc.sleeps(pid, number),
         _number(stack, "global_rank", "world_rank", "rank"),
         _number(stack, "world_size"),
         _number(spawn, "i"),
@@ -110,9 +102,7 @@ def look_at(program: str, pid: int) -> Look:
 def how_to_get_ptrace(program: str, pid: int, uid: int) -> str:
     """For the causes that this host shows."""
     lines = [f"py-spy may not read pid {pid}: that needs the right to ptrace it"]
-    scope = "0"
-    with contextlib.suppress(OSError):
-        scope = Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip()
+    scope = proc.text("sys/kernel/yama/ptrace_scope") or "0"
     if scope == "3":
         return f"{lines[0]}\nkernel.yama.ptrace_scope is 3, which forbids it to everyone until the next boot"
     if os.getuid():

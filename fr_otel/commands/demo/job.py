@@ -16,6 +16,7 @@ from typing import TypeVar
 
 import httpx
 
+from fr_otel.host import proc
 from fr_otel.model.errors import InputError
 from fr_otel.text import printable
 
@@ -107,12 +108,7 @@ class DemoJob:
         return ""
 
     def _processes(self) -> list[int]:
-        found = []
-        for entry in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                if f"{_MARK}={self._mark}".encode() in (entry / "environ").read_bytes():
-                    found.append(int(entry.name))
-        return found
+        return [pid for pid in proc.numbers() if proc.environment(pid).get(_MARK) == self._mark]
 
     def close(self) -> None:
         """Cancels the job, as a scheduler would."""

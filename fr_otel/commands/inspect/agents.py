@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fr_otel import runtime, wire
+from fr_otel.host import proc
 from fr_otel.model.inspection import CARD_SUFFIX, SOCKET_SUFFIX, WHOLE_JOB, Card, Question, Reply
 from fr_otel.runfolder import codec, files
 from fr_otel.runfolder.writer import attempt_folder
@@ -28,12 +29,8 @@ class NoAnswer(Exception):
 
 def _listening() -> set[str]:
     """The kernel lists bound sockets by path, which finds a job whatever its TMPDIR."""
-    try:
-        table = Path("/proc/net/unix").read_bytes()
-    except OSError:
-        return set()
     ours = rb" (/.*/\.fr-otel-%d/[^/\n]+%s)$" % (os.geteuid(), re.escape(SOCKET_SUFFIX).encode())
-    return set(map(os.fsdecode, re.findall(ours, table, re.MULTILINE)))
+    return set(map(os.fsdecode, re.findall(ours, proc.read("net/unix"), re.MULTILINE)))
 
 
 def running_agents() -> list[Agent]:
@@ -46,14 +43,10 @@ def running_agents() -> list[Agent]:
             for path in Path(folder).glob(f"*{CARD_SUFFIX}") if runtime.is_private_folder(folder) else ():
                 with contextlib.suppress(OSError, ValueError):
                     agent = Agent(files.load(path, Card)[0], path.with_suffix(SOCKET_SUFFIX))
-                    if str(agent.socket) in listening or _lives(agent.card.pid):
+                    # An agent in another network namespace is not listed, nor any in some sandboxes.
+                    if str(agent.socket) in listening or proc.lives(agent.card.pid):
                         found[agent.socket.resolve()] = agent
     return list(found.values())
-
-
-def _lives(pid: int) -> bool:
-    """For an agent in another network namespace, and for sandboxes that list no sockets."""
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] not in (b"Z", b"X")
 
 
 def ask(agent: Agent, question: Question) -> Iterator[tuple[Reply, bytes]]:

@@ -1,6 +1,5 @@
 """Where each OTLP signal goes, and the sender that takes it there."""
 
-import contextlib
 import importlib
 import logging
 import os
@@ -9,12 +8,12 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from fr_otel.config import HIDDEN, Settings, is_loopback, without_credentials
 from fr_otel.export.otlp.replies import Outcome, Result
+from fr_otel.host.listeners import users_listening
 from fr_otel.text import printable
 
 
@@ -76,18 +75,8 @@ def _without_secrets(text: str, url: str) -> str:
 
 def _is_a_strangers(port: int) -> bool:
     """Whether another person on this host listens on a port."""
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        with contextlib.suppress(OSError), open(table) as file:
-            for row in map(str.split, islice(file, 1, None)):
-                # Listeners come first, and a training node has very many connections after them.
-                if row[3] != "0A":
-                    break
-                user = int(row[7])
-                # A user namespace shows all other users, root too, as nobody.
-                known = user < _FIRST_PERSON or user in (os.geteuid(), 65534)
-                if row[1].endswith(f":{port:04X}") and not known:
-                    return True
-    return False
+    # A user namespace shows all other users, root too, as nobody.
+    return any(user >= _FIRST_PERSON and user not in (os.geteuid(), 65534) for user in users_listening(port))
 
 
 class Sender:
