@@ -181,3 +181,27 @@ def test_nothing_of_torchs_is_logged_when_the_rank_that_serves_the_store_exits_f
     assert [
         line for line in job.succeeds().output.splitlines() if "TCPStore" in line or "frame #" in line
     ] == []
+
+
+@pytest.mark.parametrize("late", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_two_jobs_under_different_prefixes_of_one_store_are_never_merged(launch, late):
+    code = f"""
+        name, rank = ("hung", "well")[rank // 2], rank % 2
+        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+        store = dist.PrefixStore(name, next(dist.rendezvous("env://"))[0])
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+        {late} and __import__("fr_otel").start()
+        (name, rank) == ("hung", 1) and wait_for("release")
+        flag = torch.zeros(1)
+        while not flag:
+            time.sleep(0.05)
+            flag[0] = os.path.exists("release")
+            dist.all_reduce(flag)
+    """
+    env = {"FR_OTEL_INIT_SECONDS": 120, "FR_OTEL": None if late else 1}
+    job = launch(script="script.py", args=[code], env=env)
+    hung, well = job.folder / "hung", job.folder / "well"
+    job.until(lambda: hung.exists() and re.search("rank 1 .*never entered", hung.read_text()), "the stall")
+    job.until(lambda: len(list(job.dir.glob("*/attempt-*/nodes/*.gz"))) == 2, "both jobs' reports")
+    assert len(list(job.dir.glob("run-*"))) == len(job.agents()) == 2
+    assert not re.search(HEADLINE, well.read_text())

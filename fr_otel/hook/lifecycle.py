@@ -16,7 +16,7 @@ from fr_otel.hook.guard import guarded
 from fr_otel.hook.link import Connector
 from fr_otel.hook.session import Session
 from fr_otel.hook.spawn import Spawner
-from fr_otel.hook.store import Proposal
+from fr_otel.hook.store import Proposal, job_id
 from fr_otel.hook.torch import (
     control_plane,
     dynamo,
@@ -119,7 +119,7 @@ class _Rank:
             if str(arguments["backend"]) == "fake":
                 return
             rank, size = _known(arguments["group_rank"]), _known(arguments["group_size"])
-            self._begin(introduction.meeting_point(None, arguments["store"]), rank, size)
+            self._begin(introduction.meeting_point(None, arguments["store"]), rank, size, arguments["store"])
             ranks = range(size or 0)
         if not self.session or self.session.over:
             return
@@ -177,14 +177,16 @@ class _Rank:
         backend, store = tables().pg_map.get(group, (None, None))
         if str(backend) == "fake":
             return
-        self._begin(introduction.meeting_point(None, store), group.rank(), group.size())
+        # torch has put the group's prefix before that of the store which it was given.
+        given = getattr(store, "underlying_store", store)
+        self._begin(introduction.meeting_point(None, store), group.rank(), group.size(), given)
         if self.session and not self.session.over and self.session.reporter.initialized_at is None:
             self.session.groups.scan()
             self._instrument(self.session)
             self._follow_calls(self.session)
             self.session.initialized(store, self._ended.identity if self._ended else None)
 
-    def _begin(self, point: str, rank: int | None, world_size: int | None) -> None:
+    def _begin(self, point: str, rank: int | None, world_size: int | None, store: Any = None) -> None:
         if self.options is None or self.session is not None:
             return
         self._end_watch()
@@ -204,6 +206,8 @@ class _Rank:
         if late and "MASTER_PORT" in os.environ and point.endswith(f":{os.environ['MASTER_PORT']}"):
             point = introduction.meeting_point(None)
         run = settings.run or place.job_id or self._run
+        if place.world_size > 1 and (job := job_id(store, self._generation)):
+            point, run = f"{point}#{job}", run or f"run-{job}"
         hello = introduction.introduce(place, point, run, self._generation)
         if self.options.in_process:
             connector = self.options.in_process(settings)

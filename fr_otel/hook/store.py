@@ -1,10 +1,15 @@
 """Ranks agree on the attempt's id in the job's store, on a thread: a call may block while the job hangs.
 
-They use the job's own client. That has the job's prefix, and costs the store no new connection.
+They use the job's own client. That has the job's prefix, and costs the store no new connection. The server
+drops a client whose request fails, so they send only requests that cannot fail, whatever a key holds:
+check, set, compare_set and delete_key, each with a short value of their own. `add` and `get` can fail.
 """
 
-import json
+import contextlib
+import hashlib
 import os
+import re
+import socket
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +18,10 @@ from fr_otel.hook.torch.state import without_prefix
 
 # After these pauses, look again whether the other ranks have moved on to a later attempt.
 _RECHECKS_S = (0.2, 0.8, 2.0, 7.0, 20.0)
+_JOB_ID_S = 10.0
+_TOKEN = re.compile(rb"[0-9a-f]{8}")
+# A world's size, an attempt's id and a run's name.
+_OFFER = re.compile(rb"(\d{1,10}) (\d{1,10}-[0-9a-f]{8}) (.{1,1000})", re.S)
 
 
 class Identity(NamedTuple):
@@ -38,24 +47,69 @@ def _key(proposal: Proposal, epoch: int, leaf: str) -> str:
     return f"fr_otel/{proposal.generation}/{epoch}/{leaf}"
 
 
+def _new_token() -> bytes:
+    return os.urandom(4).hex().encode()
+
+
+def _first_token(store: Any, key: str, mine: bytes) -> bytes:
+    """Sets the key unless it has a token already, and returns its token. Any other value is replaced."""
+    found: bytes = store.compare_set(key, "", mine)
+    if not _TOKEN.fullmatch(found):
+        # All who find the same damage put the same in its place.
+        found = hashlib.sha256(found).hexdigest()[:8].encode()
+        store.set(key, found)
+    return found
+
+
+def job_id(store: Any, generation: int) -> str | None:
+    """Tells apart jobs that share a store under different prefixes, which torch does not let us read.
+
+    None for a store with no prefix, or one that does not answer.
+    """
+    base, found = without_prefix(store), []
+
+    def ask() -> None:
+        # A script may give each restart a new prefix, so the id is handed down to the process's successor.
+        inherits = generation == 0 and "TORCHELASTIC_RUN_ID" in os.environ
+        slot = f"fr_otel/job/{socket.gethostname()}/{os.getppid()}/{os.environ.get('LOCAL_RANK', '')[:10]}"
+        with contextlib.suppress(Exception):
+            mine = _first_token(base, slot, _new_token()) if inherits else _new_token()
+            found.append(token := _first_token(store, "fr_otel/job", mine))
+            if inherits and token != mine:
+                base.set(slot, token)
+
+    if store is not base:
+        thread = threading.Thread(target=ask, name="fr-otel-store", daemon=True)
+        thread.start()
+        thread.join(_JOB_ID_S)
+    return found[0].decode() if found else None
+
+
+def _claim(store: Any, key: str) -> bool:
+    """Whether this rank is the first of its number to come to the key."""
+    found = store.compare_set(key, "", mine := _new_token())
+    if not _TOKEN.fullmatch(found):
+        store.set(key, found := mine)
+    return bool(found == mine)
+
+
 def agree(store: Any, proposal: Proposal, epoch: int = 0) -> tuple[Identity, int]:
     """The first rank's proposal wins.
 
     torchrun's store can outlive a restart, and nodes disagree on the count of restarts. So attempts take
     numbered slots, and a slot is a past attempt's if this rank has claimed it before.
     """
+    run = proposal.run or f"run-{_first_token(store, 'fr_otel/run', _new_token()).decode()}"
     while True:
         if not store.check([_key(proposal, epoch + 1, "id")]):
-            mine = propose(proposal, epoch)
-            # A script may give each restart a prefix of its own, and it is still one run.
-            run = without_prefix(store).compare_set("fr_otel/run", "", mine.run).decode()
-            offer = json.dumps([proposal.world_size, mine.attempt])
-            world_size, attempt = json.loads(store.compare_set(_key(proposal, epoch, "id"), "", offer))
-            claims = store.add(_key(proposal, epoch, f"rank/{proposal.rank}"), 1)
-            if claims == 1 and world_size == proposal.world_size:
+            mine = f"{proposal.world_size} {propose(proposal, epoch).attempt} {run[:200]}"
+            won = store.compare_set(_key(proposal, epoch, "id"), "", mine.encode(errors="replace"))
+            offer = _OFFER.fullmatch(won)
+            is_new = _claim(store, _key(proposal, epoch, f"rank/{proposal.rank}"))
+            if offer and is_new and int(offer[1]) == proposal.world_size:
                 if epoch:
                     store.delete_key(_key(proposal, epoch - 1, f"rank/{proposal.rank}"))
-                return Identity(run, attempt), epoch
+                return Identity(offer[3].decode(errors="replace"), offer[2].decode()), epoch
         epoch += 1
 
 

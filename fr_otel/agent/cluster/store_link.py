@@ -26,8 +26,8 @@ class StoreLink:
     """Holds the connection, or why there is none and when to try again."""
 
     def __init__(self, point: str, timeout_s: float, outside: Outside) -> None:
-        """`point` is where the ranks meet, such as tcp://host:port."""
-        self.address = point.removeprefix("tcp://")
+        """`point` is where the ranks meet, such as tcp://host:port, with #ID for a job that has a prefix."""
+        self.address = urlsplit(point).netloc
         self.store: TcpStore | None = None
         self.problem: str | None = None
         # When it last answered, if it has since stopped answering.
@@ -62,7 +62,8 @@ class StoreLink:
     def _pointer(self, job: Job) -> str:
         """Several jobs can share one store. A run's name is provisional too, unless the user gave one."""
         run = "" if (job.run or "").startswith("run-") else job.run
-        return f"fr_otel/board/{hashlib.sha256(ascii(run).encode()).hexdigest()[:8]}"
+        name = ascii((run, urlsplit(self._point).fragment))
+        return f"fr_otel/board/{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
     def _current(self, job: Job) -> str | None:
         value = self.store.get([self._pointer(job)])[0] if self.store else None
