@@ -11,7 +11,8 @@ From the hook:
     news       groups, steps, call sites, backward passes, graph captures, failures, the probe's stamps and
                ops; its raw bytes are calls
     report     a heartbeat, with what changed in the rank's state: counters, the stack, open ops that have
-               no entry, lanes, marks, and the groups that torch's watchdog has given up
+               no entry, lanes, marks, since when its GPU has been behind, and the groups that torch's
+               watchdog has given up
     dump       one recorder's ring, as torch pickled it
     answer     to an `ask`
     bye        the rank leaves the attempt

@@ -97,7 +97,8 @@ class Calls:
         self.waited_for: dict[int, tuple[Call, float]] = {}
         # torch hands the caller the same object as its hook only if that is still alive.
         self.last_work: Any = None
-        # The UUID of the GPU of its first op.
+        # The GPU of its first op, and that GPU's UUID.
+        self.device = -1
         self.gpu: str | None = None
         self._threads = threading.local()
 
@@ -115,7 +116,8 @@ class Calls:
                 target.device = device
             if earlier is None or earlier.device < 0:
                 self._follow_thread()
-                self.gpu = self.gpu or cuda.uuid_of(device)
+                if self.device < 0:
+                    self.device, self.gpu = device, cuda.uuid_of(device)
             if cuda.capturing:
                 self.captured.add(target.name)
             elif self.marks_ops:

@@ -117,6 +117,7 @@ class Session:
 
     def _stop_collecting(self) -> None:
         self.over = True
+        self.unrecorded.backlog.close()
         if self._agreement:
             self._agreement.close()
         if intercepts.watching is self.calls:
@@ -127,6 +128,7 @@ class Session:
             probe.stop()
 
     def leave(self, bye: Message) -> None:
+        self.unrecorded.backlog.close()
         self._byes.append(bye)
         self.link.wake()
 

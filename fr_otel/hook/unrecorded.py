@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from fr_otel.hook import steps
 from fr_otel.hook.calls import Call, Calls
 from fr_otel.hook.graphs import Graphs, Replay
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.torch import counts, cuda, intercepts, recorders
+from fr_otel.hook.torch.backlog import Backlog
 from fr_otel.hook.torch.state import tables
 from fr_otel.model.record import CONNECT, REPLAY, SPLIT, UNKNOWN_OP, Stage
 from fr_otel.wire import BATCH, GRAPH_LANE, SPLIT_LANE, Message
@@ -34,6 +36,8 @@ class Unrecorded:
         self.changed_at = 0.0
         # The rank is in a split that keeps the GIL, so the hook will be silent until that ends.
         self.keeps_gil = False
+        self.backlog = Backlog()
+        self._training_thread = threading.get_ident()
         self._groups = groups
         self._calls = calls
         self._graphs = graphs
@@ -132,6 +136,7 @@ class Unrecorded:
         calls, replays = self._calls, self._graphs.replays
         call, replay = (calls.marked[-1] if calls.marked else None), (replays[-1] if replays else None)
         self.changed_at = max(self.changed_at, replay.at if replay else 0.0)
+        self._watch_backlog(now, replay)
         before = self._passed
         if (call, replay) != self._looked_after:
             self._passed, self._looked_after = {}, (call, replay)
@@ -151,6 +156,17 @@ class Unrecorded:
             self._finished, self._finished_at = done[-1], now
             self.changed_at = now
         return True
+
+    def _watch_backlog(self, now: float, replay: Replay | None) -> None:
+        """While the training thread stands still. Another thread's ops, such as a heartbeat, do not count."""
+        calls = self._calls
+        call, step = calls.latest.get(self._training_thread), steps.latest
+        since_call_s = abs(time.time_ns() - call.before_ns) / 1e9 if call else _STILL_S
+        still_s = min(since_call_s, now - max(step[2] if step else 0.0, replay.at if replay else 0.0))
+        if calls.marks and calls.device >= 0 and still_s >= _STILL_S:
+            self.backlog.look(calls.device, calls.marks.own_stream(calls.device))
+        else:
+            self.backlog.look_away()
 
     def _open_replays(self) -> Iterator[Message]:
         """The first unfinished replay of each group."""
@@ -198,6 +214,7 @@ class Unrecorded:
             "lanes": [(group["key"], *rest) for name, *rest in lanes if (group := live.get(name))],
             "keeps_gil": self.keeps_gil,
             "marks": self._marks,
+            "gpu_behind_since": self.backlog.since,
             "replayed": self._finished and (self._finished.start_ns, self._finished_at),
             "errors": {group["key"]: error for name, error in errors.items() if (group := live.get(name))},
         }

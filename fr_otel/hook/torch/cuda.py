@@ -5,6 +5,7 @@ thread's graph capture. torch guards its own watchdog against both, but not the 
 """
 
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -15,6 +16,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+NOT_READY = 600
+# The errors of a kernel or of the hardware, which stay until the process ends.
+STICKY = (214, 220, 226, *range(700, 720), 721, 911, 999)
+
 _DRIVER = "libcuda.so.1"
 _THREAD_LOCAL_CAPTURE = 1
 _NOT_INITIALIZED = 3
@@ -23,7 +28,8 @@ _DUMP_S = 1.0
 _LONGEST_CAPTURE_NS = 60 * 10**9
 
 _thread = threading.local()
-_dumping = threading.Lock()
+# Held around queries: by the threads that dump, and by the one that watches the GPU's backlog.
+_dumping, watching = threading.Lock(), threading.Lock()
 # When each capture that is under way began, by the id of its graph.
 capturing: dict[int, int] = {}
 # From and until, by the wall clock. Ops that are captured may be recorded, but never run or retire.
@@ -32,6 +38,21 @@ captures: deque[tuple[int, int]] = deque(maxlen=4096)
 # They keep pointers to their events, which go back to a cache that belongs to the thread that issued them.
 has_orphans = False
 _a_thread_has_ended = False
+
+
+@functools.cache
+def runtime() -> ctypes.CDLL:
+    """CUDA's runtime, which frees the GIL. torch's queries keep it, and may block for as long as a hang."""
+    library, pointer = ctypes.CDLL(None), ctypes.c_void_p
+    library.cudaEventQuery.argtypes = library.cudaStreamQuery.argtypes = [pointer]
+    library.cudaEventRecord.argtypes = library.cudaStreamIsCapturing.argtypes = [pointer, pointer]
+    return library
+
+
+def is_capturing(stream: int) -> bool:
+    """A library can begin a capture unseen. The stream and its events must be left alone meanwhile."""
+    status = ctypes.c_int()
+    return runtime().cudaStreamIsCapturing(stream, ctypes.byref(status)) not in (0, *STICKY) or bool(status)
 
 
 def _call(driver: ctypes.CDLL, name: str, *arguments: Any) -> None:
@@ -60,9 +81,9 @@ def _adopt_a_context() -> bool:
     return False
 
 
-def safely(query: Callable[[], T]) -> T | None:
+def safely(query: Callable[[], T], lock: threading.Lock = _dumping) -> T | None:
     """None during a graph capture, whose events may not be queried in any mode."""
-    with _dumping:
+    with lock:
         if any(time.time_ns() - began < _LONGEST_CAPTURE_NS for began in list(capturing.values())):
             return None
         if not getattr(_thread, "adopted", False):
@@ -70,14 +91,15 @@ def safely(query: Callable[[], T]) -> T | None:
         return query()
 
 
-def _wait_for_dump() -> None:
-    if _dumping.acquire(timeout=_DUMP_S):
-        _dumping.release()
+def _wait_for(lock: threading.Lock) -> None:
+    if lock.acquire(timeout=_DUMP_S):
+        lock.release()
 
 
 def capture_begins(graph: object) -> None:
     capturing[id(graph)] = time.time_ns()
-    _wait_for_dump()
+    _wait_for(_dumping)
+    _wait_for(watching)
 
 
 def capture_ends(graph: object) -> None:
@@ -90,7 +112,7 @@ def issuing_thread_ends() -> None:
     global _a_thread_has_ended
     _a_thread_has_ended = True
     if has_orphans:
-        _wait_for_dump()
+        _wait_for(_dumping)
 
 
 def events_may_be_freed() -> bool:

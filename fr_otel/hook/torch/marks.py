@@ -13,12 +13,10 @@ from bisect import bisect_left
 from typing import Any
 
 from fr_otel.hook.guard import raise_if_the_jobs
+from fr_otel.hook.torch import cuda
 
 # CUDA queues about this many launches, so the host cannot be further ahead of its GPU.
 KEPT = 1024
-_NOT_READY = 600
-# The errors of a kernel or of the hardware.
-_STICKY = (214, 220, *range(700, 720), 999)
 
 
 class Marks:
@@ -29,11 +27,6 @@ class Marks:
         self._new_event = torch._C._CudaEventBase
         self._raw_stream = torch._C._cuda_getCurrentRawStream
         self._current_stream = torch.cuda.current_stream
-        # torch's own query keeps the GIL, and CUDA may block it for as long as the job hangs.
-        runtime = ctypes.CDLL(None)
-        self._query, self._capture_status = runtime.cudaEventQuery, runtime.cudaStreamIsCapturing
-        self._query.argtypes = [ctypes.c_void_p]
-        self._capture_status.argtypes = [ctypes.c_void_p, ctypes.POINTER(ctypes.c_int)]
         self._numbers = itertools.count()
         # CUDA's code for the error that a query has met. Such an error stays until the process ends.
         self.error = 0
@@ -66,28 +59,26 @@ class Marks:
         self._ring[place] = number, stream, event
         return number
 
-    def _is_capturing(self, stream: Any) -> bool:
-        """A library can begin a capture unseen. The marks that fall into it must not be queried meanwhile."""
-        status = ctypes.c_int()
-        return self._capture_status(stream.cuda_stream, ctypes.byref(status)) not in (0, *_STICKY) or bool(
-            status
-        )
+    def own_stream(self, device: int) -> int:
+        """The handle of the stream on which the job computes: the default one, unless all ops use another."""
+        streams = list(self._devices.get(device, ((), ()))[1])
+        return streams[0] if len(streams) == 1 else 0
 
     def read(self) -> dict[int, bool]:
         """By each mark's number, whether the GPU has passed it. Call it through `cuda.safely`."""
-        ring = list(self._ring)
+        ring, query = list(self._ring), cuda.runtime().cudaEventQuery
         streams: dict[int, list[tuple[int, Any, Any]]] = {}
         for mark in sorted(filter(None, ring), key=lambda mark: mark[0]):
             streams.setdefault(id(mark[1]), []).append(mark)
         passed: dict[int, bool] = {}
         for marks in streams.values():
-            if self._is_capturing(marks[0][1]):
+            if cuda.is_capturing(marks[0][1].cuda_stream):
                 continue
             # A stream passes its marks in order, so a few queries find the first that it has not.
-            first = bisect_left(marks, True, key=lambda mark: self._query(mark[2].cuda_event) == _NOT_READY)
-            if first and (status := self._query(marks[first - 1][2].cuda_event)):
+            first = bisect_left(marks, True, key=lambda mark: query(mark[2].cuda_event) == cuda.NOT_READY)
+            if first and (status := query(marks[first - 1][2].cuda_event)):
                 # After an error of the GPU, a query says nothing about its event.
-                self.error = status if status in _STICKY else self.error
+                self.error = status if status in cuda.STICKY else self.error
                 continue
             passed.update((mark[0], index < first) for index, mark in enumerate(marks))
         # An event that was recorded again meanwhile has answered for another mark.

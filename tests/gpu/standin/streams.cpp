@@ -27,7 +27,7 @@ bool breaks_capture(Event* event) {
   Graph* capture = gpu().capture;
   if (!capture) return false;
   bool global = capture->mode == cudaStreamCaptureModeGlobal && current.capture_mode == capture->mode;
-  return global || event->captured_by == capture;
+  return global || (event && event->captured_by == capture);
 }
 
 }  // namespace
@@ -50,7 +50,15 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return synchronize(stre
 cudaError_t cudaDeviceSynchronize() { return synchronize(); }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  std::shared_lock context(gpu().context_lock);
   Locked locked(gpu().mutex);
+  if (!gpu().has_context[current.device]) harm("a query that makes a context on another GPU");
+  if (stream_of(stream)->capture || breaks_capture(nullptr)) {
+    harm("a query during a capture");
+    gpu().capture->broken = true;
+    return fail(cudaErrorStreamCaptureUnsupported);
+  }
+  if (faults.cuda_error) return fail(cudaError_t(faults.cuda_error.load()));
   return stream_of(stream)->queue.empty() ? cudaSuccess : cudaErrorNotReady;
 }
 
@@ -123,6 +131,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   Locked locked(gpu().mutex);
+  if (!*event_of(start)->reached_at || !*event_of(end)->reached_at) return cudaErrorNotReady;
   *milliseconds = float((*event_of(end)->reached_at - *event_of(start)->reached_at) * 1e3);
   return cudaSuccess;
 }
