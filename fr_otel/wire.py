@@ -14,10 +14,12 @@ From the hook:
                no entry, lanes, marks, since when its GPU has been behind, and the groups that torch's
                watchdog has given up
     dump       one recorder's ring, as torch pickled it
+    stacks     the same with each op's stack, and FSDP's modules; when asked, and after an exception
     answer     to an `ask`
     bye        the rank leaves the attempt
 From the agent:
     refresh    dump now
+    stacks     send the rings with their stacks
     ask        something that `fr-otel inspect` wants
     ack        the rank need not wait any longer
 """

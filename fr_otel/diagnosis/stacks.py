@@ -9,6 +9,9 @@ from fr_otel.phases import phase_of
 
 _LIBRARY = re.compile(r"(^|/)(torch|fr_otel|site-packages|dist-packages|lib/python3[.\dt]*)/|^<")
 _TORCH = re.compile(r"(^|/)(torch|fr_otel)/")
+_PLUMBING = re.compile(
+    r"/lib/python3[.\dt]*/(?!(site|dist)-packages/)|/torchinductor_|^<(frozen|eval_with_key)"
+)
 _OURS = re.compile(r"(^|/)fr_otel/")
 _DISTRIBUTED = re.compile(r"(^|/)(torch/distributed|fr_otel/hook)/")
 _ON_THE_WAY_OUT = re.compile(r"/(threading\.py:_shutdown|multiprocessing/util\.py:_exit_function)$")
@@ -51,6 +54,21 @@ def users_frames(stack: Sequence[Frame]) -> list[Frame]:
     ]
 
 
+def site_in(stack: Sequence[Frame]) -> Frame | None:
+    """The user's innermost line, with the phase of the step that the stack shows."""
+    own = next(iter(users_frames(stack)), None)
+    if own is None:
+        return None
+    return own._replace(phase=phase_of(frame.function for frame in stack[: stack.index(own) + 1]))
+
+
+def call_path(stack: Sequence[Frame]) -> tuple[Frame, ...]:
+    """Outermost first, without the frames of torch, of its generated code, and of Python's own library."""
+    return tuple(
+        frame for frame in reversed(stack) if not (_TORCH.search(frame.file) or _PLUMBING.search(frame.file))
+    )
+
+
 def without_ours(stack: Sequence[Frame]) -> list[Frame]:
     return [frame for frame in stack if not _OURS.search(frame.file)]
 
@@ -76,8 +94,8 @@ def with_site_of_wait(records: tuple[Record, ...], stack: Sequence[Frame], alone
 
     `alone`: no other thread issues ops.
     """
-    own = users_frames(stack)
-    if not (own and _TORCH.search(stack[0].file)):
+    site = site_in(stack)
+    if not (site and _TORCH.search(stack[0].file)):
         return records
     theirs = (
         r for r in reversed(records) if r.status is Status.OPEN and (alone or r.name == stack[0].function)
@@ -85,7 +103,6 @@ def with_site_of_wait(records: tuple[Record, ...], stack: Sequence[Frame], alone
     wait = next(theirs, None)
     if wait is None or wait.site:
         return records
-    site = own[0]._replace(phase=phase_of(frame.function for frame in stack[: stack.index(own[0]) + 1]))
     return tuple(record._replace(site=site) if record is wait else record for record in records)
 
 

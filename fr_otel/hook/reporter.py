@@ -10,9 +10,10 @@ from fr_otel.config import Settings
 from fr_otel.hook import expected, sites, standstill, steps
 from fr_otel.hook.calls import Calls
 from fr_otel.hook.groups import Groups
+from fr_otel.hook.guard import guarded
 from fr_otel.hook.link import Link
 from fr_otel.hook.sources import Sources
-from fr_otel.hook.torch import control_plane, cuda, pauses
+from fr_otel.hook.torch import control_plane, cuda, pauses, ring_stacks
 from fr_otel.hook.torch.probe.ops import Probe
 from fr_otel.hook.unrecorded import Unrecorded
 from fr_otel.wire import Message
@@ -83,6 +84,19 @@ class Reporter:
         self._sources.settle(patient=clean)
         self.refresh()
         self.tick()
+
+    @guarded("reading the stacks of recent ops")
+    def send_stacks(self) -> None:
+        """The agent asks for them once in a wait that lasts."""
+        for recorder in [poller.recorder for poller in self._pollers.values()]:
+            taken_ns = time.time_ns()
+            if dump := recorder.stacks and recorder.stacks():
+                about = {
+                    "recorder": recorder.name,
+                    "taken_ns": taken_ns,
+                    "modules": ring_stacks.sharded_modules(),
+                }
+                self._link.send({"type": "stacks", **about}, dump)
 
     def next_tick_s(self) -> float:
         busy = time.monotonic() - self._progress_at < _IDLE_AFTER_S

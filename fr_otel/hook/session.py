@@ -55,6 +55,7 @@ class Session:
         self.over = False
         self._commands: dict[str, Callable[[Message], None]] = {
             "refresh": lambda _: self._refresh(),
+            "stacks": lambda _: None if self._byes else self.reporter.send_stacks(),
             "ask": self.answers.ask,
             "ack": lambda _: setattr(self, "_acked", True),
         }
@@ -226,7 +227,12 @@ class Session:
         if not self.link.connected:
             return
         self._send_answers()
-        self.reporter.last_tick(clean="exception" not in self._byes[0])
+        raised = "exception" in self._byes[0]
+        self.reporter.last_tick(clean=not raised)
+        if raised and self.calls.sites:
+            # The launcher may end this rank at any moment, and its exception matters more.
+            self.link.send({**self._byes.pop(0), "type": "bye"})
+            self.reporter.send_stacks()
         deadline = time.monotonic() + _ACK_S
         while self.link.connected and not self._acked and time.monotonic() < deadline:
             while self._byes:

@@ -112,6 +112,16 @@ class Record(NamedTuple):
         return self.called or self.op
 
 
+def channel_of(record: Record, rank: int) -> str:
+    """What `record.seq` counts in, spelled the same by all who take part. Empty where that is not known."""
+    if record.kind is Kind.COLLECTIVE:
+        return record.group
+    if record.peer is None or not record.seq:
+        return ""
+    sender, receiver = (rank, record.peer) if record.kind is Kind.SEND else (record.peer, rank)
+    return f"{record.group} {sender}>{receiver} {record.tag}"
+
+
 class Totals(NamedTuple):
     """Ops that are alike, where their records are not held."""
 

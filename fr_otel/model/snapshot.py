@@ -8,6 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from fr_otel.model.health import HealthSignal
+from fr_otel.model.history import Branch, CallHistory
 from fr_otel.model.log import Failure, Quote, Told
 from fr_otel.model.pace import Pace
 from fr_otel.model.record import Frame, Record, Totals
@@ -203,6 +204,9 @@ class RankSnapshot:
     # An exception that it has yet to finish with, as when a `finally` block waits.
     handling: Ending | None = None
     health: tuple[HealthSignal, ...] = ()
+    # Its recent ops with their call paths, and the branches of the source around those and its stack.
+    calls: CallHistory | None = None
+    branches: tuple[Branch, ...] = ()
 
 
 class Source(str, Enum):

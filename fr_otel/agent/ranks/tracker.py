@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fr_otel.agent.outside import REAL, Outside
+from fr_otel.agent.ranks.call_paths import CallPaths
 from fr_otel.agent.ranks.counters import Counters
 from fr_otel.agent.ranks.endings import Departure
 from fr_otel.agent.ranks.excuses import Excuses
@@ -53,6 +54,7 @@ class RankTracker:
         self.op_log = self.records.op_log
         self.presence = Presence(settings.stall_seconds, now)
         self.counters = Counters()
+        self.call_paths = CallPaths(hello.rank, settings.stall_seconds)
         self.excuses = Excuses(hello.rank, settings)
         self.standstill = Standstill(settings, hello.pid, now)
         self.gpu: str | None = None
@@ -88,6 +90,8 @@ class RankTracker:
             self._hear_report(message, now)
         elif kind == "dump":
             self.records.hear_dump(message, blob)
+        elif kind == "stacks":
+            self.call_paths.take(message, blob)
         elif kind == "bye":
             # The last report shows the rank on its way out, which says nothing.
             if self.departure is None and now - self._stack_since < 0.5:
@@ -201,8 +205,14 @@ class RankTracker:
             found = [pair for pair in found if pair[0].op == SPLIT]
         # What a destroyed or aborted group left unfinished never ends, and holds up no rank that goes on.
         self.open = [
-            (self._without_pauses(r), group) for r, group in found if self.departure or not group.destroyed
+            (self.call_paths.with_site(self._without_pauses(record)), group)
+            for record, group in found
+            if self.departure or not group.destroyed
         ]
+        began_at = (self.progress_at, *(self.reported_at - (r.age_s or 0.0) for r, _ in self.open))
+        may_ask = self._settings.call_sites and self.state is RankState.RUNNING
+        if may_ask and self.call_paths.is_due(began_at, self.reported_at):
+            self.send({"type": "stacks"})
 
     def _without_pauses(self, record: Record) -> Record:
         paused_s = self.presence.pauses.within_s(record.age_s or 0.0, self.heard_at)
@@ -301,7 +311,9 @@ class RankTracker:
                 self._as_exiting(snapshot, now - departure.at), now - departure.at, now
             )
         if departure or max(quiet_s, waited_s) >= STILL_S:
-            snapshot = self.standstill.added_to(snapshot, quiet_s, until)
+            snapshot = self.standstill.added_to(
+                self.call_paths.added_to(snapshot, op_log.history), quiet_s, until
+            )
         excuse = (
             None
             if departure

@@ -59,8 +59,8 @@ class _Heap:
         self._free(self._malloc(size))
 
 
-def pickle_dump(library: str, function: str, backend: str | None = None) -> Callable[[bool], bytes] | None:
-    """A function from `with_entries` to a stackless pickle, or None where this build has no such symbol."""
+def pickle_dump(library: str, function: str, backend: str | None = None) -> Callable[..., bytes] | None:
+    """A function from `with_entries` and `with_stacks` to a pickle. None where the symbol is absent."""
     handle = _loaded(library)
     dump = getattr(handle, symbol_name(function, backend is not None), None)
     delete = getattr(handle, "_ZdlPv", None)
@@ -74,11 +74,10 @@ def pickle_dump(library: str, function: str, backend: str | None = None) -> Call
     name = ctypes.create_string_buffer((backend or "").encode())
     extra = [] if backend is None else [_String(ctypes.addressof(name), len(name.value))]
 
-    def call(with_entries: bool, _keep_alive: object = name) -> bytes:
+    def call(with_entries: bool, with_stacks: bool = False, _keep_alive: object = name) -> bytes:
         if with_entries:
             heap.touch()
-        # Stacks would make this thread take the GIL in C++ and import inductor.
-        result = dump(with_entries, False, False, *extra)
+        result = dump(with_entries, with_stacks, False, *extra)
         try:
             if with_entries:
                 heap.tidy(result.size)

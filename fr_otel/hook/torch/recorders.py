@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from fr_otel import config
-from fr_otel.hook.torch import cuda, native, new_groups
+from fr_otel.hook.torch import cuda, native, new_groups, ring_stacks
 from fr_otel.hook.torch.state import c10d, python_side
 from fr_otel.wire import TORCHCOMMS
 
@@ -33,6 +33,8 @@ class Recorder:
     # The _WorkerServer request for a rank that holds the GIL, and whether that gives more than the status.
     server_request: str | None = None
     server_gives_ring: bool = False
+    # The ring with each op's Python stack, which costs too much for anything but a stall.
+    stacks: Callable[[], bytes | None] | None = None
 
 
 def ring_size() -> int:
@@ -116,13 +118,18 @@ def _recorder(name: str, library: str, function: str, backend: str | None = None
         return None
     extra = () if backend is None else (backend,)
     native_dump = native.pickle_dump(library, function, backend)
-    dump = native_dump or (lambda entries: bytes(binding(entries, False, False, *extra)))
+    dump = native_dump or (lambda entries, stacks=False: bytes(binding(entries, stacks, False, *extra)))
     status, ring = (functools.partial(dump, with_entries) for with_entries in (False, True))
+
+    def stacks() -> bytes:
+        return new_groups.apart(lambda: ring_stacks.without_imports(lambda: dump(True, True)))
+
     return Recorder(
         name,
         lambda: new_groups.apart(status),
         lambda: new_groups.apart(ring),
         frees_gil=native_dump is not None,
+        stacks=None if ring_stacks.has_cpp_frames() else stacks,
     )
 
 
@@ -132,13 +139,17 @@ def _legacy_nccl(full_dumps: bool | None) -> Recorder | None:
     if found is None:
         return None
     if why := hazard(full_dumps):
-        return replace(found, status=found.status if why[1] else None, ring=None, hazard=why[0])
-    ring: Any = found.ring
+        return replace(found, status=found.status if why[1] else None, ring=None, stacks=None, hazard=why[0])
+
+    def guarded(dump: Any) -> Callable[[], bytes | None]:
+        return lambda: cuda.safely(lambda: None if cuda.events_may_be_freed() else dump())
+
     # The server's threads can be given no CUDA context or capture mode, so they are asked for no entries.
     server_request = "dump_nccl_trace_json?includecollectives=false"
     return replace(
         found,
-        ring=lambda: cuda.safely(lambda: None if cuda.events_may_be_freed() else ring()),
+        ring=guarded(found.ring),
+        stacks=found.stacks and guarded(found.stacks),
         server_request=server_request,
         ends_unannounced=True,
     )
