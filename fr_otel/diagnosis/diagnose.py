@@ -64,6 +64,8 @@ def _who_is_awaited(indexed: IndexedJob, stragglers: bool) -> Verdict:
 
 def _crash(chains: Chains, endings: Endings) -> Verdict:
     indexed = chains.indexed
+    if endings.alike:
+        return replace(verdict_on(chains, VerdictKind.CRASHED), failed_alike=endings.first)
     # Its last ops went unread, so it may have been aborted inside one, by what a peer sent.
     aborted = [
         rank
@@ -75,7 +77,7 @@ def _crash(chains: Chains, endings: Endings) -> Verdict:
     if culprits := [rank for rank in endings.first if rank not in doubted]:
         by_gpu = any(aborted_by_its_gpu(indexed, indexed.ranks[rank]) for rank in culprits)
         reason = "neither a timeout nor NCCL ended it, which points to a CUDA error on its GPU; see its log"
-        sure = len(aborted) == len(doubted) and not by_gpu
+        sure = len(aborted) == len(doubted) and not (by_gpu or endings.doubtful)
         verdict = verdict_on(
             chains, VerdictKind.CRASHED, culprits, sure=sure, reason=reason if by_gpu else ""
         )

@@ -1,9 +1,9 @@
 """Tells the rank that failed on its own account from those that a failure, a hang or a cancel took."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fr_otel.diagnosis import errors
-from fr_otel.diagnosis.indexed_job import IndexedJob, last_state, waited_s
+from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob, last_state, waited_s
 from fr_otel.model.record import Record, Status
 from fr_otel.model.snapshot import Ending, RankSnapshot, RankState
 
@@ -15,7 +15,7 @@ _AFTERMATH_NS = 1_000_000_000
 
 @dataclass(frozen=True, slots=True)
 class Endings:
-    # On each host, the first rank to fail on its own account.
+    # On each host, the first rank to fail on its own account, and those that failed in the same way.
     first: tuple[int, ...] = ()
     # Died in an op, or of an op's error: the cause may be any peer.
     victims: frozenset[int] = frozenset()
@@ -23,6 +23,10 @@ class Endings:
     cancelled: bool = False
     # Every rank got SIGKILL at one moment, which no rank does to the others.
     all_killed: bool = False
+    # `first` are so many, and so alike, that the fault is the job's and not theirs.
+    alike: bool = False
+    # Their own error is not known, or the other ranks may yet raise the same or have done so unseen.
+    doubtful: bool = False
 
 
 def _at(rank: RankSnapshot) -> int:
@@ -52,7 +56,7 @@ def failed_ops(rank: RankSnapshot) -> list[Record]:
 
 
 def is_from_a_peer(ending: Ending) -> bool:
-    return ending.from_op or errors.is_from_a_peer(ending.exception or "")
+    return ending.from_op or errors.is_from_an_op(ending.exception or "", ending.traceback)
 
 
 def raised_by_an_op(rank: RankSnapshot) -> bool:
@@ -86,6 +90,8 @@ def aborted_by_its_gpu(indexed: IndexedJob, rank: RankSnapshot) -> bool:
 def _is_victim(indexed: IndexedJob, rank: RankSnapshot) -> bool:
     if raised_by_an_op(rank):
         return True
+    if errors.is_misuse(_exception(rank)):
+        return False
     # An op that fails while the rank is already on its way out is an effect of its own error.
     if any(not _at(rank) or op.start_ns + (op.duration_ns or 0) <= _at(rank) for op in failed_ops(rank)):
         return True
@@ -119,7 +125,8 @@ def read_endings(indexed: IndexedJob) -> Endings:
         for record in rank.records
         if record.status is not Status.DONE
     )
-    first: list[int] = []
+    first: list[RankSnapshot] = []
+    failed: list[RankSnapshot] = []
     cancelled = False
     # A cancel aborts nobody at once. But when one rank is aborted, a launcher cancels the others on any host.
     aborted_ns = min((_at(r) for r in ended if _signal(r) == "SIGABRT"), default=None)
@@ -136,9 +143,57 @@ def read_endings(indexed: IndexedJob) -> Endings:
                 cancelled = True
             elif not _in_the_aftermath(rank, _at(ranks[0]), cancel_ns, hung):
                 own.append(rank)
-        first += [r.rank for r in own if r is own[0] or _killed_together(own[0], r)]
-    all_killed = len(first) == len(indexed.ranks) > 1 and all(_signal(r) == "SIGKILL" for r in ended)
-    return Endings(() if all_killed else tuple(sorted(first)), victims, cancelled, all_killed)
+        first += [r for r in own if r is own[0] or _killed_together(own[0], r)]
+        failed += own
+    if len(first) == len(indexed.ranks) > 1 and all(_signal(r) == "SIGKILL" for r in ended):
+        return Endings((), victims, cancelled, all_killed=True)
+    return _with_the_same(indexed, Endings((), victims, cancelled), first, failed)
+
+
+def _how(rank: RankSnapshot) -> object:
+    """Equal for ranks that failed in the same way. A kill or an abort says nothing of why."""
+    if _exception(rank):
+        return errors.kind_of(_exception(rank))
+    if rank.ending is None or _signal(rank) in ("SIGKILL", "SIGABRT"):
+        return ("only", rank.rank)
+    return _signal(rank) or rank.ending.exit_code
+
+
+def _with_the_same(
+    indexed: IndexedJob, endings: Endings, first: list[RankSnapshot], failed: list[RankSnapshot]
+) -> Endings:
+    """Which of two ranks with the same error came first is chance, so they are named together or not at all.
+
+    They are not named if they are most of the job, or if no rank is seen to have got past that error.
+    """
+    if not first:
+        return endings
+    groups: dict[object, set[int]] = {}
+    for rank in failed:
+        groups.setdefault(_how(rank), set()).add(rank.rank)
+    leading = [groups[how] for how in dict.fromkeys(map(_how, first))]
+    same = max(leading, key=len)
+    unread = {rank.rank for rank in failed if rank.ending and rank.ending.text_missing}
+    if any(_exception(indexed.ranks[rank]) for rank in same) and 2 * len(same | unread) > indexed.world_size:
+        same = same | unread
+    others = [rank for rank in indexed.ranks.values() if rank.rank not in same]
+    got_past = any(
+        rank.rank in endings.victims
+        or rank.state is RankState.ENDED
+        or any(r.status is Status.OPEN and not indexed.idle(r.group) for r in rank.records)
+        for rank in others
+    )
+    if len(same) > 1 and (2 * len(same) > indexed.world_size or not got_past):
+        began_ns = min(_at(indexed.ranks[rank]) for rank in same)
+        # Another error that came before theirs may be what brought it about.
+        earlier = [rank.rank for rank in first if rank.rank not in same and _at(rank) < began_ns]
+        return replace(endings, first=tuple(sorted(earlier or same)), alike=not earlier)
+    named = {rank for group in leading for rank in group}
+    unsettled = bool(indexed.missing) or any(rank.state not in DEAD for rank in others)
+    may_follow = unsettled and not got_past and any(map(_exception, first))
+    return replace(
+        endings, first=tuple(sorted(named - unread or named)), doubtful=may_follow or named <= unread
+    )
 
 
 def _in_the_aftermath(rank: RankSnapshot, first_ns: int, cancel_ns: int | None, hung: bool) -> bool:

@@ -1,56 +1,39 @@
-"""What an error's text says: is it the rank's own, and what is its cause?"""
+"""Whether an exception came from an op, so that a peer may be its cause, and whether two are the same."""
 
 import re
+from collections.abc import Sequence
 
-from fr_otel.diagnosis.causes import cause
-from fr_otel.model.verdict import Cause
+from fr_otel.model.record import Frame
 
-# These four are for text without white space, since a log's wrapped line may have lost or gained some.
-# They are narrow on purpose: "DataLoader timed out" and S3's "Connection reset" are a rank's own.
-_FROM_A_PEER = re.compile(
-    r"Dist(Backend|Network|Store)Error|gloo/transport|NCCL(error|Error|communicator)|Watchdogcaught"
-    r"|monitoredBarrier|Timedoutwaiting\d+msfor|RuntimeError.{0,300}Connection(closed|reset)bypeer"
-    r"|Applicationtimeoutcausedpairclosure|SocketTimeout|RuntimeError:Brokenpipe|Operationtimedoutafter\d+ms"
-    r"|Detectedmismatchbetweencollectives|DDPexpectssamemodel|Gloo.{0,40}failed|NCCLoperationfailed"
+# These are for text without white space, since a log's wrapped line may have lost or gained some.
+_CLASS = re.compile(r"(?:[\w.]{1,200}\.)?(\w{1,80})(?:\((?:[\w.]{1,200}\.)?(\w{1,80})\))?(?::|$)")
+_TORCHS_OWN = re.compile(r"Dist(Backend|Network|Store)?Error$")
+# torch also raises these for an op's failure, as any other code may for a reason of its own.
+_GENERAL = re.compile(r"(Runtime|Accelerator|Timeout)Error$")
+# Only a back end says these. An op can fail at a line with no frame of torch's, such as `work.wait()`.
+_BACK_ENDS_WORDS = re.compile(
+    r"gloo/transport|NCCL(error|Error|communicator|operationfailed)|Watchdogcaught|monitoredBarrier"
+    r"|Timedoutwaiting\d+msfor|Applicationtimeoutcausedpairclosure|Operationtimedoutafter\d+ms"
+    r"|Detectedmismatchbetweencollectives|DDPexpectssamemodel|Gloo.{0,40}failed|instorebasedbarrier"
     # A peer's failure can show on this rank's GPU.
     r"|peerGPUmemory"
 )
-# NCCL passes these on, but they are the rank's own.
+# Any library says these of its own sockets, so they count only where torch's code was running.
+_SOCKETS_WORDS = re.compile(r"Connection(closed|reset)bypeer|SocketTimeout|Brokenpipe")
+_IN_TORCH = re.compile(r"(^|/)torch/(distributed|autograd|futures|nn/parallel)/")
+_OURS = re.compile(r"(^|/)fr_otel/")
+# An op passes these on, but no peer and no network brings them about.
 _FROM_ITS_GPU = re.compile(r"CUDAerror(?!.*peerGPU)|unhandledcudaerror|Cudafailure")
+_MISUSE = re.compile(
+    r"ncclInvalid(Usage|Argument)|,invalid(usage|argument)|DuplicateGPU|failedto(listen|bind)"
+)
 _CANCELLED = re.compile(r"KeyboardInterrupt|SignalException|killedbysignal:(Terminated|Interrupt|Hangup)")
 _TIMED_OUT = re.compile(r"[Tt]imed?out|(failedtopass|reached)monitoredBarrier")
 # torch.distributed.checkpoint raises this on every rank when any has failed.
 _RELAYED = re.compile(r"CheckpointException ranks:dict_keys\(\[([\d, ]{1,1500})")
-
-_SHARED_MEMORY = r"killed by signal: Bus error|shared memory segment /dev/shm|write to file </torch_"
-_ADVICE = {_SHARED_MEMORY: "enlarge /dev/shm: --shm-size in Docker, an emptyDir of medium Memory in a pod"}
-
-# The first that matches counts. An illegal address or a failed assert on a GPU is a bug in the code.
-_ROWS = (
-    (
-        "gpu_error",
-        r"\bECC\b|[Uu]ncorrectable|fallen off the bus|GPU is lost|\bXid\b|NVLink error|over nvlink",
-    ),
-    ("gpu_error", r"CUDA-capable device\(s\) is/are busy or unavailable|system not yet initialized"),
-    (
-        "out_of_memory",
-        r"(?i)out ?of ?memory|\bMemoryError|can(not|'t) allocate memory|ALLOC_FAILED|bad_alloc",
-    ),
-    ("out_of_memory", r"DataLoader worker .{0,40}killed by signal: Killed"),
-    ("out_of_memory", _SHARED_MEMORY),
-    # An aborted op leaves its output at zero, which DDP takes for a peer's count.
-    (
-        "op_mismatch",
-        r"Detected mismatch between collectives|DDP expects same model(?!.{0,200}inconsistent 0 )",
-    ),
-    ("skipped_step", r"Expected to have finished reduction in the prior iteration"),
-    (
-        "link",
-        r"IBV_WC_RETRY_EXC|NET/IB ?:.{0,80}(error|port|status=12 )|No route to host|Network is unreachable",
-    ),
-    ("storage", r"\[Errno (5|28|107|116|122)\]|PytorchStreamWriter failed|unexpected pos \d"),
-    ("data_loading", r"DataLoader timed out"),
-)
+# What differs between two ranks' texts of one error: numbers, sizes, addresses, names and paths.
+_PARTICULARS = re.compile(r"0x[\da-f]+|\d[\d.]* ?(?:[KMG]i?B|bytes)?|'[^']*'|\"[^\"]*\"|/\S+")
+_COMPARED = 80
 
 
 def squeezed(text: str) -> str:
@@ -61,8 +44,29 @@ def is_from_its_gpu(text: str) -> bool:
     return bool(_FROM_ITS_GPU.search(squeezed(text)))
 
 
-def is_from_a_peer(text: str) -> bool:
-    return bool(_FROM_A_PEER.search(squeezed(text))) and not is_from_its_gpu(text)
+def is_misuse(text: str) -> bool:
+    """Whether torch or NCCL has refused what the rank asked of it."""
+    return bool(_MISUSE.search(squeezed(text)))
+
+
+def is_from_an_op(exception: str, traceback: Sequence[Frame]) -> bool:
+    """The exception's class decides, then where it was raised, and its text only where these cannot.
+
+    An empty `traceback`, or a text that begins with no class, means that the source does not have it.
+    """
+    text = squeezed(exception)
+    if _FROM_ITS_GPU.search(text) or _MISUSE.search(text):
+        return False
+    found = _CLASS.match(text)
+    # Ray puts the class of a task's exception in brackets after its own.
+    name = (found[2] or found[1]) if found else ""
+    if _TORCHS_OWN.search(name):
+        return True
+    if name.endswith(("Error", "Exception")) and not _GENERAL.match(name):
+        return False
+    innermost = next((frame for frame in traceback if not _OURS.search(frame.file)), None)
+    in_torch = _IN_TORCH.search(innermost.file) if innermost else name == "RuntimeError"
+    return bool(_BACK_ENDS_WORDS.search(text) or (in_torch and _SOCKETS_WORDS.search(text)))
 
 
 def is_cancel(text: str) -> bool:
@@ -83,10 +87,6 @@ def first_line(text: str) -> str:
     return re.split(r"\n|\\n", text.strip())[0][:300]
 
 
-def cause_in(text: str, evidence: str | None = None) -> Cause | None:
-    """None where it is an error like any other. The evidence is by default the words that matched."""
-    for name, pattern in _ROWS:
-        if found := re.search(pattern, text[:4000]):
-            line = first_line(re.split(r"\n|\\n", text[: found.start()])[-1][-150:] + text[found.start() :])
-            return cause(name, evidence or f"its error says: {line}", advice=_ADVICE.get(pattern))
-    return None
+def kind_of(exception: str) -> str:
+    """A text that is equal for the same error on different ranks."""
+    return squeezed(_PARTICULARS.sub("", first_line(exception)))[:_COMPARED]

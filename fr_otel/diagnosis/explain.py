@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from fr_otel.diagnosis.blocked_on import child_awaited, in_a_loader, what_holds
 from fr_otel.diagnosis.causes import AFTER_SIGNAL, cause
-from fr_otel.diagnosis.errors import cause_in, first_line
+from fr_otel.diagnosis.error_causes import cause_in
+from fr_otel.diagnosis.errors import first_line
 from fr_otel.diagnosis.indexed_job import IndexedJob, last_state
 from fr_otel.diagnosis.stacks import is_leaving, users_frames
 from fr_otel.model.lost_time import Place
@@ -31,6 +32,11 @@ _IF_UNKNOWN = {
 _SLOW_AT: dict[Place | None, Cause] = {
     Place.INPUT: cause("data_loading", ""),
     Place.GPU: Cause(advice="check the culprit's GPU for heat, power and errors; if it stays slow, avoid it"),
+}
+_SHARED = {
+    "exception": "fix that exception in the code, the settings or the environment that the ranks share",
+    "gpu_error": "check what these ranks share: the driver, the image and the hosts' set-up",
+    "storage": "check the file system that these ranks share",
 }
 _STORE_GONE = (
     "read that node's log, since a launcher also ends when one of its ranks fails; "
@@ -129,12 +135,31 @@ def with_cause(indexed: IndexedJob, verdict: Verdict) -> Verdict:
         found = _exit_hang(culprits[0])
     elif culprits:
         found = _commonest([_of_culprit(indexed, rank, kind is VerdictKind.CRASHED) for rank in culprits])
+    elif verdict.failed_alike:
+        found = _of_all_alike(indexed, verdict)
     elif kind is VerdictKind.ALL_STUCK:
         ranks = [rank for rank in indexed.ranks.values() if rank.state is not RankState.ENDED or rank.exiting]
         found = _commonest([_of_culprit(indexed, rank, False) for rank in ranks[:_MOST_LOOKED_AT]])
     elif not verdict.culprits:
         return _without_culprit(indexed, verdict)
     return replace(verdict, cause=found or _unknown(indexed, verdict))
+
+
+def _of_all_alike(indexed: IndexedJob, verdict: Verdict) -> Cause:
+    """The usual advice is about a culprit and its host, and here there is none."""
+    ranks = [indexed.ranks[rank] for rank in verdict.failed_alike[:_MOST_LOOKED_AT]]
+    found = _commonest([_of_culprit(indexed, rank, True) for rank in ranks])
+    if found is None:
+        signal = ranks[0].ending and ranks[0].ending.signal
+        return Cause(advice=AFTER_SIGNAL.get(signal or "", "read their last lines, which should say why"))
+    advice = (
+        _SHARED.get(found.name)
+        if found.name in _SHARED and found == cause(found.name, found.evidence)
+        else None
+    )
+    return replace(
+        found, evidence=found.evidence.replace("it raised", "each raised", 1), advice=advice or found.advice
+    )
 
 
 def _without_culprit(indexed: IndexedJob, verdict: Verdict) -> Verdict:

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from fr_otel.diagnosis import causes
 from fr_otel.diagnosis.explain import with_cause
 from fr_otel.diagnosis.from_stacks import by_stacks
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.told import prefer_told
-from fr_otel.model.log import Failure
+from fr_otel.diagnosis.unplaced import with_unplaced
 from fr_otel.model.verdict import Cause, Confidence, Verdict, VerdictKind
 
 _NEXT_TIME = (
@@ -30,25 +29,19 @@ def _from_its_lines(indexed: IndexedJob, verdict: Verdict) -> Verdict:
         # Tracebacks after a Ctrl-C show where the ranks stood.
         verdict = by_stacks(indexed) if any(rank.stack for rank in indexed.ranks.values()) else verdict
     verdict = _as_far_as_shown(indexed, verdict)
-    if indexed.job.failure and not (verdict.culprits or verdict.mismatch or verdict.cause):
-        verdict = _failed(verdict, indexed.job.failure)
+    verdict = with_unplaced(verdict, indexed.job.failure)
+    if verdict.cause and verdict.cause.name == Cause().name:
+        return verdict
     verdict = with_cause(indexed, verdict)
     if verdict.cause and verdict.cause.name == "op_mismatch" and verdict.kind is VerdictKind.CRASHED:
         return replace(verdict, reason="torch found that ranks disagree, and its error names both sides")
     if not verdict.cause or verdict.cause.name != Cause().name:
         return verdict
-    if verdict.kind is VerdictKind.CRASHED and (verdict.culprits or indexed.job.failure):
+    if verdict.kind is VerdictKind.CRASHED and (
+        verdict.culprits or verdict.failed_alike or indexed.job.failure
+    ):
         return verdict
     return replace(verdict, cause=replace(verdict.cause, advice=_WHERE if verdict.culprits else _NEXT_TIME))
-
-
-def _failed(verdict: Verdict, failure: Failure) -> Verdict:
-    if not failure.crashed:
-        return replace(verdict, reason=failure.reason)
-    found = Cause(evidence=failure.evidence, advice=failure.advice or _NEXT_TIME)
-    if failure.cause:
-        found = causes.cause(failure.cause, failure.evidence, advice=failure.advice)
-    return replace(verdict, kind=VerdictKind.CRASHED, reason=failure.reason, cause=found)
 
 
 def _undecided(verdict: Verdict, suspects: tuple[int, ...], reason: str) -> Verdict:
@@ -70,7 +63,11 @@ def _undecided(verdict: Verdict, suspects: tuple[int, ...], reason: str) -> Verd
 def _as_far_as_shown(indexed: IndexedJob, verdict: Verdict) -> Verdict:
     kind, culprits = verdict.kind, verdict.culprits
     if kind is VerdictKind.CRASHED:
-        return verdict if culprits else _undecided(verdict, verdict.suspects, _lost_a_peer(indexed))
+        return (
+            verdict
+            if culprits or verdict.failed_alike
+            else _undecided(verdict, verdict.suspects, _lost_a_peer(indexed))
+        )
     if not (verdict.stalls or culprits):
         reason = "the log shows no rank's timeout, and no error that is known to have ended a rank"
         return _undecided(verdict, verdict.suspects, verdict.reason if verdict.waiting else reason)
@@ -95,7 +92,7 @@ def _as_far_as_shown(indexed: IndexedJob, verdict: Verdict) -> Verdict:
     by_elimination = verdict.stalls and not any(stall.absent for stall in verdict.stalls)
     if kind is VerdictKind.ABSENT and by_elimination:
         silent = not any(rank and (rank.groups or rank.stack) for rank in ranks)
-        if indexed.job.partial or (silent and len(verdict.waiting) < 2):
+        if indexed.job.partial or (silent and len(verdict.waiting) < indexed.world_size - 1):
             return _undecided(verdict, culprits, _NO_LINE)
         return replace(
             verdict, reason="every other rank has timed out or waits in an op, and this one does not"

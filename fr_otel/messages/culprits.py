@@ -1,8 +1,5 @@
 """Says what each culprit did, and what it is doing now."""
 
-import re
-
-from fr_otel.diagnosis.endings import raised_by_an_op
 from fr_otel.diagnosis.errors import first_line
 from fr_otel.diagnosis.indexed_job import IndexedJob, last_state
 from fr_otel.diagnosis.ops import INIT
@@ -120,13 +117,15 @@ def _last_op(indexed: IndexedJob, snapshot: RankSnapshot) -> list[str]:
     ]
 
 
-def _raised_the_same(indexed: IndexedJob, culprit: RankSnapshot, verdict: Verdict) -> list[int]:
-    def text(rank: RankSnapshot) -> str:
-        return re.sub(r"\d+", "", first_line((rank.ending and rank.ending.exception) or ""))
-
-    own, named = text(culprit), set(verdict.culprits)
-    others = (rank for rank in indexed.ranks.values() if rank.rank not in named and not raised_by_an_op(rank))
-    return [rank.rank for rank in others if own and text(rank) == own]
+def failed_alike(indexed: IndexedJob, verdict: Verdict) -> list[str]:
+    endings = [indexed.ranks[rank].ending for rank in verdict.failed_alike]
+    ending = next((one for one in endings if one and one.exception), endings[0])
+    unread = ending and ending.exception and any(one and one.text_missing for one in endings)
+    lines = [
+        f"{wording.ranks(verdict.failed_alike)} failed in the same way, so no rank is at fault",
+        f"{'those that left a traceback' if unread else 'each'} {how_it_ended(ending)}",
+    ]
+    return lines + ([f"in {wording.stack(ending.traceback)}"] if ending and ending.traceback else [])
 
 
 def describe(indexed: IndexedJob, verdict: Verdict) -> list[str]:
@@ -171,8 +170,6 @@ def describe(indexed: IndexedJob, verdict: Verdict) -> list[str]:
                 f"{label} {doing}"
                 + (f", {how} for {duration(still)}" if still and still >= 1 and not crashed else "")
             )
-        if crashed and (same := _raised_the_same(indexed, snapshot, verdict)):
-            lines.append(f"{wording.ranks(same)} raised the same")
         if not crashed and indexed.computing(ranks[0]) and (head := indexed.head(ranks[0])) and head.site:
             lines.append(f"that kernel was launched before {wording.frame(head.site)}")
         elif len(ranks) == 1 and not doing:

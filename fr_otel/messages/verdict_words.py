@@ -225,6 +225,8 @@ def _what(indexed: IndexedJob, verdict: Verdict) -> list[str]:
         return [_all_waiting(indexed, verdict)]
     if kind is VerdictKind.STRAGGLER:
         return straggler_words.describe(indexed, verdict)
+    if verdict.failed_alike:
+        return culprits.failed_alike(indexed, verdict)
     lines = culprits.describe(indexed, verdict)
     if kind is VerdictKind.CRASHED and not lines:
         ended = [

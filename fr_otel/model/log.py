@@ -27,10 +27,13 @@ class Told:
 class Failure:
     """Trouble that a log shows without saying which rank's it is."""
 
-    # Plain words, with no text of the job's.
+    # Why no rank is named, in plain words with no text of the job's.
     reason: str
+    # What the lines show, and the text of theirs in which a cause may be found.
+    seen: str = ""
+    error: str = ""
+    # The signal that a process or the launcher got.
+    signal: str | None = None
+    # `error` is an exception that a process raised on its own account.
+    raised: bool = False
     crashed: bool = True
-    # The name of its cause where that is known, the words that show it, and what to do if not the usual.
-    cause: str | None = None
-    evidence: str = ""
-    advice: str | None = None

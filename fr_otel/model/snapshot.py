@@ -65,6 +65,8 @@ class Ending:
     from_op: bool = False
     # For SIGKILL: whether its cgroup counted a kill for lack of memory. None where that cannot be read.
     out_of_memory: bool | None = None
+    # Only its exit status is known. It may have raised anything, an op's error too.
+    text_missing: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -129,6 +129,8 @@ class Verdict:
     lags: tuple[Lag, ...] = ()
     # None where nothing is wrong.
     cause: Cause | None = None
+    # The ranks that all failed in the same way, so that none of them is a culprit.
+    failed_alike: tuple[int, ...] = ()
     # It is `Job.told`, the verdict that stands in a log.
     retold: bool = False
     # For a job that makes progress, or did until it ended.

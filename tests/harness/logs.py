@@ -90,6 +90,11 @@ def failed(code, rank, at="06:24:32"):
     ]
 
 
+def closing(*ranks):
+    head = f"W0312 06:24:31.073000 6095 {ELASTIC}:897]"
+    return [f"{head} Sending process {100 + rank} closing signal SIGTERM" for rank in ranks]
+
+
 def summary(codes, host="node-1", at="06:24:32"):
     """The first of `codes` is torchrun's root cause."""
     first, *rest = codes

@@ -11,7 +11,6 @@ from fr_otel.model.record import UNKNOWN_GROUP, UNKNOWN_OP, Payload, Record, Sta
 from fr_otel.model.snapshot import GroupView
 from fr_otel.recorder.entries import op_name
 from fr_otel.sources.logs.events import Event, InGroup, Progress, Raised, Timeout
-from fr_otel.sources.logs.tracebacks import is_timeout
 
 DEFAULT = "0"
 # These are numbered apart from the collectives, and the line does not name the peer.
@@ -23,6 +22,8 @@ _WAITED = re.compile(r"(?:Timed out waiting|monitoredBarrier in) (\d{1,10}) ?ms"
 _MONITORED = "monitored_barrier"
 # These two give ranks within a group. One that is also the global rank shows that those below it are too.
 _CONNECTING = re.compile(r"\[(\d{1,7})\] is setting up NCCL communicator and retrieving ncclUniqueId")
+_IN_STORE = GroupView("store_barrier", "the store")
+_STORE_BARRIER = re.compile(r"world_size=(\d{1,7}), (?:worker_count|num_workers_joined)=(\d{1,7})")
 _CHECKED = re.compile(
     r"Rank (\d{1,7}) is running collective: CollectiveFingerPrint\(SequenceNumber=(\d{1,18}),? ?"
     r"OpType=(\w{1,40})(?:, TensorShape=\[([\d, ]{0,200})\], TensorDtypes=(\w{1,30}))?"
@@ -90,6 +91,16 @@ class Waits:
         self._connecting = {event.rank for event in events if event.rank and _waited_to_connect(event)}
         if self._connecting:
             self._name_late(_CONNECT, self._connecting, [0])
+        # Where as many ranks report the barrier as it has counted, the rest never came.
+        counts = {
+            event.rank: (int(found[1]), int(found[2]))
+            for event in events
+            if isinstance(event, Raised) and event.rank is not None
+            if (found := _STORE_BARRIER.search(event.exception))
+        }
+        self._joined = set(counts) if set(counts.values()) == {(world_size, len(counts))} else set()
+        if self._joined:
+            self._name_late(_IN_STORE, self._joined, self._world)
 
     def _start_ns(self, ended_s: float | None, lasted_s: float) -> int:
         return int(max(0.0, (ended_s or self._ended_s) - lasted_s) * 1e9)
@@ -160,6 +171,8 @@ class Waits:
             record = record._replace(group=_MONITORED, op=_MONITORED, seq=1)
         elif rank in self._connecting:
             record = record._replace(group=_CONNECT.key, seq=1, backend="nccl")
+        elif rank in self._joined:
+            record = record._replace(group=_IN_STORE.key, op="barrier", seq=1)
         elif checked and int(checked[1]) == rank:
             record = _as_checked(record, checked)
             self.views[rank][record.group] = GroupView(record.group, "their group", entered=record.seq)
@@ -174,7 +187,7 @@ class Waits:
 
 def _waited_to_connect(event: Event) -> bool:
     """For rank 0, which makes the id of a group's communicator in its first op."""
-    found = isinstance(event, Raised) and is_timeout(event.exception) and _CONNECTING.search(event.exception)
+    found = isinstance(event, Raised) and event.timed_out and _CONNECTING.search(event.exception)
     return bool(found and int(found[1]) == event.rank)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from signal import Signals
 
+from fr_otel.diagnosis import errors
 from fr_otel.model.record import Frame
 from fr_otel.sources.logs.lines import Line
 from fr_otel.text import printable
@@ -15,8 +16,12 @@ _LONGEST_QUOTE = 330
 _NOT_ITS_OWN = (-Signals.SIGTERM, -Signals.SIGINT, -Signals.SIGHUP, -Signals.SIGABRT)
 # The header of torch's C++ messages and of torchrun's, with or without its spaces.
 _STAMP = re.compile(
-    r"[EWIF](\d{1,2}?)(\d\d) ?(\d\d):(\d\d):(\d\d)|\d{4}-(\d\d)-(\d\d)[ T]?(\d\d):(\d\d):(\d\d)"
+    r"(?:[EWIF](\d{1,2}?)(\d\d) ?(\d\d):(\d\d):(\d\d)|\d{4}-(\d\d)-(\d\d)[ T]?(\d\d):(\d\d):(\d\d))"
+    r"(?:[.,](\d{1,9}))?"
 )
+# What is left of an op's error in a log that was cut short.
+_BEGINNINGS = ("RuntimeError:NCCL", "torch.distributed.Dist")
+_CUT_IN_A_PATH = re.compile(r"RuntimeError:\[[^\]]*|torch\.distributed\.Dist\w*")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -82,6 +87,24 @@ class Raised(Event):
     fatal: bool = False
     # The rank printed it itself, on its way out.
     uncaught: bool = False
+    # Its traceback begins at the start of the process, so no function has caught it.
+    at_top: bool = True
+    # Nothing but other reports of trouble follows it.
+    near_the_end: bool = False
+    # Another rank has printed it, and failed because of it.
+    relayed: bool = False
+    # The process in a driver's words, such as Ray's.
+    who: str | None = None
+
+    @property
+    def from_op(self) -> bool:
+        text = errors.squeezed(self.exception)
+        is_cut = _CUT_IN_A_PATH.fullmatch(text) or any(whole.startswith(text) for whole in _BEGINNINGS)
+        return bool(is_cut) or errors.is_from_an_op(self.exception, self.stack)
+
+    @property
+    def timed_out(self) -> bool:
+        return errors.says_timeout(self.exception) and self.from_op
 
 
 @dataclass(slots=True, kw_only=True)
@@ -93,11 +116,18 @@ class Exited(Event):
     host: str | None = None
     # The pid of the torchrun that says so as it happens; None in its final summary.
     launcher: int | None = None
+    in_summary: bool = False
     # The Slurm task that srun speaks of, and whether it speaks of others on that host in the same line.
     of_task: int | None = None
     with_others: bool = False
     # The launcher itself had to kill it.
     forced: bool = False
+    # The last line before it that looks like an error.
+    last_words: Event | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.code not in (0, -Signals.SIGTERM, -Signals.SIGINT, -Signals.SIGHUP) and not self.forced
 
     @property
     def signal(self) -> str:
@@ -109,9 +139,27 @@ class Exited(Event):
 
 
 @dataclass(slots=True, kw_only=True)
-class Stopped(Event):
-    """The scheduler has ended the job."""
+class Closed(Event):
+    """torchrun ends a process that still runs. The line gives only its pid."""
 
+    pid: int
+    launcher: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Dumped(Event):
+    """py-spy's view of a process's main thread."""
+
+    pid: int | None
+    stack: tuple[Frame, ...]
+
+
+@dataclass(slots=True, kw_only=True)
+class Stopped(Event):
+    """The scheduler has ended the job, or something has told the launcher to."""
+
+    # The one that the launcher got.
+    signal: str | None = None
     # In its own words, such as `TIME LIMIT`; empty for a cancel.
     why: str = ""
     # The node that has failed, where that is why.
@@ -152,7 +200,10 @@ def quoted(text: str) -> str:
 
 def stamp_in(text: str) -> float | None:
     found = _STAMP.search(text)
-    return _seconds(tuple(int(part) for part in found.groups() if part)) if found else None
+    if found is None:
+        return None
+    *parts, fraction = found.groups()
+    return _seconds(tuple(int(part) for part in parts if part)) + float(f"0.{fraction or 0}")
 
 
 @lru_cache(maxsize=256)

@@ -23,6 +23,10 @@ _SIGNS = (
     b"srun: error: ",
     b" CANCELLED AT ",
     b"fr-otel: ",
+    b" closing signal ",
+    b"exits with return code",
+    b"terminate called ",
+    b'): "MainThread"',
 )
 
 

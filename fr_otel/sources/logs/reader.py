@@ -13,12 +13,13 @@ from fr_otel.model.errors import InputError
 from fr_otel.model.snapshot import Job
 from fr_otel.model.verdict import VerdictKind
 from fr_otel.sources.logs.beside_records import with_log
-from fr_otel.sources.logs.events import Event, Remark, Started
+from fr_otel.sources.logs.events import Event, Exited, Raised, Remark, Started, Stopped
 from fr_otel.sources.logs.job import build_job
 from fr_otel.sources.logs.launchers import Launchers
 from fr_otel.sources.logs.lines import Squeezed, is_newest_first, lines_of
 from fr_otel.sources.logs.own_messages import said_events
 from fr_otel.sources.logs.passages import MOST_KEPT_BYTES, sift
+from fr_otel.sources.logs.py_spy import dumped_events
 from fr_otel.sources.logs.restarts import MOST_EVENTS, LastAttempt
 from fr_otel.sources.logs.tracebacks import Tracebacks
 from fr_otel.sources.logs.watchdog import watchdog_events
@@ -27,6 +28,13 @@ from fr_otel.text import printable
 # torchrun's --log-dir has a folder for each.
 _ATTEMPT = re.compile(r"(?:^|/)attempt_(\d{1,9})/")
 _SLURM_JOB = re.compile(r"(?:^|/)slurm-(\d{1,12})\b")
+# A text with no line about trouble is still a job's log if its name or its words are those of one.
+_NAMED_LIKE_A_LOG = re.compile(r"\.(log|out|err|[oe]\d+)\b|std(out|err)")
+_OF_A_JOB = re.compile(
+    r"(?i)\b(loss|step|epoch|iter(ation)?|rank\d*|torch\w*|cuda|nccl|gloo|gpus?|train\w*|info|warning)\b|it/s|s/it"
+)
+# Reports of one failure are this close together, and the last is this close to the log's end.
+_APART, _FROM_THE_END = 300, 30
 _CONTROL = bytes(set(range(32)) - set(b"\0\a\b\t\n\v\f\r\x1b"))
 
 
@@ -53,10 +61,11 @@ def _read_file(name: str, stream: BinaryIO, notes: list[str]) -> LastAttempt:
     passages = kept.passages()
     first = next(passages)
     backwards = is_newest_first(first.text)
+    attempt.is_of_a_job = bool(_NAMED_LIKE_A_LOG.search(name) or _OF_A_JOB.search(first.text[:100_000]))
     for passage in reversed([first, *passages]) if backwards else chain([first], passages):
         lines = lines_of(passage, backwards)
         squeezed = Squeezed(lines)
-        events: list[Event] = [*watchdog_events(squeezed), *said_events(squeezed)]
+        events: list[Event] = [*watchdog_events(squeezed), *said_events(squeezed), *dumped_events(lines)]
         # An exception's text may also speak of a world size, or be glued to a launcher's line.
         events += (
             event for line in lines for event in (tracebacks.read(line), launchers.read(line)) if event
@@ -64,6 +73,12 @@ def _read_file(name: str, stream: BinaryIO, notes: list[str]) -> LastAttempt:
         for event in sorted(events, key=lambda event: event.line):
             event.file = name
             attempt.add(event)
+    reach = (lines[-1].number if lines else 0) - _FROM_THE_END
+    for event in reversed(attempt.events):
+        if event.line >= reach or isinstance(event, Exited | Stopped):
+            reach = event.line - _APART
+            if isinstance(event, Raised):
+                event.near_the_end = True
     return attempt
 
 
@@ -97,6 +112,7 @@ def _read(logs: Iterable[tuple[str, BinaryIO]], world_size: int | None) -> tuple
         names.append(printable(name, 300))
         attempt = _read_file(names[-1], stream, notes)
         whole.add(Started(line=0, text="", ranks=attempt.stated_ranks))
+        whole.is_of_a_job |= attempt.is_of_a_job or bool(attempt.events or attempt.stated_ranks)
         room -= len(attempt.events)
         whole.overflowed |= attempt.overflowed or room < 0
         if attempt.events and room >= 0:
@@ -118,8 +134,10 @@ def _read(logs: Iterable[tuple[str, BinaryIO]], world_size: int | None) -> tuple
         )
     if whole.overflowed:
         notes.append(f"more than {MOST_EVENTS} lines are about trouble, and some are left out")
+    if not whole.is_of_a_job:
+        return None, names
     job = build_job(whole.events, whole.stated_ranks, world_size)
-    return job and replace(job, notes=(*notes, *job.notes)), names
+    return replace(job, notes=(*notes, *job.notes)), names
 
 
 def _listed(names: list[str]) -> str:
@@ -131,9 +149,8 @@ def read_logs(logs: Iterable[tuple[str, BinaryIO]], world_size: int | None) -> J
     job, names = _read(logs, world_size)
     if job is None:
         raise InputError(
-            f"{_listed(names)}: no line is about a distributed job's trouble, such as a timeout, a rank's "
-            "traceback or torchrun's summary\n"
-            "give the job's standard error too; if the job is stuck now, run `fr-otel attach` on its hosts"
+            f"{_listed(names)}: no line is about a job\n"
+            "give the job's standard error; if the job is stuck now, run `fr-otel attach` on its hosts"
         )
     return replace(job, location=_listed(names))
 
@@ -147,7 +164,7 @@ def _only_wait(job: Job, ranks: tuple[int, ...]) -> bool:
 def add_logs(job: Job, logs: Iterable[tuple[str, BinaryIO]]) -> Job:
     """The job of some dumps, with what its logs add."""
     logged, names = _read(logs, None)
-    if logged is None:
+    if logged is None or not (logged.ranks or logged.failure or logged.quotes):
         return job
     both = with_log(job, logged)
     verdict = diagnose(both, stragglers=False)

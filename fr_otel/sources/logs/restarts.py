@@ -20,7 +20,7 @@ from fr_otel.sources.logs.events import (
 
 MOST_EVENTS = 60_000
 _MOST_REMARKS = 20
-# Stamps have whole seconds, and hosts' clocks differ a little.
+# Some stamps have whole seconds, and hosts' clocks differ a little.
 _MARGIN_S = 3.0
 _TOGETHER_S = 5.0
 # A scheduler has killed what is left of a job by then.
@@ -52,6 +52,8 @@ class LastAttempt:
         self.overflowed = False
         # The most ranks that any line has stated.
         self.stated_ranks = 0
+        # The text is a job's log, whether or not it shows trouble.
+        self.is_of_a_job = False
         self._restart_at(0)
 
     def _restart_at(self, start: int) -> None:

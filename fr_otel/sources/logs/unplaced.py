@@ -3,73 +3,116 @@
 import re
 from collections.abc import Sequence
 
-from fr_otel.diagnosis.causes import AFTER_SIGNAL
-from fr_otel.diagnosis.errors import cause_in, first_line, is_cancel
+from fr_otel.diagnosis.error_causes import cause_in
+from fr_otel.diagnosis.errors import first_line, is_cancel, kind_of
+from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.model.log import Failure
 from fr_otel.sources.logs.events import Event, Exited, Raised, Remark, Stopped, Timeout
-from fr_otel.sources.logs.tracebacks import from_a_peer, is_timeout
 
 _NOT_WHOSE = "the log does not say which rank this was"
-_JOINED = re.compile(r"\d{1,7}/\d{1,7} clients joined")
+_MAYBE_LOGGED = "the log ends with this error, which may only have been logged"
+_JOINED = re.compile(
+    r"(?P<came>\d{1,7})/(?P<of>\d{1,7}) clients joined"
+    r"|world_size=(?P<size>\d{1,7}), (?:worker_count|num_workers_joined)=(?P<count>\d{1,7})"
+)
 _OUT_OF_MEMORY = re.compile(r"Out Of Memory|oom[-_]kill event")
 
 
-def _error(exception: str, reason: str, otherwise: str | None = None) -> Failure:
-    if found := cause_in(exception, first_line(exception)):
-        return Failure(reason, cause=found.name, evidence=found.evidence, advice=found.advice)
-    return Failure(reason, cause=otherwise, evidence=first_line(exception))
+def kill_for_memory(events: Sequence[Event]) -> str:
+    """The line in which Slurm reports one, if there is any."""
+    return next((event.text for event in events if _OUT_OF_MEMORY.search(event.text)), "")
 
 
-def reports_a_kill_for_memory(events: Sequence[Event]) -> bool:
-    return any(_OUT_OF_MEMORY.search(event.text) for event in events)
-
-
-def _killed(event: Exited, events: Sequence[Event]) -> Failure:
+def _exit(event: Exited, events: Sequence[Event], reason: str = _NOT_WHOSE) -> Failure:
     who = "a process" if event.local_rank is None else f"the process of local rank {event.local_rank}"
-    evidence = f"{who}{f' on {event.host}' if event.host else ''} died of {event.signal}"
-    if reports_a_kill_for_memory(events):
-        return Failure(_NOT_WHOSE, cause="out_of_memory", evidence=f"{evidence}, for lack of memory")
-    return Failure(_NOT_WHOSE, evidence=evidence, advice=AFTER_SIGNAL.get(event.signal))
+    how = f"died of {event.signal}" if event.code < 0 else f"exited with status {event.code}"
+    seen = f"{who}{f' on {event.host}' if event.host else ''} {how}"
+    if event.signal == "SIGKILL" and (line := kill_for_memory(events)):
+        return Failure(reason, f"{seen}, for lack of memory", line)
+    words = next((e.last_words.text for e in events if isinstance(e, Exited) and e.last_words), "")
+    seen += f", after the line: {words}" if words else ""
+    return Failure(reason, seen, words, signal=event.signal if event.code < 0 else None)
 
 
-def first_cause(events: Sequence[Event], stop: Stopped | None) -> Failure | None:
+def _raised(last: Raised, own: Sequence[Raised], reason: str, crashed: bool = True) -> Failure:
+    """A driver's or an engine's error comes last, and often only says that a worker has failed before it."""
+
+    def worth(event: Raised) -> tuple[bool, bool]:
+        found = cause_in(event.exception)
+        ended = event.fatal or event.at_top or event.writer != last.writer or event is last
+        return ended and found is not None and found.name != "unknown", ended
+
+    chosen = max((event for event in own if event.near_the_end or event is last), key=worth)
+    same = [event for event in own if kind_of(event.exception) == kind_of(chosen.exception)]
+    who = next((event.who for event in same if event.who), None)
+    if who is None:
+        who = "a process" if len(same) == 1 else f"{len(same)} processes"
+        reason = reason if len(same) == 1 else "several raised the same error, and the log does not say which"
+    where = "".join(f", at {frame.short}" for frame in users_frames(chosen.stack)[:1])
+    seen = f"{who} raised {first_line(chosen.exception)}{where}"
+    return Failure(reason, seen, chosen.exception, raised=crashed, crashed=crashed)
+
+
+def first_cause(events: Sequence[Event], stop: Stopped | None, timeouts_follow: bool) -> Failure | None:
     """A failure that others follow from. `events` are those from before any timeout."""
     if stop and stop.why == "NODE FAILURE":
-        evidence = f"Slurm reports that {stop.host or 'a node'} has failed"
-        return Failure("the log does not say which ranks ran there", cause="node_lost", evidence=evidence)
+        seen = f"Slurm reports that {stop.host or 'a node'} has failed"
+        return Failure("the log does not say which ranks ran there", seen, stop.text)
     exits = [event for event in events if isinstance(event, Exited)]
     if killed := next((e for e in exits if e.rank is None and e.killed_on_its_own), None):
-        return _killed(killed, events)
+        return _exit(killed, events)
+    raised = [event for event in events if isinstance(event, Raised) and not is_cancel(event.exception)]
+    own = [event for event in raised if not event.from_op]
     failed = any(event.code > 0 for event in exits)
-    for event in reversed(events):
-        if not isinstance(event, Raised) or from_a_peer(event.exception) or is_cancel(event.exception):
-            continue
-        if event.rank is None and (event.fatal or failed):
-            return _error(event.exception, _NOT_WHOSE, "exception")
-        if event is events[-1] and cause_in(event.exception):
-            return _error(event.exception, "the log ends with this error, which may only have been logged")
+    for event in reversed(own):
+        ended = event.fatal or failed or (event.at_top and (event.near_the_end or timeouts_follow))
+        if event.rank is None and ended:
+            return _raised(event, own, _NOT_WHOSE)
+    if (
+        own
+        and own[-1] is events[-1]
+        and (own[-1].near_the_end or timeouts_follow)
+        and cause_in(own[-1].exception)
+    ):
+        return _raised(own[-1], own, _MAYBE_LOGGED)
+    for event in raised:
+        if joined := _JOINED.search(event.exception):
+            seen = (
+                f"{joined['came'] or joined['count']} processes joined where {joined['of'] or joined['size']}"
+            )
+            reason = "the store counts those that came, and does not say who they are"
+            return Failure(reason, f"at start-up {seen} were due", event.exception)
     # The watchdog's error leaves out what NCCL has just warned of.
-    if any(isinstance(event, Raised) and from_a_peer(event.exception) for event in events):
+    if len(raised) > len(own):
         warnings = (e.text for e in events if isinstance(e, Remark) and "NCCL WARN" in e.text)
         if warning := next(filter(cause_in, warnings), None):
-            return _error(warning, "NCCL's warning does not say which end is at fault")
+            return Failure("NCCL's warning does not say which end is at fault", warning, warning)
     return None
 
 
 def effect(events: Sequence[Event], stop: Stopped | None) -> Failure | None:
     """For a log that shows no rank's wait or end."""
-    errors = [e.exception for e in events if isinstance(e, Raised) and from_a_peer(e.exception)]
-    if joined := next(filter(None, map(_JOINED.search, errors)), None):
-        advice = "check that every node has started, and that all have the same MASTER_ADDR, port and size"
-        reason = "the store counts those that came, and does not say who they are"
-        return Failure(reason, evidence=f"at start-up only {joined[0]}", advice=advice)
-    if any(isinstance(event, Timeout) for event in events) or any(map(is_timeout, errors)):
+    raised = [event for event in events if isinstance(event, Raised) and not is_cancel(event.exception)]
+    errors = [event for event in raised if event.from_op]
+    if errors and not any(event.timed_out and not cause_in(event.exception) for event in errors):
+        text = errors[0].exception
+        return Failure(
+            "this error may follow from another rank's failure or the network's", first_line(text), text
+        )
+    if errors or any(isinstance(event, Timeout) for event in events):
         return Failure("ops have timed out, but the lines do not say on which ranks", crashed=False)
-    if errors:
-        return _error(errors[0], "this error only follows from another rank's failure or the network's")
     if any(isinstance(event, Remark) and event.stuck_watchdog for event in events):
         reason = "NCCL's watchdog got stuck. That names no rank: it also happens on ranks that only wait"
         return Failure(reason, crashed=False)
-    if stop and not any(isinstance(event, Exited) and event.code for event in events):
+    exits = [event for event in events if isinstance(event, Exited) and event.failed]
+    if exits:
+        aborted = "NCCL's watchdog also aborts a rank that only waited, and no line says why this one was"
+        return _exit(exits[0], events, aborted if exits[0].signal == "SIGABRT" else _NOT_WHOSE)
+    if raised and raised[-1].near_the_end:
+        return _raised(raised[-1], raised, _MAYBE_LOGGED, crashed=False)
+    if stop and stop.signal:
+        reason = "the launcher was told to stop before any rank had timed out or failed"
+        return Failure(reason, f"the launcher got {stop.signal}", signal=stop.signal, crashed=False)
+    if stop:
         return Failure("the scheduler ended the job before any rank had timed out or failed", crashed=False)
     return None

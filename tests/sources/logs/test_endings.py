@@ -108,7 +108,7 @@ def test_a_checkpoints_failure_belongs_to_the_rank_that_it_names():
             ),
             [],
             "unknown",
-            "only 4/8 clients joined",
+            "4 processes joined where 8 were due",
         ),
         (traceback(None, GLOO_CLOSED), [], "unknown", "Connection closed"),
         (
@@ -134,9 +134,9 @@ def test_a_checkpoints_failure_belongs_to_the_rank_that_it_names():
         ),
         (
             [line for rank in range(3) for line in traceback(rank, f"KeyError: 'shard{rank}'", OWN_CODE)],
-            [0],
+            [],
             "exception",
-            "ranks 1,2 raised the same",
+            "ranks 0-2 failed in the same way",
         ),
     ],
 )

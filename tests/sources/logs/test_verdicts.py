@@ -42,10 +42,14 @@ def test_every_releases_lines_show_a_mismatch_and_a_job_in_which_all_wait(releas
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_rank_without_a_line_is_only_a_suspect(release):
-    found = told([*timeouts((0, 1, 3), release=release), *summary({0: -6, 1: -6, 2: -15, 3: -6})])
+def test_a_rank_without_a_line_is_named_only_if_all_others_timed_out_and_the_launcher_ended_it(release):
+    waits = timeouts((0, 1, 3), release=release)
+    found = told([*waits, *summary({0: -6, 1: -6, 2: -15, 3: -6})])
+    assert (found["verdict"], found["culprits"], found["confidence"]) == ("absent", [2], "inferred")
+    found = told(waits)
     assert (found["verdict"], found["culprits"], found["suspects"]) == ("unknown", [], [2])
     assert "FR_OTEL=1" in found["message"]
+    assert answer([*waits, *summary({0: -6, 1: -6, 2: -15, 3: -6, 4: -15})]) == ("unknown", [])
 
 
 def chain():
@@ -201,8 +205,8 @@ def test_a_network_error_names_the_cause_and_no_rank():
     assert (found["verdict"], found["culprits"], found["cause"]) == ("crashed", [], "link")
 
 
-@pytest.mark.parametrize(("code", "culprits"), [(-9, [1]), (-11, [1]), (-6, []), (-15, []), (1, [])])
-def test_a_signal_is_a_ranks_own_end_unless_a_launcher_or_the_watchdog_sends_it(code, culprits):
+@pytest.mark.parametrize(("code", "culprits"), [(-9, [1]), (-11, [1]), (-6, []), (-15, []), (1, [1])])
+def test_an_exit_is_a_ranks_own_unless_a_launcher_or_the_watchdog_may_have_caused_it(code, culprits):
     assert answer(summary({1: code, 0: -15}))[1] == culprits
 
 
@@ -240,8 +244,9 @@ def test_the_tracebacks_of_a_ctrl_c_show_where_the_ranks_stood():
 
 def test_a_log_without_trouble_is_never_healthy():
     assert answer(["[Gloo] Rank 0 is connected to 3 peer ranks.", "step 1"]) == ("unknown", [])
-    with pytest.raises(InputError, match=r"job\.out: no line is about"):
-        read(["step 1", "step 2"])
+    assert answer(["done"]) == answer({"today.txt": ["step 1 loss 2.3"]}) == ("unknown", [])
+    with pytest.raises(InputError, match=r"notes\.txt: no line is about"):
+        read({"notes.txt": ["milk", "eggs"]})
 
 
 def test_the_world_size_is_checked_and_keeps_an_excerpt_from_naming_by_elimination():
