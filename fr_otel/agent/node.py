@@ -11,9 +11,8 @@ from fr_otel.agent.failures import Failures
 from fr_otel.agent.hosting import Hosting
 from fr_otel.agent.identity import Identity
 from fr_otel.agent.incident.abort import Abort
-from fr_otel.agent.incident.debounce import is_hang_or_crash
 from fr_otel.agent.incident.evidence_writer import EvidenceWriter
-from fr_otel.agent.incident.findings import Findings, Judge
+from fr_otel.agent.incident.findings import Finder, Findings
 from fr_otel.agent.incident.notifier import Notifier
 from fr_otel.agent.incident.reporter import IncidentReporter
 from fr_otel.agent.incident.saver import Saver
@@ -28,8 +27,9 @@ from fr_otel.agent.telemetry import Telemetry
 from fr_otel.agent.tick_rate import ALERT_TICK_S, CALM_TICK_S, LEAVING_TICK_S, is_near_threshold
 from fr_otel.host.processes import Process
 from fr_otel.model.snapshot import Job, Limits, RankState
+from fr_otel.runfolder.last_attempt import learned_limits
 from fr_otel.runfolder.layout import NodeReport
-from fr_otel.runfolder.writer import run_folder
+from fr_otel.runfolder.writer import attempt_folder, run_folder
 from fr_otel.wire import Message
 
 _FRESH_S = 1.0
@@ -59,7 +59,9 @@ class Node:
         self.shutdown = Shutdown()
         self._hosting = hosting
         self._first = first
+        self._loop = loop
         self._outside = loop.outside
+        self._learned = 0.0, ""
         self._failures: Failures = loop.failures
         self._endings: object = None
         self._posted = True
@@ -72,7 +74,7 @@ class Node:
         evidence = EvidenceWriter(settings, identity.agent, identity.started_ns, loop.failures)
         self._saver = Saver(evidence, self.ranks.trackers.values(), loop.failures, loop.outside)
         self._notifier = Notifier(settings, loop.failures)
-        self._judge = Judge(self._others, loop.failures)
+        self._finder = Finder(self._others, loop.failures)
         self._incidents = IncidentReporter(
             self._saver, self._others, self._telemetry, self._notifier, loop.failures, loop.outside
         )
@@ -154,13 +156,23 @@ class Node:
         if self.job is None or name != (self.job.run, self.job.attempt):
             with self._failures.guard("metrics"):
                 self._telemetry.rename(*name, earlier=self.job)
+            self._recall(*name)
         report = self._report(name, now)
         self.job = report.job
         return report
 
+    def _recall(self, run: str, attempt: str) -> None:
+        def keep(found: tuple[float, str] | None) -> None:
+            self._learned = found or self._learned
+
+        folder = attempt_folder(self._hosting.settings.evidence_dir, run, attempt)
+        self._loop.in_background(
+            lambda: self._outside.call(learned_limits, str(folder.parent), str(folder)), keep
+        )
+
     def _judge_and_tell(self, report: NodeReport, now: float) -> _Turn:
         job, guard, ranks, incidents = report.job, self._failures.guard, self.ranks, self._incidents
-        findings = self._judge.judge(job, incidents.told, now)
+        findings = self._finder.find(job, incidents.told, now)
         settled = ranks.is_settled(now)
         last = self._is_last(findings, now, settled)
         with guard("tell"):
@@ -188,7 +200,7 @@ class Node:
         job = turn.report.job
         self._posted = not job.partial or (self._others.posted and not (turn.changed or turn.news))
         stacks = {number: tracker.latest_stack for number, tracker in self.ranks.trackers.items()}
-        alarmed, agreed = is_hang_or_crash(turn.findings.local), self._identity.is_agreed
+        alarmed, agreed = turn.findings.local.is_hang_or_crash, self._identity.is_agreed
         # After its last post the leader still collects the others'.
         if job.ranks and (turn.goes_out or self._posted):
             self._others.update(Update(turn.report, stacks, alarmed, turn.settled, turn.last, agreed), now)
@@ -198,12 +210,13 @@ class Node:
         view = self._others.view if turn.report.job.partial and self._others.is_in_reach(now) else None
         if turn.goes_out:
             lost = self._incidents.last_line.lost
-            report = replace(turn.report, slowdown=lost.slowdown if lost else None)
+            ended_at = self._incidents.ended_at if self._abort.under_way or self._abort.done else ""
+            report = replace(turn.report, slowdown=lost.slowdown if lost else None, ended_at=ended_at)
             self._saver.save_state(report, view and view.merged, turn.findings.verdict, now, urgent)
 
     def _export(self, turn: _Turn, now: float) -> None:
         job, findings, incidents = turn.report.job, turn.findings, self._incidents
-        in_trouble = incidents.told is not None and is_hang_or_crash(incidents.told)
+        in_trouble = incidents.told is not None and incidents.told.is_hang_or_crash
         self._telemetry.export_spans(job, findings, incidents.is_told(findings.verdict), in_trouble, now)
         ends = self.ranks.all_left or any(rank.state is RankState.CRASHED for rank in job.ranks)
         with self._failures.guard("metrics"):
@@ -227,10 +240,12 @@ class Node:
 
     def _follow_abort(self, job: Job, findings: Findings, news: bool, now: float) -> bool:
         """Returns whether one has begun or been called off."""
-        order, hangs = self._incidents.latest, findings.verdict.hangs or not findings.speaks
+        order, verdict = self._incidents.latest, findings.verdict
+        # A node that follows has the leader's verdict, if it has any but its own.
+        hangs = verdict.hangs or bool(verdict.proof) or not (findings.speaks or findings.heard)
         # The order stands until the hang clears, even if this node has called it off: others may not have.
         message = order.message if order and order.aborts and hangs else None
-        if message and self._abort.begin(job, message.verdict.culprits, message.lines, now):
+        if message and self._abort.begin(job, message.verdict, message.lines, now):
             return True
         if not self._abort.under_way:
             return False
@@ -251,7 +266,12 @@ class Node:
             first.world_size,
             *name,
             Limits(
-                settings.stall_seconds, settings.init_limit_s, settings.pause_limit_s, settings.abort_seconds
+                settings.stall_seconds,
+                settings.init_limit_s,
+                settings.pause_limit_s,
+                settings.abort_seconds,
+                max(self._learned[0], self._incidents.state.longest_still_s),
+                self._learned[1],
             ),
             partial=len(ranks) < first.world_size,
             location=str(run_folder(settings.evidence_dir, name[0])),

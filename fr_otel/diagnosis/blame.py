@@ -1,14 +1,13 @@
 """From the ends of the chains to a verdict. The firmest kind of evidence wins."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from fr_otel.diagnosis.graph import Chains, Node
 from fr_otel.diagnosis.indexed_job import DEAD, STARTING, IndexedJob, last_state
 from fr_otel.diagnosis.ops import Op
 from fr_otel.diagnosis.stacks import seen_blocked
 from fr_otel.model.record import UNKNOWN_OP, Kind, Stage, Status
-from fr_otel.model.snapshot import Excuse, RankSnapshot, RankState
+from fr_otel.model.snapshot import BLOCKED, RankSnapshot, RankState
 from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
 
 _UNRESPONSIVE = (RankState.SILENT, RankState.STOPPED)
@@ -23,6 +22,7 @@ def verdict_on(
     causes: Iterable[Node] | None = None,
     suspects: Iterable[int] = (),
     reason: str = "",
+    awaited: Iterable[int] | None = None,
 ) -> Verdict:
     indexed = chains.indexed
     culprits, suspects = tuple(sorted(culprits)), tuple(sorted(suspects))
@@ -39,35 +39,25 @@ def verdict_on(
         suspects=suspects,
         waits_for=waits_for,
         reason=reason,
+        awaited=tuple(sorted({*(culprits or suspects), *chains.ends} if awaited is None else awaited)),
     )
-
-
-def excused(chains: Chains, excuse: Excuse) -> Verdict:
-    causes = [found.rank for found in chains.excuses]
-    return replace(verdict_on(chains, VerdictKind.PAUSED, causes=causes), excuse=excuse)
 
 
 def blame(chains: Chains) -> Verdict | None:
     """None where the ranks that were waited for are on their way again."""
-    indexed = chains.indexed
-    if ends := [rank for rank in chains.ends if not indexed.catching_up(rank)]:
-        return _ranks_that_wait_for_nobody(chains, ends)
+    if chains.ends:
+        return _ranks_that_wait_for_nobody(chains, chains.ends)
     dead_ends = [op for op in chains.dead_ends() if not _just_filled(chains, op)]
     unseen = chains.unseen()
     cycles = chains.cycles()
     # A recv may be posted long before it is needed, so a cycle through one proves less than other ends do.
     firm = [cycle for cycle in cycles if _proves_disorder(chains, cycle)]
-    if firm or (cycles and not (dead_ends or unseen or chains.excuses or chains.ends)):
+    if firm or (cycles and not (dead_ends or unseen)):
         return _deadlock(chains, firm or cycles)
     if full := [op for op in dead_ends if not op.unseen and not op.open_ended]:
         return _all_waiting(chains, full)
     if not dead_ends and not unseen:
-        return excused(chains, chains.excuses[0]) if chains.excuses else None
-    # With an excuse in the job, waits whose cause is out of sight are most likely for that.
-    announced = (excuse for rank in indexed.ranks if (excuse := indexed.excuse(rank)))
-    excuse = next(announced, None)
-    if excuse and (indexed.job.partial or not unseen):
-        return excused(chains, excuse)
+        return None
     return _out_of_sight(chains, unseen, dead_ends) if unseen else _unrecorded(chains, dead_ends)
 
 
@@ -234,6 +224,9 @@ def _deadlock(chains: Chains, cycles: list[list[Node]]) -> Verdict:
     records = [record for op in ops for record in op.waiting.values()]
     by_p2p = any(record.kind is not Kind.COLLECTIVE for record in records)
     blocked = {rank for rank in ranks if seen_blocked(indexed.ranks[rank])}
+    # A rank that has issued an op and gone on to something else does not wait in it yet.
+    if free := [rank for rank in ranks if indexed.ranks[rank].thread_state not in (None, *BLOCKED)]:
+        return verdict_on(chains, VerdictKind.ABSENT, free, sure=False)
     if by_p2p and all(indexed.backend(record) == "gloo" for record in records):
         # A rank that posted a recv and then hung in its own code closes a cycle too. Its stack gives it away.
         elsewhere = [
@@ -259,7 +252,14 @@ def _deadlock(chains: Chains, cycles: list[list[Node]]) -> Verdict:
 
 def _all_waiting(chains: Chains, ops: list[Op]) -> Verdict:
     stuck = {rank for op in ops if op.finished for rank in op.waiting}
-    return verdict_on(chains, VerdictKind.ALL_WAITING, sure=not stuck, causes=ops, suspects=stuck)
+    return verdict_on(
+        chains,
+        VerdictKind.ALL_WAITING,
+        sure=not stuck,
+        causes=ops,
+        suspects=stuck,
+        awaited={rank for op in ops for rank in op.waiting},
+    )
 
 
 def _out_of_sight(chains: Chains, unseen: list[int], dead_ends: list[Op]) -> Verdict:

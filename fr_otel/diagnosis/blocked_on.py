@@ -101,7 +101,7 @@ def _lock(rank: RankSnapshot) -> Cause | None:
         return cause("lock", f"it waits for a lock on {kernel.file or 'a file'}{holder}")
     if frame := _in(rank.stack[:4], _LOCK):
         return cause("lock", f"it waits for a lock file, in {frame.short}")
-    if rank.stack and not rank.busy and _is_in_logging(rank.stack[0]):
+    if rank.stack and not rank.working and _is_in_logging(rank.stack[0]):
         return cause("lock", f"it waits for a log handler that another thread holds, in {_place(rank.stack)}")
     locks = (block.frame for block in rank.blocks if block.kind is BlockKind.LOCK and not _file_wait(kernel))
     return next((cause("lock", f"it waits for the lock that {frame.short} takes") for frame in locks), None)

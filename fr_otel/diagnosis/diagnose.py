@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fr_otel.diagnosis.blame import blame, excused, verdict_on
+from fr_otel.diagnosis.blame import blame, verdict_on
 from fr_otel.diagnosis.divergence import with_odd_one_out
 from fr_otel.diagnosis.endings import Endings, aborted_by_its_gpu, read_endings
 from fr_otel.diagnosis.explain import with_cause
@@ -10,10 +10,10 @@ from fr_otel.diagnosis.from_a_log import from_a_log
 from fr_otel.diagnosis.from_stacks import from_stacks
 from fr_otel.diagnosis.graph import Chains
 from fr_otel.diagnosis.indexed_job import IndexedJob
+from fr_otel.diagnosis.judge import judge
 from fr_otel.diagnosis.mismatch import Disagreement, Mismatches, in_pair
 from fr_otel.diagnosis.no_stall import without_a_stall
 from fr_otel.diagnosis.ops import Op
-from fr_otel.diagnosis.patience import with_patience
 from fr_otel.diagnosis.reported import prefer_reported
 from fr_otel.diagnosis.waits import Waits
 from fr_otel.model.record import Kind, Record, Status
@@ -28,17 +28,16 @@ def diagnose(job: Job, stragglers: bool = True) -> Verdict:
     if job.reported:
         return prefer_reported(job, diagnose(replace(job, reported=None), stragglers), job.reported)
     indexed = IndexedJob(job)
-    verdict = with_odd_one_out(indexed, _who_is_awaited(indexed, stragglers))
+    verdict = with_odd_one_out(indexed, judge(indexed, _who_is_awaited(indexed, stragglers)))
     if job.source is not Source.RECORDS:
         return (from_a_log if job.source is Source.LOG else from_stacks)(indexed, verdict)
-    return with_cause(indexed, with_patience(indexed, verdict))
+    return with_cause(indexed, verdict)
 
 
 def _who_is_awaited(indexed: IndexedJob, stragglers: bool) -> Verdict:
     endings = read_endings(indexed)
     waits = Waits(indexed, endings)
-    stalled = [(rank, wait.op) for rank, found in waits.of.items() for wait in found if wait.stalled]
-    origins = [op for rank, op in stalled if indexed.excuse(rank) is None]
+    origins = [wait.op for found in waits.of.values() for wait in found if wait.stalled]
     broken = [wait.op for found in waits.of.values() for wait in found if wait.broken]
 
     if endings.first:
@@ -52,10 +51,6 @@ def _who_is_awaited(indexed: IndexedJob, stragglers: bool) -> Verdict:
         chains = Chains(waits, broken)
         if verdict := _mismatch(chains, None, endings) or _broken(chains, endings):
             return verdict
-    for rank, _ in stalled:
-        if excuse := indexed.excuse(rank):
-            chains = Chains(waits, [op for _, op in stalled])
-            return excused(chains, next(iter(chains.excuses), excuse))
     verdict = without_a_stall(waits, endings)
     return (
         with_stragglers(indexed, verdict) if stragglers and verdict.kind is VerdictKind.HEALTHY else verdict
@@ -176,8 +171,6 @@ def _mismatch(chains: Chains, other: Verdict | None, endings: Endings) -> Verdic
     """A mismatch, where it explains the trouble better than the `other` verdict does."""
 
     def explains(found: Disagreement) -> bool:
-        if other and other.kind is VerdictKind.PAUSED:
-            return False
         if found.since is None:
             # An error of the rank's own stands, unless the rank had a part in the op.
             took_part = any(set(side.ranks) & set(endings.first) for side in found.mismatch.sides)
@@ -209,6 +202,7 @@ def _mismatch(chains: Chains, other: Verdict | None, endings: Endings) -> Verdic
         sure=(best.sure or not culprits) and best.since is None,
         causes=sorted(causes, key=lambda op: next(iter(op.waiting.values())).seq),
         suspects=() if culprits else sides,
+        awaited=other.awaited if other and other.awaited else sides,
     )
     return replace(verdict, mismatch=best.mismatch)
 

@@ -11,8 +11,7 @@ from fr_otel.diagnosis.causes import cause
 from fr_otel.diagnosis.endings import is_from_a_peer
 from fr_otel.diagnosis.explain import raised
 from fr_otel.diagnosis.indexed_job import IndexedJob
-from fr_otel.diagnosis.ops import INIT, NEW_GROUP
-from fr_otel.diagnosis.patience import WAITS_FOR_ONE
+from fr_otel.diagnosis.ops import INIT, NEW_GROUP, WAITS_FOR_ONE
 from fr_otel.diagnosis.sides import Party, parties_of
 from fr_otel.diagnosis.stacks import issues_an_op, users_frames
 from fr_otel.model.record import CONNECT, Frame, Kind, Status

@@ -12,7 +12,7 @@ from fr_otel.diagnosis.stacks import is_leaving, users_frames
 from fr_otel.model.lost_time import Place
 from fr_otel.model.record import Kind, Status
 from fr_otel.model.snapshot import Ending, RankSnapshot, RankState
-from fr_otel.model.verdict import Cause, Confidence, Domain, Verdict, VerdictKind
+from fr_otel.model.verdict import Cause, Domain, Proof, Verdict, VerdictKind
 from fr_otel.text import duration
 
 _MOST_LOOKED_AT = 64
@@ -131,6 +131,12 @@ def with_cause(indexed: IndexedJob, verdict: Verdict) -> Verdict:
         )
     elif kind is VerdictKind.STRAGGLER:
         found = _SLOW_AT.get(verdict.lags[0].place) if verdict.lags else None
+    elif (
+        culprits
+        and verdict.proof in (Proof.GPU_FAULT, Proof.LINK_DEAD)
+        and not indexed.computing(culprits[0].rank)
+    ):
+        found = _machine(culprits[0])
     elif culprits and not verdict.stalls and all(map(is_leaving, culprits)):
         found = _exit_hang(culprits[0])
     elif culprits:
@@ -163,15 +169,6 @@ def _of_all_alike(indexed: IndexedJob, verdict: Verdict) -> Cause:
 
 
 def _without_culprit(indexed: IndexedJob, verdict: Verdict) -> Verdict:
-    """Where all wait, a machine's own word can name the host."""
-    sick = {rank.rank: found for rank in indexed.ranks.values() if rank.health and (found := _machine(rank))}
-    if sick and verdict.stalls:
-        culprits = tuple(sorted(sick))
-        waiting = tuple(rank for rank in verdict.waiting if rank not in sick)
-        found = sick[culprits[0]]
-        return replace(
-            verdict, culprits=culprits, waiting=waiting, confidence=Confidence.INFERRED, cause=found
-        )
     ranks = indexed.ranks.values()
     errors = [_errors(rank) for rank in ranks if rank.ending or verdict.stalls]
     errors += (raised(rank.handling, "is still handling") for rank in ranks if rank.handling)

@@ -9,7 +9,7 @@ from fr_otel.diagnosis.blocked_on import what_holds
 from fr_otel.diagnosis.causes import cause
 from fr_otel.diagnosis.explain import with_cause
 from fr_otel.diagnosis.indexed_job import IndexedJob
-from fr_otel.diagnosis.patience import WAITS_FOR_ONE
+from fr_otel.diagnosis.ops import WAITS_FOR_ONE
 from fr_otel.diagnosis.sides import Party
 from fr_otel.diagnosis.stacks import blocking_call, in_distributed, is_leaving, users_frames, without_ours
 from fr_otel.model.snapshot import BlockKind, RankSnapshot, RankState, Source

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from fr_otel.diagnosis.ops import Op
 from fr_otel.diagnosis.waits import Waits
 from fr_otel.diagnosis.walks import closed_cycles, reach, reverse
-from fr_otel.model.snapshot import Excuse
 from fr_otel.model.verdict import Stall
 
 Node = int | Op
@@ -18,11 +17,10 @@ Node = int | Op
 class Chains:
     def __init__(self, waits: Waits, origins: Iterable[Op]) -> None:
         self.waits = waits
-        self.indexed = indexed = waits.indexed
+        self.indexed = waits.indexed
         edges: dict[Node, list[Node]] = {}
         for rank, found in waits.of.items():
-            if indexed.excuse(rank) is None:
-                edges[rank] = [wait.op for wait in found]
+            edges[rank] = [wait.op for wait in found]
             for wait in found:
                 if wait.op not in edges:
                     edges[wait.op] = [*(waits.holders(wait.op) or waits.queued(wait.op))]
@@ -30,10 +28,10 @@ class Chains:
         self._all_edges = edges
         self.edges = {node: edges.get(node, []) for node in reach(edges, origins)}
         self.ops = [node for node in self.edges if isinstance(node, Op)]
-        ends = [node for node, targets in self.edges.items() if isinstance(node, int) and not targets]
-        self.excuses: list[Excuse] = [excuse for rank in ends if (excuse := indexed.excuse(rank))]
         # The ranks that others wait for and that wait for nobody.
-        self.ends = sorted(rank for rank in ends if indexed.excuse(rank) is None)
+        self.ends = sorted(
+            node for node, targets in self.edges.items() if isinstance(node, int) and not targets
+        )
 
     def _cut_skew(self, edges: dict[Node, list[Node]]) -> None:
         """A young op is a link only if it leads to a rank that stands still. Otherwise it is progress."""

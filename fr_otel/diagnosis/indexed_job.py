@@ -109,7 +109,7 @@ class IndexedJob:
     def excuse(self, rank: int) -> Excuse | None:
         snapshot = self.ranks.get(rank)
         # Whatever it announced, a rank that is gone or stopped will not come by itself.
-        if snapshot is None or snapshot.state in (*DEAD, RankState.STOPPED, RankState.LOST):
+        if snapshot is None or snapshot.state in (*DEAD, RankState.STOPPED):
             return None
         return snapshot.excuse
 
@@ -145,16 +145,6 @@ class IndexedJob:
             return False
         connecting = head.stage is Stage.CONNECTING
         return head.age_s < (max(limits.init_s, limits.stall_s) if connecting else limits.stall_s)
-
-    def catching_up(self, rank: int) -> bool:
-        """Whether it is late only because it was itself kept waiting until a moment ago."""
-        snapshot = self.ranks[rank]
-        stall_s = self.job.limits.stall_s
-        if snapshot.state is not RankState.RUNNING or snapshot.quiet_s is None or snapshot.quiet_s >= stall_s:
-            return False
-        ends = [(r.start_ns + (r.duration_ns or 0), r.duration_ns or 0) for r in snapshot.records]
-        now_ns = max((end for end, _ in ends), default=0) + snapshot.quiet_s * 1e9
-        return any(took >= stall_s * 0.5e9 and now_ns - end < stall_s * 1e9 for end, took in ends)
 
     def threshold_s(self) -> float:
         """How long a wait may last: longer at the start, when ranks are still importing or loading."""

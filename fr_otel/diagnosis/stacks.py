@@ -115,7 +115,8 @@ def is_in_a_socket(stack: Sequence[Frame]) -> bool:
 
 
 def waits_for_a_thread(stack: Sequence[Frame]) -> bool:
-    return any(frame.file.endswith("/threading.py") for frame in stack[:1])
+    """Whether it is in one of Python's waits between threads, or waits for autograd's threads."""
+    return any(frame.file.endswith(("/threading.py", "/autograd/graph.py")) for frame in stack[:1])
 
 
 def _library_calls(stack: Sequence[Frame]) -> Sequence[Frame]:

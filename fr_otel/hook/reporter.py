@@ -15,6 +15,7 @@ from fr_otel.hook.link import Link
 from fr_otel.hook.sources import Sources
 from fr_otel.hook.torch import control_plane, cuda, pauses, ring_stacks
 from fr_otel.hook.torch.probe.ops import Probe
+from fr_otel.hook.torch.random_use import RandomUse
 from fr_otel.hook.unrecorded import Unrecorded
 from fr_otel.wire import Message
 
@@ -59,6 +60,7 @@ class Reporter:
         self._pollers = self._sources.pollers
         self._sent: Message = {}
         self._sites_sent = 0
+        self._random = RandomUse()
         self._reported_at = self._counters_at = self._stack_at = self._progress_at = 0.0
 
     @property
@@ -209,13 +211,19 @@ class Reporter:
 
     def _where(self, now: float) -> Message:
         alive = {thread.ident: thread for thread in threading.enumerate()}
-        known = (alive.get(self._sites.thread), alive.get(self._first_thread))
+        last, first = alive.get(self._sites.thread), alive.get(self._sites.first_thread)
+        # A daemon thread that issues ops beside an earlier thread is a heartbeat or a saver.
+        known = (first if last and last.daemon else None, last, alive.get(self._first_thread))
         training = next(filter(None, known), threading.main_thread())
         still = now - self._progress_at >= _STILL_AFTER_S
         return {
-            "stack": sites.stack_of(self._sites.thread, training.ident),
+            "stack": sites.stack_of(training.ident),
             # Before Python 3.12 a forked process has its parent's id there.
             "thread": os.getpid() if training is threading.main_thread() else training.native_id,
+            "own_threads": [
+                thread.native_id for thread in alive.values() if thread.name.startswith("fr-otel")
+            ],
+            **({"random_at": self._random.changed_at(now)} if still else {}),
             "threads": standstill.other_threads(training.ident or 0),
             **(standstill.look(training.ident or 0, int(now * 10)) if still else standstill.NOTHING),
         }

@@ -8,7 +8,6 @@ import re
 import signal
 import struct
 import time
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from fr_otel.host import proc
@@ -24,24 +23,6 @@ _CALLS_ON_FILES = {
     "x86_64": dict(zip(map(str, (0, 1, 17, 18, 5, 72, 73, 74, 75, 217)), _CALLS, strict=True)),
     "aarch64": dict(zip(map(str, (63, 64, 67, 68, 80, 25, 32, 82, 83, 61)), _CALLS, strict=True)),
 }
-
-
-class Usage(NamedTuple):
-    """Totals since the process began."""
-
-    cpu_s: float
-    children_cpu_s: float
-    io_bytes: float
-    children_io_bytes: float
-    # For how long the main threads of its children have waited for a core.
-    children_queued_s: float
-    # What the training thread has written, as when it prints its progress.
-    thread_written_bytes: float
-    # For how long the training thread has run, and has waited for a core.
-    thread_ran_s: float
-    thread_queued_s: float
-    # How often it has given up its core, as it does to wait for the GIL. A spin in native code never does.
-    thread_waits: float
 
 
 class Death(NamedTuple):
@@ -120,32 +101,6 @@ def children_by_rank(launcher_pid: int) -> dict[int, int]:
 
 def name_of(pid: int) -> str:
     return proc.text(pid, "comm")
-
-
-def usage(pid: int, thread: int, children: Sequence[int]) -> Usage:
-    def cpu_s(process: int, first: int, last: int) -> float:
-        return sum(map(int, proc.stat(process)[first:last])) / os.sysconf("SC_CLK_TCK")
-
-    def moved(names: str, *paths: object) -> int:
-        return sum(map(int, re.findall(rf"{names}char: (\d+)", "".join(proc.text(p, "io") for p in paths))))
-
-    def ran_and_queued_s(process: int, task: int) -> list[float]:
-        return [int(ns) / 1e9 for ns in proc.text(process, "task", task, "schedstat").split()[:2] or "00"]
-
-    io = moved("[rw]", pid), moved("[rw]", *children)
-    # Children that have ended count too.
-    others_s = cpu_s(pid, 13, 15) + sum(cpu_s(child, 11, 15) for child in children)
-    ran_s, queued_s = ran_and_queued_s(pid, thread)
-    return Usage(
-        cpu_s(pid, 11, 13),
-        others_s,
-        *io,
-        sum(ran_and_queued_s(child, child)[1] for child in children),
-        moved("w", f"{pid}/task/{thread}"),
-        ran_s,
-        queued_s,
-        proc.sleeps(pid, thread),
-    )
 
 
 def kernel_view(pid: int, thread: int) -> KernelView:

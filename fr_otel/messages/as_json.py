@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
+from fr_otel.diagnosis.judge import wait_times
 from fr_otel.messages.lost_time_words import lost_time_as_json
 from fr_otel.messages.others import site_of
 from fr_otel.messages.straggler_words import lag_as_json
-from fr_otel.messages.verdict_words import explain, notes, timing
+from fr_otel.messages.verdict_words import explain, notes
 from fr_otel.model.record import Frame, Record
 from fr_otel.model.snapshot import Job, RankSnapshot
 from fr_otel.model.verdict import Stall, Verdict
@@ -15,7 +16,7 @@ from fr_otel.model.verdict import Stall, Verdict
 
 def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
     indexed = IndexedJob(job)
-    waited_s, timeout_in_s = timing(indexed, verdict)
+    waited_s, timeout_in_s, _ = wait_times(indexed, verdict)
     excuse, mismatch, cause = verdict.excuse, verdict.mismatch, verdict.cause
     stacks: dict[tuple[Frame, ...], list[int]] = {}
     for rank in indexed.ranks.values():
@@ -25,6 +26,9 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
         "verdict": verdict.kind.value,
         "confidence": verdict.confidence.value,
         "culprits": list(verdict.culprits),
+        "awaited": list(verdict.awaited),
+        "proof": verdict.proof and verdict.proof.value,
+        "activity": verdict.activity and verdict.activity.value,
         "suspects": list(verdict.suspects),
         "waiting": list(verdict.waiting),
         "missing": list(verdict.missing),
@@ -34,6 +38,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
         "advice": cause and cause.advice,
         "hosts": hosts_of(job, verdict),
         "lost_time": lost_time_as_json(verdict.lost_time),
+        "longest_still_seconds": job.limits.longest_still_s or None,
         "run": job.run,
         "attempt": job.attempt,
         "world_size": indexed.world_size,
@@ -45,6 +50,8 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
             "partial": job.partial,
             "waited_seconds": waited_s,
             "timeout_in_seconds": timeout_in_s,
+            "still_seconds": verdict.still_s,
+            "severity": verdict.severity and verdict.severity.value,
             "stalls": [_stall(indexed, stall) for stall in verdict.stalls],
             "waits_for": [list(link) for link in verdict.waits_for],
             "stragglers": [lag_as_json(indexed, lag) for lag in verdict.lags],
@@ -122,6 +129,8 @@ def _rank(rank: RankSnapshot) -> dict[str, Any]:
         "children": [{"pid": child.pid, "frames": _frames(child.stack)} for child in rank.children],
         "threads": [{"name": name, "frames": _frames(stack)} for name, stack in rank.threads],
         "quiet_seconds": rank.quiet_s,
+        "still_seconds": rank.idle_s,
+        "doing": rank.work or None,
         "ending": ending
         and {
             "exit_code": ending.exit_code,

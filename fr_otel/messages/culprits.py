@@ -6,11 +6,12 @@ from fr_otel.diagnosis.ops import INIT
 from fr_otel.diagnosis.stacks import is_leaving
 from fr_otel.messages import wording
 from fr_otel.model.record import Kind, Status
-from fr_otel.model.snapshot import Ending, RankSnapshot, RankState
+from fr_otel.model.snapshot import Ending, RankSnapshot, RankState, ThreadState
 from fr_otel.model.verdict import Stall, Verdict, VerdictKind
 from fr_otel.text import duration, printable
 
 _MOST_SHOWN = 5
+_RUNS = (ThreadState.WORKING, ThreadState.POLLING)
 
 # For one rank, and for several.
 _STATES = {
@@ -165,11 +166,13 @@ def describe(indexed: IndexedJob, verdict: Verdict) -> list[str]:
             )
             label = "its host is in" if indexed.computing(ranks[0]) and not crashed else label
             still = snapshot.stack_unchanged_s
-            how = "seen there again and again" if snapshot.looping or snapshot.working else "unchanged"
+            how = "seen there again and again" if snapshot.thread_state in _RUNS else "unchanged"
             lines.append(
                 f"{label} {doing}"
                 + (f", {how} for {duration(still)}" if still and still >= 1 and not crashed else "")
             )
+        if snapshot.work and not (crashed or snapshot.ending):
+            lines.append(printable(snapshot.work, 200))
         if not crashed and indexed.computing(ranks[0]) and (head := indexed.head(ranks[0])) and head.site:
             lines.append(f"that kernel was launched before {wording.frame(head.site)}")
         elif len(ranks) == 1 and not doing:

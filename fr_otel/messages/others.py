@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.stacks import users_frames
-from fr_otel.messages import wording
+from fr_otel.messages import waits, wording
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import RankState
 from fr_otel.model.verdict import Stall, Verdict, VerdictKind
@@ -39,7 +39,7 @@ def who_waits(indexed: IndexedJob, verdict: Verdict) -> list[str]:
         return (
             ["; ".join(_subject(ranks, "waits", "wait") + place for place, ranks in at.items())] if at else []
         )
-    following, ends = dict(verdict.waits_for), set(verdict.culprits)
+    following, ends = dict(verdict.waits_for), set(waits.described(verdict))
 
     def distance(rank: int) -> int:
         steps = 0
@@ -71,9 +71,8 @@ def who_waits(indexed: IndexedJob, verdict: Verdict) -> list[str]:
 def where_they_are(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     if verdict.kind in (VerdictKind.HEALTHY, VerdictKind.CRASHED, VerdictKind.STRAGGLER):
         return []
-    described = set(
-        verdict.culprits if verdict.kind in (VerdictKind.ABSENT, VerdictKind.UNRESPONSIVE) else ()
-    )
+    named = (VerdictKind.ABSENT, VerdictKind.UNRESPONSIVE, VerdictKind.PAUSED)
+    described = set(waits.described(verdict) if verdict.kind in named else ())
     same: dict[tuple[Frame, ...], list[int]] = {}
     for rank in indexed.ranks.values():
         if rank.stack and rank.rank not in described and (rank.exiting or rank.state is not RankState.ENDED):

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob, waited_s
+from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob
+from fr_otel.diagnosis.judge import wait_times
 from fr_otel.diagnosis.ops import INIT
-from fr_otel.messages import culprits, lost_time_words, others, sides, straggler_words, wording
+from fr_otel.messages import culprits, lost_time_words, others, sides, straggler_words, waits, wording
 from fr_otel.messages import from_logs_and_stacks as unprepared
 from fr_otel.messages.message import Message, Row
 from fr_otel.model.lost_time import LostTime
-from fr_otel.model.record import REPLAY, Kind, Stage, Status
-from fr_otel.model.snapshot import UNDECLARED, ExcuseKind, Job, RankSnapshot, RankState, Source
+from fr_otel.model.record import REPLAY, Kind, Stage
+from fr_otel.model.snapshot import Job, RankSnapshot, RankState, Source
 from fr_otel.model.verdict import Cause, Confidence, Verdict, VerdictKind
 from fr_otel.text import duration, printable
 
@@ -34,13 +35,16 @@ def explain(
     suspects = verdict.suspects if verdict.kind is not VerdictKind.MISMATCH else ()
     why = verdict.reason if verdict.alarming and verdict.kind is not VerdictKind.STRAGGLER else ""
     rows: dict[str, Sequence[str | None]] = {
-        "culprit" if verdict.culprits else "reason" if verdict.excuse else "problem": _what(indexed, verdict),
+        "culprit" if verdict.culprits else "problem" if verdict.alarming else "awaited": _what(
+            indexed, verdict
+        ),
         "cause": [_why(verdict.cause)],
         "why": [why and (why if verdict.culprits else f"no rank is named: {why}")],
+        "wait": waits.judgement(indexed, verdict),
         "suspects": [wording.ranks(suspects)] if suspects else [],
-        "next": [printable(verdict.cause.advice) if verdict.cause else _how_to_declare(verdict)],
+        "next": [printable(verdict.cause.advice) if verdict.cause else waits.what_follows(indexed, verdict)],
         "lost time": lost_time_words.describe(verdict.lost_time, advised=bool(verdict.lags)),
-        "others" if verdict.culprits and verdict.kind is not VerdictKind.DEADLOCK else "ranks": [
+        "others" if waits.described(verdict) and verdict.kind is not VerdictKind.DEADLOCK else "ranks": [
             *others.who_waits(indexed, verdict),
             *others.where_they_are(indexed, verdict),
         ],
@@ -53,7 +57,7 @@ def explain(
     situation = f"hung, then {printable(job.aftermath, 60)}; {situation}" if job.aftermath else situation
     if abort_in_s is not None:
         left = duration(max(abort_in_s, 1))
-        situation += f"; fr-otel ends the job in {left} unless a rank moves, works or prints"
+        situation += f"; fr-otel ends the job in {left}" + ("" if verdict.proof else " unless it moves")
     shown = (Row(label, tuple(filter(None, lines))) for label, lines in rows.items())
     return Message(
         title, _about(job, situation, _step(indexed, verdict)), tuple(row for row in shown if row.lines)
@@ -93,9 +97,9 @@ def _title(verdict: Verdict) -> str:
 
 def _step(indexed: IndexedJob, verdict: Verdict) -> str | None:
     """The step in which the trouble began."""
-    if not verdict.alarming or verdict.kind is VerdictKind.STRAGGLER:
+    if not (verdict.alarming or verdict.awaited) or verdict.kind is VerdictKind.STRAGGLER:
         return None
-    for numbers in (verdict.culprits, verdict.waiting or indexed.ranks):
+    for numbers in (verdict.culprits or verdict.awaited, verdict.waiting or indexed.ranks):
         ranks = [rank for number in numbers if (rank := indexed.ranks.get(number)) and rank.step is not None]
         if first := min(ranks, key=lambda rank: rank.step or 0, default=None):
             return f"step {first.step}" + " of this attempt" * first.step_is_counted
@@ -127,7 +131,7 @@ def _situation(indexed: IndexedJob, verdict: Verdict) -> str:
     if indexed.from_files:
         count = len({*verdict.waiting, *(rank for stall in verdict.stalls for rank in stall.waiting)})
         return f"{count} of {indexed.world_size} ranks {'waits' if count == 1 else 'wait'} in unfinished ops"
-    waited, left = timing(indexed, verdict)
+    waited, left, _ = wait_times(indexed, verdict)
     ranks = [indexed.ranks[rank] for stall in verdict.stalls for rank in stall.waiting]
     over = all(rank.state in DEAD for rank in ranks) or indexed.remembered
     # Another node may show its ranks as they were just before the crash took them.
@@ -135,7 +139,7 @@ def _situation(indexed: IndexedJob, verdict: Verdict) -> str:
     if (over or (crashed and waited is not None)) and (waited or 0.0) < indexed.skew_s:
         return _FAILED
     text = "no progress" if waited is None else f"no progress for {duration(waited)}"
-    text = f"ranks have waited for {duration(waited)}" if verdict.excuse and waited else text
+    text = waits.summary(indexed, verdict, waited) if verdict.kind is VerdictKind.PAUSED else text
     if indexed.job.aftermath:
         return text
     if over:
@@ -172,47 +176,16 @@ def _standstill(indexed: IndexedJob, verdict: Verdict) -> str:
     )
 
 
-def timing(indexed: IndexedJob, verdict: Verdict) -> tuple[float | None, float | None]:
-    """The longest wait, and the time until the first op times out."""
-    waits, left = [], []
-    for rank in map(indexed.ranks.__getitem__, {rank for stall in verdict.stalls for rank in stall.waiting}):
-        for record in rank.records:
-            waited = None if record.status is Status.DONE else waited_s(rank, record)
-            if waited is not None and not indexed.idle(record.group):
-                waits.append(waited)
-                left += (
-                    [record.timeout_s - waited] if record.timeout_s and record.status is Status.OPEN else []
-                )
-    waits = waits or [stall.record.age_s for stall in verdict.stalls if stall.record.age_s is not None]
-    return max(waits, default=None), min(left, default=None)
-
-
 def _why(cause: Cause | None) -> str | None:
     if cause is None or not cause.evidence:
         return None
     return printable(f"{cause.name.replace('_', ' ')}: {cause.evidence}", 600)
 
 
-def _how_to_declare(verdict: Verdict) -> str | None:
-    if verdict.excuse and verdict.excuse.kind in UNDECLARED:
-        return "nothing yet; to allow more time, use FR_OTEL_EXPECTED_FUNCTIONS or FR_OTEL_IDLE_GROUPS"
-    return None
-
-
 def _what(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     kind = verdict.kind
-    if verdict.excuse:
-        excuse = verdict.excuse
-        reason = printable(excuse.reason, 100)
-        doing = {
-            ExcuseKind.COMPILING: "is compiling",
-            ExcuseKind.FUNCTION: f"is in {reason}, where a wait is expected",
-            ExcuseKind.EXPECTED: f"announced a wait: {reason}",
-            ExcuseKind.WORKING: f"is working in {reason or 'its own code'}",
-            ExcuseKind.USUAL: f"is in {reason or 'its own code'}, where it has waited before and gone on",
-        }[excuse.kind]
-        left = duration(max(excuse.remaining_s, 1))
-        return [f"{wording.who(indexed, excuse.rank)} {doing}; no alarm for another {left}"]
+    if kind is VerdictKind.PAUSED:
+        return waits.awaited(indexed, verdict)
     if kind is VerdictKind.MISMATCH and not (verdict.stalls or verdict.mismatch):
         return unprepared.other_call(indexed, verdict) if indexed.job.source is not Source.RECORDS else []
     if kind in (VerdictKind.MISMATCH, VerdictKind.DEADLOCK):
@@ -293,6 +266,7 @@ def _evidence(indexed: IndexedJob, verdict: Verdict, trace_id: str | None) -> st
 
 def notes(indexed: IndexedJob, verdict: Verdict, most: int | None = _MOST_NOTES) -> list[str]:
     found = list(indexed.job.notes)
+    found += waits.what_was_learned(indexed, verdict)
     shared: dict[str, list[int]] = {}
     for rank in indexed.ranks.values():
         for note in rank.notes:

@@ -33,12 +33,19 @@ class ExcuseKind(str, Enum):
     EXPECTED = "expected_wait"
     FUNCTION = "function"
     COMPILING = "compiling"
-    # The diagnosis grants these itself: the rank is seen to work, or has gone on from this place before.
+
+
+class ThreadState(str, Enum):
+    """What a rank's training thread did between its last two samples."""
+
     WORKING = "working"
-    USUAL = "usual_wait"
+    POLLING = "polling"  # it wakes, but nothing comes of that
+    SLEEPING = "sleeping"
+    BLOCKED = "blocked"  # in an op, a lock or any other call
+    WAITS_FOR_GPU = "waits_for_gpu"
 
 
-UNDECLARED = (ExcuseKind.WORKING, ExcuseKind.USUAL)
+BLOCKED = (ThreadState.BLOCKED, ThreadState.WAITS_FOR_GPU)
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,16 +195,14 @@ class RankSnapshot:
     exiting: bool = False
     # The first MOST_SITES lines from which it has issued ops; None where they are not noted.
     sites: tuple[Frame, ...] | None = None
-    # The rest is read once it has stood still for a while.
-    # Since it last moved to a new place, took a step or was seen to work.
+    # For how long nothing has moved in it: neither its training thread, nor what that may be waiting for.
     idle_s: float | None = None
+    # It moves now, or has lately.
     working: bool = False
-    # It computes or writes, though nothing shows that it gets anywhere.
-    busy: bool = False
-    # Its thread runs now and then, though it is seen at the same place.
-    looping: bool = False
-    # The longest that it has stood at this place before, and then gone on.
-    stood_before_s: float | None = None
+    # In words: what moves, or else what the training thread is seen to do.
+    work: str = ""
+    # The rest is read once it has stood still for a while.
+    thread_state: ThreadState | None = None
     blocks: tuple[Block, ...] = ()
     kernel: KernelView | None = None
     children: tuple[Child, ...] = ()
@@ -224,6 +229,15 @@ class Limits:
     pause_s: float = 300.0
     # When fr-otel ends a job that makes no progress.
     abort_s: float | None = None
+    # The longest still wait of this run that has cleared.
+    longest_still_s: float = 0.0
+    # The step and place at which the last attempt was ended without proof.
+    ended_before: str = ""
+
+    @property
+    def still_limit_s(self) -> float:
+        """How long a wait must have been still to be a stall, or to be ended."""
+        return max(self.stall_s, 5 * self.longest_still_s)
 
 
 class Reported(NamedTuple):

@@ -116,7 +116,7 @@ class Verdict:
     missing: tuple[int, ...] = ()
     # The op nearest to the cause comes first.
     stalls: tuple[Stall, ...] = ()
-    # Set when ranks wait beyond the threshold for a good reason. The verdict is then `paused`.
+    # Set when the wait is a declared one. The verdict is then `paused`.
     excuse: Excuse | None = None
     # Where the data cannot single out a culprit: the ranks to look at first. Some of them are innocent.
     suspects: tuple[int, ...] = ()
@@ -145,14 +145,25 @@ class Verdict:
     # The longest wait, and for how much of it nothing that is awaited has moved.
     waited_s: float | None = None
     still_s: float | None = None
+    # Until FR_OTEL_ABORT_SECONDS ends the job, if nothing changes. None where it never will.
+    abort_in_s: float | None = None
 
     @property
     def alarming(self) -> bool:
         return self.kind not in (VerdictKind.HEALTHY, VerdictKind.PAUSED)
 
     @property
+    def is_incident(self) -> bool:
+        """Whether the log is told. `unknown` with nothing stuck only says that data is lacking."""
+        return self.alarming and (self.kind is not VerdictKind.UNKNOWN or bool(self.stalls))
+
+    @property
+    def is_hang_or_crash(self) -> bool:
+        return self.is_incident and self.kind is not VerdictKind.STRAGGLER
+
+    @property
     def hangs(self) -> bool:
-        """Waiting will not help: the job stands still, as opposed to being slow, failed or unreadable."""
+        """Whether it is a stall, as opposed to a job that is paused, slow, failed or unreadable."""
         if self.kind is VerdictKind.UNKNOWN:
             return bool(self.stalls)
         return self.alarming and self.kind not in (VerdictKind.CRASHED, VerdictKind.STRAGGLER)

@@ -74,6 +74,8 @@ class NodeReport:
     sees_all: bool = False
     # The last `LostTime.slowdown` that this node has known.
     slowdown: float | None = None
+    # The step and place at which fr-otel has ended this attempt without proof.
+    ended_at: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +106,7 @@ class NodeSummary:
     written_ns: int
     finished: bool = False
     slowdown: float | None = None
+    ended_at: str = ""
 
 
 def summary_of(report: NodeReport) -> NodeSummary:
@@ -118,7 +121,11 @@ def summary_of(report: NodeReport) -> NodeSummary:
         for rank in report.job.ranks
     )
     return NodeSummary(
-        JobSummary(ranks, report.job.limits), report.written_ns, report.finished, report.slowdown
+        JobSummary(ranks, report.job.limits),
+        report.written_ns,
+        report.finished,
+        report.slowdown,
+        report.ended_at,
     )
 
 

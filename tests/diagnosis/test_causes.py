@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from fr_otel.agent.incident.abort import stands_still
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.messages.verdict_words import explain
 from fr_otel.model.health import HealthSignal
 from fr_otel.model.record import Frame, Payload
-from fr_otel.model.snapshot import Ending, Excuse, ExcuseKind, RankState
+from fr_otel.model.snapshot import Ending, RankState
 from tests.diagnosis import live
 from tests.harness.cluster import Cluster, Fault, Layout
 
@@ -73,22 +72,6 @@ def test_a_port_that_is_down_does_not_take_the_blame_from_a_rank_that_never_came
 
 def test_a_lost_node_is_the_machines_fault():
     assert answer(hung("sleep", state=RankState.LOST)) == ((2,), "node_lost", "machine")
-
-
-@pytest.mark.parametrize(
-    ("changes", "may_end"),
-    [
-        ({"idle_s": 45.0}, True),
-        ({"idle_s": 0.0, "working": True}, False),
-        ({"idle_s": 5.0}, False),
-        ({"idle_s": 45.0, "busy": True}, False),
-        ({"idle_s": 45.0, "busy": True, "state": RankState.SILENT}, True),
-        ({"quiet_s": 5.0}, False),
-        ({"excuse": Excuse(ExcuseKind.EXPECTED, "save", 2, 60.0)}, False),
-    ],
-)
-def test_a_job_may_be_ended_only_if_no_rank_works_moves_or_is_excused(changes, may_end):
-    assert stands_still(hung("sleep", **changes), 40.0) == may_end
 
 
 GRADIENTS = {"payload": Payload(size_bytes=4288), "site": Frame("step", "/job/train.py", 27, "backward")}

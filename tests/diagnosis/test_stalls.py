@@ -47,7 +47,7 @@ def test_a_node_that_stopped_reporting_is_blamed_as_inferred():
 
 def test_a_node_that_sees_only_itself_blames_nobody_elsewhere():
     verdict = diagnose(job(waiting(0), waiting(1), partial=True))
-    assert (verdict.kind.value, verdict.culprits, verdict.waiting) == ("unknown", (), (0, 1))
+    assert (verdict.kind.value, verdict.culprits, verdict.waiting) == ("paused", (), (0, 1))
 
 
 def test_everyone_inside_is_all_waiting():
@@ -61,12 +61,12 @@ def test_the_last_rank_arriving_is_not_taken_for_a_network_fault():
 def test_a_rank_that_was_itself_kept_waiting_until_now_is_not_blamed():
     released = op(1, group="1", start_ns=op(1, 45.0).start_ns, duration_ns=44 * 10**9)
     late = idle(3, records=(op(5), released), quiet_s=1.0)
-    assert answer(around(late, groups=[GroupView("1", "tp", "gloo", (2, 3))])) == HEALTHY
+    assert answer(around(late, groups=[GroupView("1", "tp", "gloo", (2, 3))])) == PAUSED
 
 
-def test_a_rank_that_is_busy_with_another_group_is_still_absent():
+def test_a_rank_that_is_busy_with_another_group_moves():
     busy = idle(3, records=(op(5), op(900, group="1")), quiet_s=0.1)
-    assert answer(around(busy, groups=[GroupView("1", "solo", "gloo", (3,))])) == ("absent", [3])
+    assert answer(around(busy, groups=[GroupView("1", "solo", "gloo", (3,))])) == PAUSED
 
 
 def test_a_checkpoint_on_all_ranks_is_a_pause():
@@ -79,8 +79,8 @@ def test_an_excuse_turns_a_stall_into_a_pause(kind):
     assert (verdict.kind.value, verdict.excuse.kind, verdict.waiting) == ("paused", kind, (1, 2, 3))
 
 
-def test_an_excuse_does_not_cover_another_rank():
-    assert answer(job(idle(0, excuse=excuse(0)), waiting(1), waiting(2), idle(3))) == ("absent", [3])
+def test_a_rank_may_be_polling_for_one_that_has_declared_its_wait():
+    assert answer(job(idle(0, excuse=excuse(0)), waiting(1), waiting(2), idle(3))) == PAUSED
 
 
 def test_an_excuse_does_not_cover_a_stopped_rank():

@@ -73,7 +73,7 @@ def _facts(rank: RankSnapshot) -> object:
         entered,
         excuse,
         rank.working,
-        rank.busy,
+        rank.thread_state,
     )
 
 

@@ -7,64 +7,52 @@ order comes through a store that anyone can write to, and once more just before 
 import contextlib
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from fr_otel import stderr
 from fr_otel.agent.cluster.boards import StoreBoard
 from fr_otel.agent.cluster.posts import periods_of
-from fr_otel.agent.incident.findings import Findings
+from fr_otel.agent.incident.state import SKEW_S
 from fr_otel.agent.ranks.local_ranks import LocalRanks
-from fr_otel.diagnosis.stacks import in_distributed
 from fr_otel.model.record import Status
-from fr_otel.model.snapshot import Job, RankSnapshot, RankState
+from fr_otel.model.snapshot import BLOCKED, Job, RankSnapshot
 from fr_otel.model.verdict import Verdict
 from fr_otel.runfolder import files
 
-# Nodes see the same standstill begin at slightly different times.
-_SKEW_S = 2.0
 # How long beyond the other nodes' time the evidence and the telemetry may take.
 _SENDING_S = 5.0
 
 
-def _stands(rank: RankSnapshot, for_s: float, stall_s: float) -> bool:
+def _rests(rank: RankSnapshot, for_s: float) -> bool:
     if rank.exiting:
-        # After destroy_process_group a script may still have slow work to do. At exit it has none.
-        return (
-            bool(rank.stack)
-            and rank.stack[-1].function != "<module>"
-            and (rank.idle_s or 0.0) >= for_s
-            and not rank.busy
-        )
-    if rank.ending or (rank.state is RankState.LOST and not rank.excuse):
+        # After destroy_process_group a script may still wait for something. At exit it has no reason to.
+        return bool(rank.stack) and rank.stack[-1].function != "<module>" and (rank.idle_s or 0.0) >= for_s
+    if rank.ending:
         return True
-    waits = any(record.status is Status.OPEN for record in rank.records) or in_distributed(rank.stack)
-    # One long call in native code may be work. A spin is taken for a hang only if it keeps the GIL or its GPU
-    # has failed.
-    busy = rank.busy and rank.state is not RankState.SILENT and not any(s.kind == "gpu" for s in rank.health)
-    rests = waits or rank.idle_s is None or not (rank.working or busy or rank.idle_s < stall_s - _SKEW_S)
-    return rests and not rank.excuse and (rank.quiet_s or 0.0) >= for_s
+    # What the other threads of a rank do while it is blocked in an op brings that op no nearer to its end.
+    is_held_up = rank.thread_state in BLOCKED and _longest_wait_s(rank) >= for_s
+    return not rank.excuse and (
+        is_held_up or ((rank.quiet_s if rank.idle_s is None else rank.idle_s) or 0.0) >= for_s
+    )
 
 
-def stands_still(job: Job, for_s: float) -> bool:
-    """No rank has made progress for that long, none works, and none has an excuse."""
-    return all(_stands(rank, for_s, job.limits.stall_s) for rank in job.ranks)
+def _longest_wait_s(rank: RankSnapshot) -> float:
+    idle = {view.key for view in rank.groups if view.idle}
+    ages = (r.age_s or 0.0 for r in rank.records if r.status is Status.OPEN and r.group not in idle)
+    return max(ages, default=0.0)
 
 
-def could_end(job: Job, verdict: Verdict) -> bool:
-    """With a part of the job out of sight, only the loss of a node is a known hang."""
-    lost = any(rank.state is RankState.LOST and rank.rank in verdict.culprits for rank in job.ranks)
-    exits = not verdict.stalls and bool(verdict.culprits)
-    return verdict.hangs and (not job.partial or lost or exits)
+def agrees(own: Job, proven: bool, for_s: float) -> bool:
+    """Whether this node's ranks bear an order out. With a proof, one stuck rank is enough."""
+    if proven:
+        return any(_rests(rank, for_s) or _longest_wait_s(rank) >= for_s for rank in own.ranks)
+    return all(_rests(rank, for_s) for rank in own.ranks)
 
 
-def is_due(findings: Findings, told: Verdict | None, told_for_s: float) -> bool:
-    """A message always comes first, by as much as the limit is above the stall threshold."""
-    job, limits = findings.job, findings.job.limits
-    if limits.abort_s is None or told is None or findings.awaited or findings.remembered:
-        return False
-    warned = told.hangs and told_for_s >= limits.abort_s - limits.stall_s - _SKEW_S
-    return warned and could_end(job, findings.verdict) and stands_still(job, limits.abort_s)
+def _failures(own: Job) -> set[object]:
+    ops = {(r.rank, op.start_ns) for r in own.ranks for op in r.records if op.status is Status.FAILED}
+    return {*ops, *(rank.rank for rank in own.ranks if rank.ending and rank.ending.signal)}
 
 
 def _error_file(lines: Sequence[str], is_culprit: bool) -> bytes:
@@ -82,16 +70,19 @@ class Abort:
         self._ranks = ranks
         self._kill_at: float | None = None
         self._written: list[Path] = []
+        self._proven = False
+        self._failed_before: set[object] = set()
 
     @property
     def under_way(self) -> bool:
         return self._kill_at is not None
 
-    def begin(self, own: Job, culprits: Iterable[int], lines: Sequence[str], now: float) -> bool:
+    def begin(self, own: Job, verdict: Verdict, lines: Sequence[str], now: float) -> bool:
         limit_s = own.limits.abort_s
         if limit_s is None or self.done or self.under_way or not lines:
             return False
-        if not stands_still(own, max(limit_s - _SKEW_S, limit_s / 2)):
+        self._proven, self._failed_before = verdict.proof is not None, _failures(own)
+        if not agrees(own, self._proven, max(limit_s - SKEW_S, limit_s / 2)):
             return False
         # Every node must have heard before any kills: its ranks would crash first, and the store may go.
         others = len(own.ranks) < (own.world_size or 0)
@@ -100,7 +91,9 @@ class Abort:
             tracker.is_aborted = not tracker.departure
             if tracker.hello.error_file and (tracker.is_aborted or tracker.exiting):
                 with contextlib.suppress(OSError):
-                    files.write(Path(tracker.hello.error_file), _error_file(lines, tracker.rank in culprits))
+                    files.write(
+                        Path(tracker.hello.error_file), _error_file(lines, tracker.rank in verdict.culprits)
+                    )
                     self._written.append(Path(tracker.hello.error_file))
         return True
 
@@ -108,12 +101,9 @@ class Abort:
         """Returns False if it is called off. `sent`: the evidence is saved and the telemetry has gone."""
         if self._kill_at is None:
             return True
-        broken = any(
-            rank.state is RankState.CANCELLED
-            or any(record.status is Status.FAILED for record in rank.records)
-            for rank in own.ranks
-        )
-        if not (broken or (still_hangs and stands_still(own, (own.limits.abort_s or 0.0) / 2))):
+        # Another node has killed its ranks already, and the errors from that are no recovery.
+        broken = not _failures(own) <= self._failed_before
+        if not (broken or (still_hangs and agrees(own, self._proven, (own.limits.abort_s or 0.0) / 2))):
             self._call_off()
             return False
         if now >= self._kill_at + (0.0 if sent else _SENDING_S):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from fr_otel.agent.cluster.exchange import View
 from fr_otel.agent.cluster.other_nodes import OtherNodes
 from fr_otel.agent.failures import Failures
-from fr_otel.agent.incident.debounce import is_incident
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.lost_time import LostTime
+from fr_otel.model.record import Kind, Status
 from fr_otel.model.snapshot import Job, RankState
 from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
 
@@ -35,7 +35,7 @@ class Findings(NamedTuple):
         return self.heard or not self.job.partial
 
 
-class Judge:
+class Finder:
     """Holds what the last healthy verdict rested on."""
 
     def __init__(self, others: OtherNodes, failures: Failures) -> None:
@@ -44,7 +44,7 @@ class Judge:
         self._found_healthy: object = None
         self._lost_time: LostTime | None = None
 
-    def judge(self, job: Job, told: Verdict | None, now: float) -> Findings:
+    def find(self, job: Job, told: Verdict | None, now: float) -> Findings:
         local = UNDIAGNOSED
         with self._failures.guard("diagnose"):
             # Most of a healthy job's diagnosis is about stragglers, and the paces change only with a dump.
@@ -63,9 +63,26 @@ class Judge:
                 # The others' reports may be from before the last steps. If they do hang, they will say so.
                 if not told and found.verdict.hangs and _has_ended_well(job) and found.verdict.stalls:
                     found = Findings(local, job, local, False)
-            if told and is_incident(told) and not told.lags and _says_less(found, job, told):
+            if told and told.is_incident and not told.lags and _says_less(found, job, told):
                 found = found._replace(verdict=told, remembered=True)
         return found
+
+
+def has_gone_on(job: Job, told: Verdict) -> bool:
+    """Whether the ranks that a told stall was waiting for have since finished its collective."""
+    if not (told.hangs and told.stalls and told.stalls[0].record.kind is Kind.COLLECTIVE):
+        return False
+    stall = told.stalls[0]
+    absent = set(stall.absent)
+    arrived = [
+        any(
+            r.group == stall.record.group and r.seq >= stall.record.seq > 0 and r.status is Status.DONE
+            for r in rank.records
+        )
+        for rank in job.ranks
+        if rank.rank in absent
+    ]
+    return bool(arrived) and all(arrived)
 
 
 def _has_ended_well(job: Job) -> bool:
@@ -93,7 +110,7 @@ def _with_other_nodes(job: Job, local: Verdict, view: View | None) -> Findings:
 def _says_less(found: Findings, own: Job, told: Verdict) -> bool:
     """A hang does not clear, or change its culprit, because the job is killed or ranks go out of sight."""
     verdict = found.verdict
-    if is_incident(verdict) and verdict.culprits and not told.culprits:
+    if (verdict.is_incident and verdict.culprits and not told.culprits) or has_gone_on(found.job, told):
         return False
     if told.hangs and told.culprits and verdict.kind is VerdictKind.UNKNOWN and verdict.stalls:
         return True

@@ -8,7 +8,6 @@ from functools import partial
 from fr_otel.agent.cluster.merge_reports import Merged
 from fr_otel.agent.cluster.posts import Told
 from fr_otel.agent.failures import Failures
-from fr_otel.agent.incident.debounce import is_hang_or_crash, is_incident
 from fr_otel.agent.incident.evidence_writer import EvidenceWriter, Update
 from fr_otel.agent.incident.findings import Findings
 from fr_otel.agent.outside import Outside
@@ -57,7 +56,7 @@ class Saver:
 
     def save_outcome(self, told: Told) -> None:
         verdict, lines = told.message.verdict, told.message.lines
-        if is_hang_or_crash(verdict) and not told.cleared:
+        if verdict.is_hang_or_crash and not told.cleared:
             self.evidence.add(
                 "outcome", lambda w: outcome.write_outcome(w.attempt.parent, verdict, told.hosts, lines)
             )
@@ -89,10 +88,10 @@ class Saver:
 
     def keep_dumps(self, verdict: Verdict, told: Verdict | None, last: bool) -> bool:
         """Once for an incident: after a timeout gloo shows the op as finished. True if any was kept."""
-        if told is None or not is_hang_or_crash(told):
-            if not is_incident(verdict):
+        if told is None or not told.is_hang_or_crash:
+            if not verdict.is_incident:
                 self._dumped.clear()
-            if not (last and is_hang_or_crash(verdict)):
+            if not (last and verdict.is_hang_or_crash):
                 return False
         fresh = [tracker for tracker in self._trackers if tracker.rank not in self._dumped]
         for tracker in fresh:
@@ -118,7 +117,7 @@ class Saver:
         leaving = report.finished and not any(rank.exiting for rank in report.job.ranks)
         # Ticks come every half second, a little early or late.
         due = now - self._saved_at >= (_LEAVING_EVERY_S if leaving else WRITE_EVERY_S - 0.3)
-        alarmed = is_hang_or_crash(verdict)
+        alarmed = verdict.is_hang_or_crash
         if not (urgent or due or alarmed != self._alarmed):
             return
         self._saved_at, self._alarmed = now, alarmed
@@ -128,7 +127,7 @@ class Saver:
             self.evidence.update(Update(report, {}))
             return
         # A node that has ended well cannot say how those that run on will end.
-        calm_end = report.finished and not is_incident(verdict)
+        calm_end = report.finished and not verdict.is_incident
         sightings = [seen for seen in merged.sightings if seen.report.finished or not calm_end]
         report = replace(
             report,

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from fr_otel.agent.ranks.counters import Counters
 from fr_otel.config import Settings
 from fr_otel.model.record import Frame
-from fr_otel.model.snapshot import Excuse, ExcuseKind
+from fr_otel.model.snapshot import Excuse, ExcuseKind, RankSnapshot
 from fr_otel.text import printable
 from fr_otel.wire import Message
 
@@ -61,12 +61,17 @@ class Excuses:
         if was_in or self._in_compiler:
             self._compiler_seen_at = now
 
-    def current(self, counters: Counters, progress_at: float, now: float, hangs: bool) -> Excuse | None:
-        """`hangs`: it is evidently not working, and a named function excuses only work."""
+    def current(
+        self, counters: Counters, rank: RankSnapshot, progress_at: float, waited_s: float, now: float
+    ) -> Excuse | None:
+        """Naming a function declares its own work, and not a wait for other ranks or for a loader."""
+        stall_s = self._settings.stall_seconds
+        in_loader = any("torch/utils/data/" in frame.file for frame in rank.stack)
+        waits = waited_s >= stall_s / 2 or (in_loader and (rank.idle_s or 0.0) >= stall_s)
         found = [
             excuse
             for excuse in self._all(counters, progress_at, now)
-            if excuse.remaining_s > 0 and not (hangs and excuse.kind is ExcuseKind.FUNCTION)
+            if excuse.remaining_s > 0 and not (waits and excuse.kind is ExcuseKind.FUNCTION)
         ]
         return max(found, key=lambda excuse: excuse.remaining_s, default=None)
 

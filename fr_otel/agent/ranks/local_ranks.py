@@ -8,15 +8,15 @@ from fr_otel.agent.loop import Loop
 from fr_otel.agent.ranks.departures import Departures
 from fr_otel.agent.ranks.hello import Hello
 from fr_otel.agent.ranks.machine_health import MachineHealth
-from fr_otel.agent.ranks.sample_idle_ranks import CloseLook
+from fr_otel.agent.ranks.not_started import NotStarted
+from fr_otel.agent.ranks.sample_idle_ranks import IdleSampler
 from fr_otel.agent.ranks.silent_ranks import SilentRankReader
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.config import Settings
 from fr_otel.host.cores import Cores
 from fr_otel.host.processes import Process, children_by_rank, kill
 from fr_otel.host.worker_server import remove_socket
-from fr_otel.model.record import Frame
-from fr_otel.model.snapshot import RankSnapshot, RankState
+from fr_otel.model.snapshot import RankSnapshot
 from fr_otel.wire import Message
 
 # A tick this late means that the agent itself was stopped or starved.
@@ -47,12 +47,11 @@ class LocalRanks:
         self._in_process = in_process
         self._on_death = on_death
         self._silent_reader = SilentRankReader(loop, settings.stall_seconds)
-        self._close_look = CloseLook(loop, settings.stall_seconds)
+        self._sampler = IdleSampler(loop, settings.stall_seconds)
         self.health = MachineHealth(loop, settings.stall_seconds, first.world_size)
         self._cores = Cores()
-        self._began_at = self._observed_at = now
-        self._pids_not_started: dict[int, int] | None = None
-        self._their_stacks: dict[int, tuple[Frame, ...]] = {}
+        self._observed_at = now
+        self._not_started = NotStarted(loop, settings, first.launcher_pid, self._sampler, self._silent_reader)
 
     @property
     def any_left(self) -> bool:
@@ -74,7 +73,7 @@ class LocalRanks:
         """Whether nothing more is about to be learned, so that a verdict can be told."""
         trackers = self.trackers.values()
         overdue = any(tracker.is_overdue(now) for tracker in trackers)
-        looks = not self.any_left and (overdue or self._close_look.is_behind(trackers, now))
+        looks = not self.any_left and (overdue or self._sampler.is_behind(trackers, now))
         return self.departures.is_settled(now) and not (looks or self.health.awaits_health(now))
 
     def join(
@@ -97,7 +96,7 @@ class LocalRanks:
         since, self._observed_at = self._observed_at, now
         if now - since > _HELD_UP_S:
             suspended = [tracker.presence.note_pause(since, now) for tracker in self.trackers.values()]
-            self._began_at += now - since if all(suspended) else 0.0
+            self._not_started.began_at += now - since if all(suspended) else 0.0
         self.take_deaths(now)
         for tracker in self.trackers.values():
             with self._guard("ranks"):
@@ -108,7 +107,8 @@ class LocalRanks:
         with self._guard("ranks"):
             self.health.read(self.trackers.values(), now)
         with self._guard("ranks"):
-            self._close_look.look(self.trackers.values(), now)
+            alive = [t for t in self.trackers.values() if t.process or (self._in_process and not t.departure)]
+            self._sampler.look(alive, now)
         self._judge_unknown(now)
         if not self._in_process:
             self._outside.call(
@@ -132,7 +132,7 @@ class LocalRanks:
         pids = [process.pid for process in processes if not process.gone]
         if self._in_process:
             pids = [os.getpid()]
-        elif self._pids_not_started:
+        elif self._not_started.pids:
             found = self._outside.call(children_by_rank, self._first.launcher_pid)
             pids += (
                 pid for rank, pid in found.items() if rank in self.expected and rank not in self.trackers
@@ -158,27 +158,5 @@ class LocalRanks:
         # Once an op has finished, a rank that never said hello must be running without us.
         if any(tracker.op_log.history for tracker in self.trackers.values()):
             return sorted(found, key=lambda rank: rank.rank), left_out or bool(absent)
-        found += (self._not_started(rank, host, agent, now) for rank in absent)
+        found += (self._not_started.snapshot(rank, host, agent, now, not all_left) for rank in absent)
         return sorted(found, key=lambda rank: rank.rank), left_out
-
-    def _not_started(self, rank: int, host: str, agent: str, now: float) -> RankSnapshot:
-        def keep(found: tuple[Frame, ...] | str) -> None:
-            self._their_stacks[rank] = () if isinstance(found, str) else found
-
-        waited_s = now - self._began_at
-        if self._pids_not_started is None and waited_s > self._settings.init_limit_s - 3:
-            self._pids_not_started = self._outside.call(children_by_rank, self._first.launcher_pid)
-        pid = (self._pids_not_started or {}).get(rank)
-        if pid and not self.all_left:
-            self._silent_reader.spy(pid, keep, now)
-        stack = self._their_stacks.get(rank, ())
-        return RankSnapshot(
-            rank,
-            RankState.NOT_STARTED,
-            host,
-            pid,
-            agent,
-            quiet_s=waited_s,
-            stack=stack,
-            stack_source="py-spy" if stack else None,
-        )

@@ -1,21 +1,23 @@
-"""Looks closely at ranks that stand still: the kernel's counts, their children, their source."""
+"""Samples the ranks that show no progress: what they use, their children, and their source."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.outside import Outside
+from fr_otel.agent.ranks.movement import Movement, Signs, sample_after_s, sample_every_s
 from fr_otel.agent.ranks.silent_ranks import spy_on
 from fr_otel.agent.ranks.source_blocks import blocks_around
 from fr_otel.agent.ranks.standstill import Surroundings
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.diagnosis.stacks import waits_for_a_child
-from fr_otel.diagnosis.walks import reach
 from fr_otel.host import processes
+from fr_otel.host.usage import Usage, usage
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Child
 
-_USAGE_EVERY_S = 1.0
 _MOST_CHILDREN = 8
 _LONGEST_DELAY_S = 6.0
 
@@ -51,8 +53,17 @@ def _surroundings(subject: _Subject, outside: Outside) -> Surroundings:
     return Surroundings(subject.stack, outside.call(blocks_around, subject.stack), kernel, children)
 
 
-class CloseLook:
-    """Holds when each look is next due. Only the loop's thread calls it."""
+def _signs(tracker: RankTracker) -> Signs:
+    signs = tracker.standstill.signs._replace(op_at=tracker.progress_at)
+    # An unfinished op on a GPU holds up that GPU, also where the hook cannot ask it.
+    ages = [r.age_s or 0.0 for r, group in tracker.open if not group.idle and r.backend not in ("gloo", "")]
+    if ages and signs.gpu_behind_since is None:
+        return signs._replace(gpu_behind_since=tracker.reported_at - max(ages))
+    return signs
+
+
+class IdleSampler:
+    """Holds when each process is next sampled and looked at. Only the loop's thread calls it."""
 
     def __init__(self, loop: Loop, stall_s: float) -> None:
         self._loop = loop
@@ -60,34 +71,44 @@ class CloseLook:
         self._after_s = max(1.0, stall_s / 3)
         self._every_s = min(10.0, max(1.0, stall_s / 4))
         self._stall_s = stall_s
-        self._counted_at = 0.0
+        # By pid; infinite while a sample is being taken.
+        self._due_at: dict[int, float] = {}
         # By rank: when the last look ended, or None while one is under way.
         self._looked_at: dict[int, float | None] = {}
         # When the last look that has ended began.
         self._seen_at: dict[int, float] = {}
 
     def look(self, trackers: Collection[RankTracker], now: float) -> None:
-        if now - self._counted_at < _USAGE_EVERY_S:
-            return
-        self._counted_at = now
-        still = [t for t in trackers if t.process and now - t.progress_at >= _USAGE_EVERY_S]
-        children = self._outside.call(processes.children_by_parent) if still else {}
         for tracker in trackers:
-            pid = tracker.hello.pid
-            own = children.get(pid, [])
-            # A shell does nothing itself while its command works.
-            below = list(reach(children, own))
-            tracker.standstill.activity.see_usage(
-                self._outside.call(processes.usage, pid, tracker.standstill.thread, below)
-                if tracker in still
-                else None,
-                tracker.latest_stack,
-                now,
+            standstill = tracker.standstill
+            # Another thread may issue ops while the training thread is stuck.
+            quiet_s = now - min(tracker.progress_at, standstill.stack_changed_at)
+            waited_s = max(
+                (record.age_s or 0.0 for record, group in tracker.open if not group.idle), default=0.0
             )
+            if max(quiet_s, waited_s) < sample_after_s(self._stall_s):
+                standstill.movement.see_training(tracker.progress_at)
+                continue
+            self.sample(tracker.hello.pid, standstill.movement, partial(_signs, tracker), now)
             looked_at = self._looked_at.get(tracker.rank, 0.0)
             since_s = 0.0 if looked_at is None else now - looked_at
-            if tracker in still and now - tracker.progress_at >= self._after_s and since_s >= self._every_s:
-                self._look_at(tracker, own, since_s)
+            still_s = now - min(tracker.progress_at, standstill.movement.moved_at)
+            if still_s >= self._after_s and since_s >= self._every_s:
+                self._look_at(tracker, standstill.movement.children, since_s)
+
+    def sample(self, pid: int, movement: Movement, signs: Callable[[], Signs], now: float) -> None:
+        def read() -> tuple[Usage | None, float]:
+            return self._outside.call(usage, pid, thread), self._outside.now()
+
+        def keep(found: tuple[Usage | None, float] | None) -> None:
+            # Ticks come a little early or late.
+            self._due_at[pid] = now + 0.9 * sample_every_s(self._stall_s)
+            if found:
+                movement.see(found[0], signs(), found[1])
+
+        if now >= self._due_at.get(pid, 0.0):
+            thread, self._due_at[pid] = signs().thread, math.inf
+            self._loop.in_background(read, keep)
 
     def is_behind(self, trackers: Collection[RankTracker], now: float) -> bool:
         """Whether a rank at the threshold has yet to be looked at, as with a short one or on a busy host."""
@@ -95,7 +116,7 @@ class CloseLook:
             0 < now - tracker.progress_at - self._stall_s + 0.5 < _LONGEST_DELAY_S
             and (
                 self._seen_at.get(tracker.rank, 0.0) < tracker.progress_at
-                or not tracker.standstill.activity.is_known
+                or tracker.standstill.movement.thread_state is None
             )
             for tracker in trackers
             if tracker.process
@@ -109,7 +130,12 @@ class CloseLook:
 
         earlier, began_at = tracker.standstill.surroundings.children, self._outside.now()
         subject = _Subject(
-            tracker.hello.pid, tracker.standstill.thread, tracker.latest_stack, children, earlier, since_s
+            tracker.hello.pid,
+            tracker.standstill.signs.thread,
+            tracker.latest_stack,
+            children,
+            earlier,
+            since_s,
         )
         self._looked_at[tracker.rank] = None
         self._loop.in_background(lambda: _surroundings(subject, self._outside), keep)

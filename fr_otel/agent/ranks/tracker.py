@@ -9,6 +9,7 @@ from fr_otel.agent.ranks.counters import Counters
 from fr_otel.agent.ranks.endings import Departure
 from fr_otel.agent.ranks.excuses import Excuses
 from fr_otel.agent.ranks.hello import Hello
+from fr_otel.agent.ranks.movement import Movement
 from fr_otel.agent.ranks.presence import Presence
 from fr_otel.agent.ranks.rank_records import RankRecords
 from fr_otel.agent.ranks.standstill import STILL_S, Standstill
@@ -56,7 +57,10 @@ class RankTracker:
         self.counters = Counters()
         self.call_paths = CallPaths(hello.rank, settings.stall_seconds)
         self.excuses = Excuses(hello.rank, settings)
-        self.standstill = Standstill(settings, hello.pid, now)
+        began_at = now - max(0.0, (outside.now_ns() - hello.since_ns) / 1e9) if hello.since_ns else now
+        port = hello.point.rpartition(":")[2]
+        movement = Movement(settings.stall_seconds, int(port) if port.isdecimal() else None, began_at)
+        self.standstill = Standstill(hello.pid, movement)
         self.gpu: str | None = None
         self._settings = settings
         self.departure: Departure | None = None
@@ -85,7 +89,7 @@ class RankTracker:
         if kind == "news":
             self.records.hear_news(message, blob)
             for _, _, began_at in message.get("steps", ()):
-                self.standstill.activity.see_step(float(began_at))
+                self.standstill.see_step(float(began_at))
         elif kind == "report":
             self._hear_report(message, now)
         elif kind == "dump":
@@ -103,7 +107,6 @@ class RankTracker:
     def _hear_report(self, report: Message, now: float) -> None:
         self.presence.hear_report(report, now)
         self.progress_at = min(now, float(report["progress_at"]))
-        self.standstill.activity.see_progress(self.progress_at)
         self.records.hear_report(report, self.reported_at, now, self._outside.now_ns())
         if "notes" in report:
             self.notes = (*self.hello.notes, *(printable(note, 300) for note in report["notes"][:8]))
@@ -125,7 +128,6 @@ class RankTracker:
             self._stack_before = self._stack, self._stack_since
             self._stack, self._stack_since = stack, now
             self.excuses.see_stack(stack, now)
-            self.standstill.activity.see_change(stack, now)
 
     def take_from_server(self, recorder: str, blob: bytes, taken_at: float, taken_ns: int) -> None:
         """A dump, or a status, that torch's worker server has given while the hook was silent."""
@@ -268,8 +270,11 @@ class RankTracker:
         quiet_s = max(0.0, until - self.progress_at)
         quiet_s -= self.presence.pauses.within_s(quiet_s, until)
         waited_s = (self.open[0][0].age_s or 0.0) if self.open else 0.0
+        idle_s = self.standstill.movement.still_s(until)
+        idle_s -= self.presence.pauses.within_s(idle_s, until)
+        stands = max(quiet_s, waited_s, idle_s) >= STILL_S
         # What the hook saw before it fell silent is not where the rank is now.
-        shows_stack = max(quiet_s, waited_s) >= STILL_S and self.unheard == (self._stack_source != "hook")
+        shows_stack = stands and self.unheard == (self._stack_source != "hook")
         if not (departure and self.records.paced_at > departure.at):
             self.records.measure_pace(now, self._outside.now_ns())
         stack = self._stack if shows_stack else ()
@@ -304,32 +309,26 @@ class RankTracker:
             sites=tuple(op_log.context.sites[:MOST_SITES]) if self._settings.call_sites else None,
             step_is_counted=self.records.step_is_counted,
         )
-        if quiet_s >= self._settings.stall_seconds and not self.open:
-            self.standstill.activity.see_standing(stack, quiet_s, now)
         if departure and self.exiting and now - departure.at >= _EXIT_S:
-            return self.standstill.added_to(
-                self._as_exiting(snapshot, now - departure.at), now - departure.at, now
-            )
-        if departure or max(quiet_s, waited_s) >= STILL_S:
-            snapshot = self.standstill.added_to(
-                self.call_paths.added_to(snapshot, op_log.history), quiet_s, until
-            )
+            return self.standstill.added_to(self._as_exiting(snapshot, now - departure.at, now))
+        snapshot = self.standstill.movement.added_to(snapshot, idle_s)
+        if departure or stands:
+            snapshot = self.standstill.added_to(self.call_paths.added_to(snapshot, op_log.history))
         excuse = (
             None
             if departure
-            else self.excuses.current(
-                self.counters, self.progress_at, now, self.standstill.hangs(snapshot, waited_s)
-            )
+            else self.excuses.current(self.counters, snapshot, self.progress_at, waited_s, now)
         )
         return replace(snapshot, excuse=excuse) if excuse else snapshot
 
-    def _as_exiting(self, snapshot: RankSnapshot, for_s: float) -> RankSnapshot:
+    def _as_exiting(self, snapshot: RankSnapshot, for_s: float, now: float) -> RankSnapshot:
         """Its hook has ended, so only py-spy has its stack."""
         stack = self._stack if self._stack_source == "py-spy" else ()
+        movement = self.standstill.movement
         return replace(
-            snapshot,
+            movement.added_to(snapshot, min(for_s, movement.still_s(now))),
             exiting=True,
             stack=stack,
             stack_source="py-spy" if stack else None,
-            stack_unchanged_s=min(for_s, self._outside.now() - self._stack_since) if stack else None,
+            stack_unchanged_s=min(for_s, now - self._stack_since) if stack else None,
         )

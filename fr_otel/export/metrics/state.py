@@ -14,7 +14,7 @@ from fr_otel.diagnosis.stacks import in_distributed
 from fr_otel.diagnosis.waits import Waits
 from fr_otel.export.metrics.open_ops import BRIEF_S, TraceIdOf, label, wait_samples
 from fr_otel.model.record import Stage, Status
-from fr_otel.model.snapshot import UNDECLARED, Excuse, GroupView, Job, RankSnapshot, RankState
+from fr_otel.model.snapshot import Excuse, GroupView, Job, RankSnapshot, RankState
 from fr_otel.model.verdict import Verdict, VerdictKind
 from fr_otel.text import rank_ranges
 
@@ -48,7 +48,7 @@ def rank_samples(
     waits = Waits(indexed, endings)
     samples = [Sample(gauges.CANCELLED, (agent,), int(endings.cancelled))]
     excuse = verdict.excuse
-    if excuse and (excuse.rank not in indexed.ranks or excuse.kind in UNDECLARED):
+    if excuse and (excuse.rank not in indexed.ranks):
         samples.append(_excuse(excuse.rank, agent, excuse))
     for snapshot in job.ranks:
         groups = _chosen_groups(snapshot)
@@ -83,12 +83,6 @@ def _patience(
     waited_s = (head.age_s or 0) if head else 0
     if connects:
         yield Sample(gauges.EXCUSE, (str(rank), agent, gauges.CONNECTING, ""), limits.init_s - waited_s)
-    elif indexed.catching_up(rank):
-        yield Sample(
-            gauges.EXCUSE,
-            (str(rank), agent, gauges.CATCHING_UP, ""),
-            limits.stall_s - (snapshot.quiet_s or 0),
-        )
     elif head and indexed.on_its_way(rank) and now_s - head.start_ns / 1e9 - waited_s >= limits.stall_s / 2:
         yield Sample(gauges.EXCUSE, (str(rank), agent, gauges.CATCHING_UP, ""), limits.stall_s - waited_s)
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from fr_otel.agent.failures import Failures
-from fr_otel.agent.incident.findings import Judge
+from fr_otel.agent.incident.findings import Finder
 from fr_otel.model.snapshot import GroupView, RankState
 from fr_otel.model.verdict import Verdict, VerdictKind
 from tests.diagnosis.live import idle, job, op
 
 
 def judged(now, told):
-    return Judge(SimpleNamespace(over=False), Failures(strict=True)).judge(now, told, 0.0).verdict
+    return Finder(SimpleNamespace(over=False), Failures(strict=True)).find(now, told, 0.0).verdict
 
 
 def test_a_culprit_keeps_its_name_while_a_rank_cannot_be_read():

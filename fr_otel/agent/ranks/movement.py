@@ -1,0 +1,243 @@
+"""Pure: when one rank last moved, from samples of its process. In doubt, it moves."""
+
+import math
+from collections import deque
+from dataclasses import replace
+from itertools import chain
+from operator import add, sub
+from typing import NamedTuple
+
+from fr_otel.agent.ranks.work import Recent, Used, awaited_work, transfers, work_of_helpers
+from fr_otel.diagnosis.stacks import in_distributed, users_frames, waits_for_a_thread
+from fr_otel.host.system_calls import Call
+from fr_otel.host.usage import Counts, Task, Usage
+from fr_otel.model.record import Frame
+from fr_otel.model.snapshot import RankSnapshot, ThreadState
+
+_MOST_PLACES = 256
+# The hook notices an op up to this long after it was issued.
+_OP_LAG_S = 1.0
+_UNREADABLE = "what it does cannot be read"
+
+
+class Signs(NamedTuple):
+    """What the rank's hook has shown by the time of a sample. Times are of the monotonic clock."""
+
+    # The kernel's ids of its training thread, and of fr-otel's own threads.
+    thread: int
+    own_threads: tuple[int, ...] = ()
+    # When any of its threads last issued or finished an op, took a step, and used torch's random generator.
+    op_at: float = -math.inf
+    step_at: float = -math.inf
+    random_at: float = -math.inf
+    # The training thread's stack, and when it was last seen to run Python code.
+    stack: tuple[Frame, ...] = ()
+    ran_python_at: float = -math.inf
+    # Since when its GPU has had the same unfinished work.
+    gpu_behind_since: float | None = None
+
+
+class _Sample(NamedTuple):
+    at: float
+    usage: Usage
+    signs: Signs
+    trainer: Task
+
+
+def sample_every_s(stall_s: float) -> float:
+    return min(2.0, max(0.5, stall_s / 15))
+
+
+def sample_after_s(stall_s: float) -> float:
+    """A rank is not sampled until it has shown no progress for this long."""
+    return min(5.0, max(0.75, stall_s / 6))
+
+
+class Movement:
+    """Holds one rank's recent samples, and when it last moved. The sampler feeds it."""
+
+    def __init__(self, stall_s: float, store_port: int | None, began_at: float) -> None:
+        self.moved_at = began_at
+        # What has moved since it last trained, in words.
+        self.work = ""
+        self.thread_state: ThreadState | None = None
+        self._stall_s = stall_s
+        # NCCL's monitor asks the job's store something every second, whatever the rank does.
+        self._store_port = store_port
+        self._began_at = began_at
+        self._steps = False
+        self._last: _Sample | None = None
+        self._thread_moved_at = self._woke_at = -math.inf
+        self._usual = Used({}, {})
+        # The start of each interval since it last moved, and what was used in it.
+        self._intervals: deque[tuple[float, Used]] = deque()
+        self._readers: frozenset[int] = frozenset()
+        self._places: set[tuple[Frame, ...]] = set()
+
+    @property
+    def children(self) -> list[int]:
+        return [task.id for task in self._last.usage.tasks if task.name is not None] if self._last else []
+
+    def still_s(self, now: float) -> float:
+        """Only time that samples cover counts, so that an agent that lags takes no rank for still."""
+        known_until = self.moved_at + sample_after_s(self._stall_s)
+        if self._last and self.thread_state:
+            known_until = self._last.at
+        return max(0.0, min(now, known_until + 2 * sample_every_s(self._stall_s)) - self.moved_at)
+
+    def added_to(self, snapshot: RankSnapshot, still_s: float) -> RankSnapshot:
+        """`still_s` is without the time in which the rank was suspended."""
+        trains = still_s < sample_after_s(self._stall_s) + sample_every_s(self._stall_s)
+        working = still_s < self._stall_s if self.work else trains
+        work = self.work or ("it takes steps" if self._steps else "it issues other ops")
+        work = work if working else self._waits_in()
+        return replace(snapshot, idle_s=still_s, working=working, work=work, thread_state=self.thread_state)
+
+    def _waits_in(self) -> str:
+        """What the training thread of a rank that stands still is seen to do, in words."""
+        if self._last is None or self.thread_state is None:
+            return ""
+        trainer, connections = self._last.trainer, self._last.usage.connections or {}
+        if peer := next((connections[name].peer for name in trainer.waits_on if name in connections), None):
+            return f"it waits for {peer}, and no byte moves"
+        if self.thread_state is ThreadState.POLLING:
+            return "it wakes again and again, but nothing moves"
+        return {ThreadState.SLEEPING: "it sleeps", ThreadState.WAITS_FOR_GPU: "it waits for its GPU"}.get(
+            self.thread_state, ""
+        )
+
+    def see_training(self, at: float) -> None:
+        """The rank issues ops and its stack changes, so that it needs no sample."""
+        self.moved_at, self.work = max(self.moved_at, at), ""
+        self._last = self.thread_state = None
+
+    def see(self, usage: Usage | None, signs: Signs, now: float) -> None:
+        tasks = usage.tasks if usage else ()
+        trainer = next((task for task in tasks if task.id == signs.thread), next(iter(tasks), None))
+        if usage is None or trainer is None:
+            self.moved_at, self.work, self._last, self.thread_state = now, _UNREADABLE, None, None
+            return
+        last, self._last = self._last, _Sample(now, usage, signs, trainer)
+        if last is None or now <= last.at:
+            self.moved_at, self._woke_at = max(self.moved_at, signs.op_at, signs.step_at), now
+            self._take_as_usual(self._last)
+            return
+        used = self._used_between(last, self._last)
+        woke = used.tasks.get(trainer.id, Counts()).ran_s > 0
+        self._woke_at = now if woke else self._woke_at
+        trained_at = max(signs.op_at, signs.step_at)
+        # While the training thread does not run, the ops are those of another, such as a heartbeat's.
+        if max(last.signs.op_at, last.signs.step_at) < trained_at <= self._woke_at + _OP_LAG_S:
+            self.moved_at, self.work = max(self.moved_at, trained_at), ""
+            self._steps = signs.step_at > last.signs.step_at
+            self.thread_state = ThreadState.WORKING
+            self._take_as_usual(self._last)
+        else:
+            self._weigh(last, self._last, used, woke)
+
+    def _take_as_usual(self, sample: _Sample) -> None:
+        """The kernel's totals give each one's average over its life, so training needs no samples."""
+        life_s = max(1.0, sample.at - self._began_at)
+        # A helper that began just before the last op, such as a saver, was not there while the job trained.
+        least_age_s = sample.at - self.moved_at + min(max(0.3, (self.moved_at - self._began_at) / 4), 300.0)
+        self._usual = Used(
+            {
+                task.id: Counts(*(count / task.age_s for count in task.counts))
+                for task in sample.usage.tasks
+                if task.age_s > least_age_s
+            },
+            {
+                name: (one.sent_bytes / life_s, one.received_bytes / life_s)
+                for name, one in (sample.usage.connections or {}).items()
+            },
+        )
+        self._intervals.clear()
+        self._places.clear()
+
+    def _used_between(self, last: _Sample, sample: _Sample) -> Used:
+        """A task that is seen for the first time has yet to show that it lasts. A connection has not."""
+        before = {task.id: task.counts for task in last.usage.tasks}
+        tasks = {
+            task.id: Counts(*map(sub, task.counts, before[task.id]))
+            for task in sample.usage.tasks
+            if task.id in before and task.counts != before[task.id]
+        }
+        connections = {}
+        for name, now in (sample.usage.connections or {}).items():
+            then = (last.usage.connections or {}).get(name) or now._replace(sent_bytes=0, received_bytes=0)
+            # The kernel counts a connection's opening as one byte.
+            moved = max(0, now.sent_bytes - max(1, then.sent_bytes)), now.received_bytes - then.received_bytes
+            if any(moved) and now.peer_port != self._store_port:
+                connections[name] = moved
+        return Used(tasks, connections)
+
+    def _recent(self, last: _Sample, sample: _Sample, used: Used, woke: bool) -> Recent:
+        self._intervals.append((last.at, used))
+        while len(self._intervals) > 1 and self._intervals[0][0] < sample.at - self._stall_s:
+            self._intervals.popleft()
+        tasks: dict[int, Counts] = {}
+        connections: dict[str, tuple[float, float]] = {}
+        for _, part in self._intervals:
+            for number, counts in part.tasks.items():
+                tasks[number] = Counts(*map(add, counts, tasks.get(number, Counts())))
+            for name, (sent, received) in part.connections.items():
+                earlier = connections.get(name, (0.0, 0.0))
+                connections[name] = earlier[0] + sent, earlier[1] + received
+        readers, self._readers = self._readers, frozenset(n for n, c in used.tasks.items() if c.read_bytes)
+        stack, call = sample.signs.stack, sample.trainer.call
+        waits_for_helpers = woke or call in (Call.UNKNOWN, Call.POLL) or waits_for_a_thread(stack)
+        return Recent(
+            sample.usage,
+            Used(tasks, connections),
+            sample.at - self._intervals[0][0],
+            self._stall_s,
+            self._usual,
+            sample.trainer,
+            waits_for_helpers or in_distributed(stack),
+            readers & self._readers,
+        )
+
+    def _weigh(self, last: _Sample, sample: _Sample, used: Used, woke: bool) -> None:
+        signs, recent = sample.signs, self._recent(last, sample, used, woke)
+        # A thread that waits for its GPU, or for other ranks, spins. So does NCCL's proxy beside it.
+        in_one_call = signs.ran_python_at <= last.at
+        on_gpu = in_one_call and signs.gpu_behind_since is not None and signs.gpu_behind_since <= last.at
+        in_an_op = in_one_call and in_distributed(signs.stack)
+        own = awaited_work(sample.trainer, recent, counts_cpu=not (on_gpu or in_an_op))
+        work = f"it {own}" if own else self._other_signs(last, sample, woke and not (on_gpu or in_an_op))
+        if work:
+            self._thread_moved_at = sample.at
+        ours = (sample.trainer.id, *signs.own_threads)
+        helpers = [task for task in sample.usage.tasks if task.id not in ours]
+        found = chain(transfers(helpers, recent), () if on_gpu else work_of_helpers(helpers, recent))
+        if work := next(found, None) or work:
+            self.moved_at, self.work = sample.at, work
+            self._intervals.clear()
+
+        if on_gpu or in_an_op:
+            self.thread_state = ThreadState.WAITS_FOR_GPU if on_gpu else ThreadState.BLOCKED
+        elif woke:
+            works = self._thread_moved_at > sample.at - self._stall_s / 2
+            self.thread_state = ThreadState.WORKING if works else ThreadState.POLLING
+        else:
+            self.thread_state = (
+                ThreadState.SLEEPING if sample.trainer.call is Call.SLEEP else ThreadState.BLOCKED
+            )
+
+    def _other_signs(self, last: _Sample, sample: _Sample, runs: bool) -> str | None:
+        """Work that is too light for the kernel's counts to tell it from waking up to try again."""
+        signs, calls = sample.signs, {last.trainer.call, sample.trainer.call}
+        place = tuple(users_frames(signs.stack))
+        # It has to stay, since a loop that polls is now and then seen at one of its other lines.
+        if place and signs.stack == last.signs.stack and place not in self._places:
+            has_left_one = 0 < len(self._places) < _MOST_PLACES
+            self._places.add(place)
+            if has_left_one:
+                return "it has gone on to another line"
+        if not runs:
+            return None
+        if signs.random_at > last.signs.random_at:
+            return "it computes"
+        if calls == {Call.TRANSFER}:
+            return "its reads or writes keep returning"
+        return "another of its threads keeps answering it" if calls == {Call.LOCK} else None

@@ -1,0 +1,57 @@
+"""The node's ranks that have yet to reach init_process_group, and so have no hook to speak for them."""
+
+from fr_otel.agent.loop import Loop
+from fr_otel.agent.ranks.movement import Movement, Signs
+from fr_otel.agent.ranks.sample_idle_ranks import IdleSampler
+from fr_otel.agent.ranks.silent_ranks import SilentRankReader
+from fr_otel.config import Settings
+from fr_otel.host.processes import children_by_rank
+from fr_otel.model.record import Frame
+from fr_otel.model.snapshot import RankSnapshot, RankState
+
+_SPY_BEFORE_S = 3.0
+
+
+class NotStarted:
+    """Holds such ranks' pids, stacks and movement, once the start-up limit is near."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        settings: Settings,
+        launcher_pid: int,
+        sampler: IdleSampler,
+        reader: SilentRankReader,
+    ) -> None:
+        self.began_at = loop.outside.now()
+        self.pids: dict[int, int] | None = None
+        self._outside = loop.outside
+        self._settings = settings
+        self._launcher_pid = launcher_pid
+        self._sampler = sampler
+        self._reader = reader
+        self._stacks: dict[int, tuple[Frame, ...]] = {}
+        self._movements: dict[int, Movement] = {}
+
+    def snapshot(self, rank: int, host: str, agent: str, now: float, is_awaited: bool) -> RankSnapshot:
+        def keep(found: tuple[Frame, ...] | str) -> None:
+            self._stacks[rank] = () if isinstance(found, str) else found
+
+        settings, waited_s = self._settings, now - self.began_at
+        left_s = settings.init_limit_s - waited_s
+        if self.pids is None and left_s < settings.stall_seconds + _SPY_BEFORE_S:
+            self.pids = self._outside.call(children_by_rank, self._launcher_pid)
+        pid, stack = (self.pids or {}).get(rank), self._stacks.get(rank, ())
+        source = "py-spy" if stack else None
+        found = RankSnapshot(
+            rank, RankState.NOT_STARTED, host, pid, agent, quiet_s=waited_s, stack=stack, stack_source=source
+        )
+        if pid is None:
+            return found
+        movement = self._movements.setdefault(rank, Movement(settings.stall_seconds, None, self.began_at))
+        if is_awaited:
+            # It has never trained, so all that it does is new.
+            self._sampler.sample(pid, movement, lambda: Signs(pid), now)
+            if left_s < _SPY_BEFORE_S:
+                self._reader.spy(pid, keep, now)
+        return movement.added_to(found, movement.still_s(now))

@@ -1,0 +1,72 @@
+"""Which kind of system call a thread is blocked in, and what it waits on. This needs the right to ptrace."""
+
+import contextlib
+import os
+import re
+import struct
+from enum import Enum
+
+from fr_otel.host import proc
+
+_MOST_POLLED = 64
+# Each call's number on x86-64 and on arm64.
+_NUMBERS = {
+    "transfer": (
+        (0, 1, 17, 18, 19, 20, 40, 44, 45, 46, 47, 74, 75),
+        (63, 64, 65, 66, 67, 68, 71, 82, 83, 206, 207, 211, 212),
+    ),
+    "sleep": ((35, 230), (101, 115)),
+    "select": ((23, 270), (72,)),
+    "poll": ((7, 271), (73,)),
+    "epoll": ((232, 281, 441), (22, 441)),
+    "futex": ((202,), (98,)),
+    "wait": ((61,), (260,)),
+}
+_NAMES = {
+    machine: {str(number): name for name, numbers in _NUMBERS.items() for number in numbers[column]}
+    for column, machine in enumerate(("x86_64", "aarch64"))
+}
+
+
+class Call(str, Enum):
+    # It is running, or its call cannot be read.
+    UNKNOWN = "unknown"
+    SLEEP = "sleep"
+    # A read or a write. It returns only when bytes have moved.
+    TRANSFER = "transfer"
+    # A wait for a lock or a condition, with no timeout. It returns only when another thread says so.
+    LOCK = "lock"
+    # Any other wait, most often with a timeout.
+    POLL = "poll"
+
+
+def blocked_call(pid: int, thread: int) -> tuple[Call, tuple[str, ...]]:
+    """The call, and what it waits on: files, pipes and sockets as /proc/PID/fd names them, or `pid:123`."""
+    number, *words = proc.text(pid, "task", thread, "syscall").split() or [""]
+    names = _NAMES.get(os.uname().machine)
+    if names is None or len(words) < 6:
+        return Call.UNKNOWN, ()
+    name, first, second, fourth = names.get(number), int(words[0], 16), int(words[1], 16), int(words[3], 16)
+    # Before 3.11 Python sleeps in a select on nothing.
+    if name == "sleep" or (name == "select" and not first):
+        return Call.SLEEP, ()
+    if name == "futex":
+        return Call.POLL if fourth else Call.LOCK, ()
+    if name == "wait":
+        return Call.POLL, (f"pid:{first}",)
+    descriptors = []
+    if name == "transfer":
+        descriptors = [first]
+    elif name == "epoll":
+        descriptors = list(map(int, re.findall(r"tfd: +(\d+)", proc.text(pid, "fdinfo", first))))
+    elif name == "poll":
+        with (
+            contextlib.suppress(OSError, struct.error),
+            open(f"/proc/{pid}/mem", "rb", buffering=0) as memory,
+        ):
+            polled = os.pread(memory.fileno(), 8 * min(second, _MOST_POLLED), first)
+            descriptors = [descriptor for (descriptor,) in struct.iter_unpack("=i4x", polled)]
+    files = tuple(
+        filter(None, (proc.link(pid, "fd", descriptor) for descriptor in descriptors[:_MOST_POLLED]))
+    )
+    return Call.TRANSFER if name == "transfer" else Call.POLL, files
