@@ -15,6 +15,8 @@ from fr_otel.agent.failures import Failures
 from fr_otel.agent.hosting import Hosting
 from fr_otel.agent.listener import Listener
 from fr_otel.agent.loop import Loop
+from fr_otel.agent.outside import REAL
+from fr_otel.agent.recording import SWITCH, Recorder, RecordingServer
 from fr_otel.agent.server import Server
 from fr_otel.agent.shutdown import Phase
 
@@ -27,11 +29,12 @@ def serve(path: str, listener: Listener, lock_fd: int, restarted: bool) -> None:
     settings, problems = config.load(os.environ)
     _keep_quiet(settings.strict)
     stderr.write_in_background()
-    loop = Loop(Failures(settings.strict))
+    recorder = Recorder(os.environ[SWITCH]) if os.environ.get(SWITCH) else None
+    loop = Loop(Failures(settings.strict), recorder or REAL)
     threading.excepthook = lambda raised: loop.failures.add("other", raised.exc_value or RuntimeError())
     problems += [*config.unknown_names(os.environ), *config.warnings(os.environ)]
     hosting = Hosting(settings, tuple(problems), restarted=restarted)
-    server = Server(loop, hosting)
+    server = RecordingServer(loop, hosting, recorder) if recorder else Server(loop, hosting)
     server.listen(listener)
     # Dumps become many small objects without cycles; looking for cycles among them is most of their cost.
     gc.freeze()

@@ -87,8 +87,12 @@ class Server:
             due_at = self.node.due_at if self.node else now + 0.25
             self._loop.turn(min(due_at, deadline) - now)
             if self.node and self._now() >= self.node.due_at:
-                with self._loop.failures.guard("other"):
-                    self.node.tick(self._now())
+                self._tick()
+
+    def _tick(self) -> None:
+        if self.node:
+            with self._loop.failures.guard("other"):
+                self.node.tick(self._now())
 
     def _read(self, connection: Connection) -> None:
         try:
@@ -107,10 +111,12 @@ class Server:
         if not data:
             self._loop.forget(connection.socket)
             connection.socket.close()
-            last_op = connection.take_last_op()
-            if self.node and connection.tracker:
-                connection.tracker.disconnect(last_op)
-                self.node.ranks.take_deaths(self._now())
+            self._disconnect(connection, connection.take_last_op())
+
+    def _disconnect(self, connection: Connection, last_op: bytes) -> None:
+        if self.node and connection.tracker:
+            connection.tracker.disconnect(last_op)
+            self.node.ranks.take_deaths(self._now())
 
     def _dispatch(self, connection: Connection, message: wire.Message, blob: bytes) -> None:
         if self.node and connection.tracker:

@@ -20,6 +20,7 @@ from fr_otel.agent.ranks.hello import read_hello
 from fr_otel.agent.shutdown import Phase
 from fr_otel.export.metrics.scrape import Collector
 from fr_otel.model.verdict import Verdict
+from tests.harness.crowd import MemoryStore
 
 _BACKGROUND_S = 0.01
 
@@ -55,6 +56,10 @@ class Told(NamedTuple):
         return self.lines[0].split()[0]
 
 
+class Unanswered(Exception):
+    """Background work that raises this gets no result, as if it had failed."""
+
+
 class FakeProcess:
     def __init__(self, pid, is_stopped):
         self.pid, self.death, self.lacked_memory, self._is_stopped = pid, None, False, is_stopped
@@ -77,7 +82,11 @@ class Agent(Outside):
     `answer(function, *args)` stands for the host. The agent's clocks read `zero_at` and `zero_ns` at time 0.
     """
 
-    def __init__(self, clock, settings, answer, zero_at, zero_ns):
+    # The one whose background work is running.
+    _working = None
+
+    def __init__(self, clock, settings, answer, zero_at, zero_ns, ticks_itself=True):
+        self._ticks_itself = ticks_itself
         self.clock, self.failures, self.outside = clock, Failures(), self
         self.node, self.trackers = None, {}
         self.lines, self.told, self.killed = [], [], {}
@@ -101,6 +110,10 @@ class Agent(Outside):
         elif function.__name__ not in ("remove_socket", "avoid"):
             return self._answer(function, *args, **kwargs)
 
+    @property
+    def is_in_background(self):
+        return Agent._working is self
+
     @classmethod
     def block(cls, seconds):
         """The background work that is running waits for this long."""
@@ -111,9 +124,9 @@ class Agent(Outside):
 
     def in_background(self, work, then):
         result, Agent._working = None, self
-        with self.failures.guard("other"):
+        with self.failures.guard("other"), contextlib.suppress(Unanswered):
             result = work()
-        took_s, self.blocked_s = _BACKGROUND_S + self.blocked_s, 0.0
+        took_s, self.blocked_s, Agent._working = _BACKGROUND_S + self.blocked_s, 0.0, None
         self.clock.at(self.clock.now + took_s, lambda: self._act(lambda: then(result)))
 
     @property
@@ -138,6 +151,9 @@ class Agent(Outside):
     def disconnect(self, rank, last_op=b""):
         self._act(lambda: self.trackers[rank].disconnect(last_op))
         self.notice_deaths()
+
+    def tick(self):
+        self._act(lambda: self.node.tick(self.now()))
 
     def notice_deaths(self):
         self._act(lambda: self.node and self.node.ranks.take_deaths(self.now()))
@@ -186,11 +202,47 @@ class Agent(Outside):
             call()
         # The agent's guards would hide what a test must show.
         assert not any(self.failures.counts.values()), self.failures.log()
-        if self.node and (due_at := max(self.node.due_at - self._zero_at, self.clock.now)) < self._tick_at:
+        if not (self.node and self._ticks_itself):
+            return
+        if (due_at := max(self.node.due_at - self._zero_at, self.clock.now)) < self._tick_at:
             self._tick_at = due_at
             self.clock.at(due_at, lambda: self._tick(due_at))
 
     def _tick(self, due_at):
         if due_at == self._tick_at:
             self._tick_at = math.inf
-            self._act(lambda: self.node.tick(self.now()))
+            self.tick()
+
+
+class Agents:
+    """Holds a job's agents, their clock, and the store in which they meet. They share no folder."""
+
+    def __init__(self):
+        self.clock, self.store, self.agents = Clock(), MemoryStore(Agent.block), []
+
+    @property
+    def told(self):
+        """All nodes' messages, in order."""
+        return sorted((told for agent in self.agents for told in agent.told), key=lambda told: told.at)
+
+    @property
+    def shown(self):
+        """The verdict in each node's metrics at each of its ticks, with the time."""
+        return sorted((pair for agent in self.agents for pair in agent.shown), key=lambda pair: pair[0])
+
+    @property
+    def killed_at(self):
+        return min((at for agent in self.agents for at in agent.killed.values()), default=None)
+
+    def log(self):
+        return "\n".join(f"node {n}: {line}" for n, agent in enumerate(self.agents) for line in agent.lines)
+
+    def with_store(self, node, answer):
+        def with_store(function, *args):
+            if function.__name__ == "TcpStore":
+                return self.store.connect(*args, is_on_this_host=node == 0)
+            if function.__name__ == "FolderBoard":
+                raise OSError("the nodes share no folder")
+            return answer(function, *args)
+
+        return with_store

@@ -6,14 +6,13 @@ from functools import partial
 
 from fr_otel.config import Settings
 from fr_otel.host.processes import Death
-from tests.harness.agents import Agent, Clock, FakeProcess
-from tests.harness.crowd import MemoryStore
+from tests.harness.agents import Agent, Agents, FakeProcess
 from tests.harness.sim.engine import START_NS
 from tests.harness.sim.hook import HEARTBEAT_S, Hook, pid_of
 from tests.harness.sim.host import Host
 
 
-class Live:
+class Live(Agents):
     """Holds the clock, the store and the agents. Other keywords are settings, such as `stall_seconds`.
 
     Each node's clocks are set differently. A hook's message is up to `late_s` late, and it misses a share
@@ -21,7 +20,8 @@ class Live:
     """
 
     def __init__(self, trace, per_node=8, *, late_s=0.0, lost=0.0, blind=(), seed=0, run="sim", **settings):
-        self.trace, self.clock, self.store, self.agents = trace, Clock(), MemoryStore(Agent.block), []
+        super().__init__()
+        self.trace = trace
         self._random, self._late_s, self._lost = random.Random(seed), late_s, lost
         self._delivered_at = dict.fromkeys(range(trace.size), 0.0)
         self.settings = Settings(dir="/runs", **settings)
@@ -32,7 +32,9 @@ class Live:
             hooks = [Hook(trace, rank, zero_at, zero_ns) for rank in ranks]
             host = Host(trace, hooks, self.clock, blind)
             self.agents.append(
-                agent := Agent(self.clock, self.settings, partial(self._answer, node, host), zero_at, zero_ns)
+                agent := Agent(
+                    self.clock, self.settings, self.with_store(node, host.answer), zero_at, zero_ns
+                )
             )
             for hook in hooks:
                 self.clock.at(0.0, partial(self._start, agent, hook, host, *hook.hello(run, node, ranks)))
@@ -43,30 +45,6 @@ class Live:
             until_s, lambda: any(a.killed for a in self.agents) or all(a.is_over for a in self.agents)
         )
         return self
-
-    @property
-    def told(self):
-        """All nodes' messages, in order."""
-        return sorted((told for agent in self.agents for told in agent.told), key=lambda told: told.at)
-
-    @property
-    def shown(self):
-        """The verdict in each node's metrics at each of its ticks, with the time."""
-        return sorted((pair for agent in self.agents for pair in agent.shown), key=lambda pair: pair[0])
-
-    @property
-    def killed_at(self):
-        return min((at for agent in self.agents for at in agent.killed.values()), default=None)
-
-    def log(self):
-        return "\n".join(f"node {n}: {line}" for n, agent in enumerate(self.agents) for line in agent.lines)
-
-    def _answer(self, node, host, function, *args):
-        if function.__name__ == "TcpStore":
-            return self.store.connect(*args, is_on_this_host=node == 0)
-        if function.__name__ == "FolderBoard":
-            raise OSError("the nodes share no folder")
-        return host.answer(function, *args)
 
     def _start(self, agent, hook, host, hello, frames):
         rank = hook.own.rank
