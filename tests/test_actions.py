@@ -1,6 +1,7 @@
 """Ending a hung job, and telling a webhook and a command, with real launchers."""
 
 import http.server
+import importlib.util
 import json
 import re
 import subprocess
@@ -143,7 +144,7 @@ def test_a_stall_that_clears_is_not_ended_and_the_webhook_hears_that(launch, sla
 @pytest.mark.parametrize(
     "work", ["sorted(map(str, range(1000)))", 'os.system("until [ -e release ]; do :; done")']
 )
-def test_a_wait_for_a_rank_that_works_is_a_stall_in_an_all_reduce_but_is_never_ended(launch, work):
+def test_a_wait_for_a_rank_that_works_is_a_pause_and_is_never_ended(launch, work):
     code = f"""
         dist.init_process_group("gloo")
         dist.barrier()
@@ -152,10 +153,48 @@ def test_a_wait_for_a_rank_that_works_is_a_stall_in_an_all_reduce_but_is_never_e
         dist.all_reduce(torch.ones(1))
     """
     job = launch(script="script.py", args=[code], ranks=2, env=ABORT)
-    job.wait_for("STALL")
+    job.wait_for("PAUSED")
     job.until(lambda: job.metrics().total("fr_collective_pending_seconds") > 4 * STALL_SECONDS, "a long wait")
     job.tell("release")
-    assert "ABORT " not in job.succeeds().output
+    assert not re.search("fr-otel: (STALL|ABORT)", job.succeeds().output)
+
+
+@pytest.mark.parametrize(
+    "noise",
+    ["a_heartbeat_group", *(pytest.param(n, marks=pytest.mark.extended) for n in ("a_monitor", "wandb"))],
+)
+def test_a_hang_is_ended_beside_noise_that_was_there_while_the_job_trained(launch, noise):
+    if noise == "wandb" and not importlib.util.find_spec("wandb"):
+        pytest.skip("`make test-matrix` installs wandb")
+    env = {**ABORT, "WANDB_ERROR_REPORTING": "false"}
+    job = launch(script="mistakes.py", args=[f"hang_beside_{noise}"], ranks=2, env=env)
+    assert job.wait() == 1 and "fr-otel: ABORT" in job.output and "culprit    rank 1" in job.output, (
+        job.output
+    )
+
+
+@pytest.mark.extended
+def test_a_job_that_hangs_at_the_same_place_again_is_not_ended_a_second_time(launch):
+    code = HANGS_ONCE.replace("first and rank == 1", "rank == 1")
+    job = launch(script="script.py", args=[code], ranks=2, env=ABORT, options=["--max-restarts=1"])
+    job.wait_for("a restart did not help")
+    job.until(lambda: job.metrics().total("fr_collective_pending_seconds") > 4 * STALL_SECONDS, "a long wait")
+    assert len(re.findall(r"(?m)^fr-otel: ABORT", job.output)) == 1, job.output
+
+
+@pytest.mark.extended
+def test_a_rank_that_works_before_init_process_group_is_awaited_and_not_ended(launch):
+    code = """
+        while rank and not os.path.exists("release"):
+            sorted(map(str, range(1000)))
+        dist.init_process_group("gloo")
+    """
+    job = launch(
+        script="script.py", args=[code], ranks=2, env={**ABORT, "FR_OTEL_INIT_SECONDS": 2 * STALL_SECONDS}
+    )
+    job.wait_for("for rank 1, which is moving")
+    job.tell("release")
+    assert "STALL" not in job.succeeds().output
 
 
 def test_an_abort_below_the_stall_threshold_is_refused_and_a_bad_webhook_is_not_shown():

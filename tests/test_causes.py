@@ -1,6 +1,9 @@
 """Real jobs with mistakes: the rank, the cause and the words. benchmarks/causes.py counts them apart."""
 
 import importlib.util
+import json
+import subprocess
+import sys
 
 import pytest
 
@@ -39,7 +42,7 @@ def test_the_rank_and_the_cause_are_told_and_outlast_a_kill(launch, mistake, req
     assert mistake.says in job.output, job.output
     if verdict is None:
         job.tell("release")
-        assert "fr-otel: STALL" not in job.succeeds().output
+        assert "fr-otel: STALL" not in (job.succeeds() if mistake.ends else job).output
         return
     job.until(lambda: list(job.dir.glob("*/*/incident.json.gz")), "the incident in the folder")
     job.kill()
@@ -82,7 +85,7 @@ def test_the_cause_reaches_the_json_the_log_record_the_span_and_the_metrics_and_
 
 
 @pytest.mark.extended
-def test_a_wait_that_has_cleared_is_listed_at_the_end_and_gets_patience_the_next_time(launch):
+def test_a_wait_that_has_cleared_is_listed_at_the_end_and_raises_the_threshold(launch):
     code = """
         dist.init_process_group("gloo")
         for name in ("first", "second"):
@@ -92,8 +95,10 @@ def test_a_wait_that_has_cleared_is_listed_at_the_end_and_gets_patience_the_next
     job = launch(script="script.py", args=[code], ranks=2)
     job.wait_for(HEADLINE)
     job.tell("first")
-    job.wait_for("has waited before and gone on")
+    job.wait_for("longest still wait that cleared")
     job.tell("second")
     job.succeeds()
     assert job.output.count("STALL") == 1
     assert ["(absent, rank 1) cleared" in note for note in load_job(str(job.dir)).notes] == [True]
+    runs = subprocess.run([sys.executable, "-m", "fr_otel", "runs", job.dir, "--json"], capture_output=True)
+    assert json.loads(runs.stdout)[0]["longest_still_seconds"] >= STALL_SECONDS

@@ -91,12 +91,12 @@ def test_an_excuse_that_has_run_out_is_a_stall(launch, fault, limit):
     assert int(job.wait_for(r"no progress for (\d+) s")[1]) >= STALL_SECONDS + 2
 
 
-@pytest.mark.parametrize(("setting", "kind"), [("contr*", "healthy"), ("", "absent")])
-def test_a_group_that_idles_by_design_is_exempt_only_when_named(launch, setting, kind):
+@pytest.mark.parametrize(("setting", "kind"), [("contr*", "healthy"), ("", "paused")])
+def test_a_group_that_idles_by_design_is_a_pause_unless_it_is_named(launch, setting, kind):
     env = {"FR_OTEL_IDLE_GROUPS": setting}
     job = launch(fault="idle_group", culprit=1, ranks=2, steps=10**6, args=["--step-seconds=0.2"], env=env)
     assert held(job).kind.value == kind
-    assert ("STALL" in job.output) == (kind == "absent")
+    assert "STALL" not in job.output
 
 
 @pytest.mark.parametrize(

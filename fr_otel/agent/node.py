@@ -210,7 +210,8 @@ class Node:
         view = self._others.view if turn.report.job.partial and self._others.is_in_reach(now) else None
         if turn.goes_out:
             lost = self._incidents.last_line.lost
-            ended_at = self._incidents.ended_at if self._abort.under_way or self._abort.done else ""
+            order = self._incidents.latest if self._abort.under_way or self._abort.done else None
+            ended_at = order.ended_at if order else ""
             report = replace(turn.report, slowdown=lost.slowdown if lost else None, ended_at=ended_at)
             self._saver.save_state(report, view and view.merged, turn.findings.verdict, now, urgent)
 

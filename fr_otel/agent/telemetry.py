@@ -142,13 +142,20 @@ class Telemetry:
     def log(self, verdict: Verdict, lines: Sequence[str], trace_id: int | None) -> None:
         if self.otlp.logs:
             severity = (
-                "WARN" if verdict.kind is VerdictKind.STRAGGLER else "ERROR" if verdict.alarming else "INFO"
+                "WARN"
+                if verdict.kind in (VerdictKind.STRAGGLER, VerdictKind.PAUSED)
+                else "ERROR"
+                if verdict.alarming
+                else "INFO"
             )
             attributes = {
                 names.VERDICT: verdict.kind.value,
                 names.CONFIDENCE: verdict.confidence.value,
                 names.CULPRITS: rank_ranges(verdict.culprits)[:2000],
                 names.WAITING: rank_ranges(verdict.waiting)[:2000],
+                names.AWAITED: rank_ranges(verdict.awaited)[:2000],
+                **({names.PROOF: verdict.proof.value} if verdict.proof else {}),
+                **({names.ACTIVITY: verdict.activity.value} if verdict.activity else {}),
                 **cause_attributes(verdict.cause),
             }
             self.otlp.logs.put(

@@ -110,6 +110,9 @@ VERDICT = _declare(
     "fr.verdict", "log", "string", "The verdict; `healthy` or `paused` when an incident clears."
 )
 CONFIDENCE = _declare("fr.confidence", "log", "string", "`certain` or `inferred`.")
+AWAITED = _declare("fr.awaited", "log", "string", "The ranks at the ends of the chains of waits.")
+PROOF = _declare("fr.proof", "log", "string", "Why waiting cannot help, where that is proven.")
+ACTIVITY = _declare("fr.activity", "log", "string", "`moving` or `still`, where that is known.")
 CULPRITS = _declare("fr.culprits", "log", "string", "The ranks at fault, such as `3` or `0-7,12`.")
 WAITING = _declare("fr.waiting", "log", "string", "The ranks that wait for them.")
 

@@ -41,7 +41,7 @@ def summary(indexed: IndexedJob, verdict: Verdict, waited_s: float | None) -> st
         return f"{text}, which {verb} out of sight"
     if all(rank.working for rank in ranks):
         return f"{text}, which {verb} moving"
-    return f"{text}, not all of which are still" if any(rank.working for rank in ranks) else text
+    return f"{text}, some of which are moving" if any(rank.working for rank in ranks) else text
 
 
 def _declared(excuse: Excuse) -> str:
@@ -52,6 +52,18 @@ def _declared(excuse: Excuse) -> str:
         ExcuseKind.EXPECTED: f"announced a wait: {reason}",
     }[excuse.kind]
     return f"{doing}; no alarm for another {duration(max(excuse.remaining_s, 1))}"
+
+
+def _place(indexed: IndexedJob, rank: RankSnapshot) -> str:
+    """A rank that issues other ops has no stack taken, but its last op shows where it is."""
+    if rank.stack:
+        return f"in {wording.stack(rank.stack)}"
+    if not rank.records:
+        return ""
+    last = rank.records[-1]
+    return f"at {wording.op(indexed, last._replace(seq=0))}" + (
+        f", in {wording.frame(last.site)}" if last.site else ""
+    )
 
 
 def _doing(indexed: IndexedJob, rank: RankSnapshot) -> str:
@@ -70,9 +82,9 @@ def awaited(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     ranks = [indexed.ranks[rank] for rank in verdict.awaited if indexed.seen(rank)]
     alike: dict[tuple[str, bool], list[RankSnapshot]] = {}
     for rank in sorted(ranks, key=lambda rank: not rank.working):
-        alike.setdefault((wording.stack(rank.stack), rank.working), []).append(rank)
+        alike.setdefault((_place(indexed, rank), rank.working), []).append(rank)
     for (place, _), same in list(alike.items())[:_MOST_SHOWN]:
-        where = f" {'is' if len(same) == 1 else 'are'} in {place}" if place else ""
+        where = f" {'is' if len(same) == 1 else 'are'} {place}" if place else ""
         doing = _doing(indexed, same[0])
         doing = f"rank {same[0].rank}: {doing}" if doing and len(same) > 1 else doing
         lines.append(

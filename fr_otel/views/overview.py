@@ -27,6 +27,7 @@ class Role(Enum):
     CULPRIT = ("X", "at fault")
     SUSPECT = ("!", "suspect")
     MISSING = ("?", "no data")
+    AWAITED = ("a", "awaited")
     WAITING = ("w", "waiting")
     EXCUSED = ("p", "paused")
     FAILED = ("f", "failed")
@@ -98,6 +99,9 @@ class Overview:
         for number in waiting:
             if roles[number] not in (Role.MISSING, Role.EXCUSED):
                 roles[number] = Role.WAITING
+        for number in verdict.awaited if verdict.kind is VerdictKind.PAUSED else ():
+            if roles[number] not in (Role.MISSING, Role.EXCUSED, Role.WAITING):
+                roles[number] = Role.AWAITED
         for role, named in ((Role.SUSPECT, verdict.suspects), (Role.CULPRIT, verdict.culprits)):
             for number in named:
                 roles[number] = role
@@ -147,6 +151,8 @@ class Overview:
             parts.append(self.absence(rank))
         elif snapshot.records:
             parts.append(f"after {wording.op(self.indexed, snapshot.records[-1])}")
+        if rank in self.verdict.awaited and snapshot.work and not snapshot.ending:
+            parts.append(printable(snapshot.work, 100))
         # Being cancelled says the least: it befalls all ranks alike.
         return "; ".join([*parts, "cancelled"] if snapshot.state is RankState.CANCELLED else parts)
 

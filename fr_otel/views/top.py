@@ -39,6 +39,7 @@ _COLOURS = {
     Role.SUSPECT: RED,
     Role.FAILED: RED,
     Role.HALTED: RED,
+    Role.AWAITED: YELLOW,
     Role.WAITING: YELLOW,
     Role.EXCUSED: BLUE,
     Role.STARTING: BLUE,
@@ -47,7 +48,7 @@ _COLOURS = {
 }
 _TONES = {
     VerdictKind.HEALTHY: GREEN,
-    VerdictKind.PAUSED: BLUE,
+    VerdictKind.PAUSED: YELLOW,
     VerdictKind.STRAGGLER: YELLOW,
     VerdictKind.UNKNOWN: YELLOW,
 }

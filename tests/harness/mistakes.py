@@ -11,16 +11,19 @@ from tests.harness.matrix import HEADLINE, read_verdicts
 class Mistake(NamedTuple):
     job: str
     ranks: int
-    # None for a healthy job.
+    # None for a job that gets no alarm, since what it waits for moves.
     cause: str | None
     culprits: tuple[int, ...] = ()
     says: str = ""
     script: str = "mistakes.py"
+    # Whether a job without an alarm ends when it is released.
+    ends: bool = True
 
     def __str__(self):
         return f"{self.job}-{self.ranks}"
 
 
+MOVING = "moving; the timeout"
 MISTAKES = [
     Mistake("gather_on_rank_0", 4, "lone_call", (0,), "alone called all_gather"),
     Mistake("gather_on_rank_0", 2, "lone_call", (0,), "under the test of the rank at mistakes.py"),
@@ -44,35 +47,41 @@ MISTAKES = [
     Mistake("log_handler_held_by_a_thread", 2, "lock", (1,), "log handler"),
     Mistake("lock_held_in_a_barrier", 2, "lock", (0,), "which rank 1 needs"),
     Mistake("late_for_a_monitored_barrier", 2, "unknown", (1,), "monitored_barrier"),
-    Mistake("empty_loop", 2, "unknown", (1,)),
+    Mistake("empty_loop", 2, None, says="it computes", ends=False),
     Mistake("hang_beside_a_busy_child", 2, "unknown", (1,)),
     Mistake("save_on_rank_0", 2, "lone_call", (0,)),
-    Mistake("rank_0_works_in_a_thread", 2, None, says="is working in"),
-    Mistake("rank_0_writes_slowly_in_a_thread", 2, None, says="is working in"),
-    Mistake("rank_0_downloads_into_memory", 2, None, says="is working in"),
+    Mistake("rank_0_works_in_a_thread", 2, None, says=MOVING),
+    Mistake("rank_0_writes_slowly_in_a_thread", 2, None, says=MOVING),
+    Mistake("rank_0_downloads_into_memory", 2, None, says=MOVING),
     Mistake("download_hangs", 2, "storage", (0,), "it waits for a server"),
-    Mistake("ranks_queue_for_a_cache", 3, None, says="is working in work"),
-    Mistake("evaluator_waits_in_a_recv", 3, None, says="is working"),
-    Mistake("all_train_on_while_rank_0_uploads", 2, None, says="is working"),
+    Mistake("ranks_queue_for_a_cache", 3, None, says=MOVING),
+    Mistake("evaluator_waits_in_a_recv", 3, None, says=MOVING),
+    Mistake("all_train_on_while_rank_0_uploads", 2, None, says=MOVING),
     Mistake("batch_skipped_on_a_mesh", 4, "skipped_step", (2,), "it left out an op"),
-    Mistake("rank_0_runs_a_shell_command", 2, None, says="is working in"),
-    Mistake("evaluator_waits_for_weights", 3, None, says="is working in"),
-    Mistake("learner_waits_for_any_actor", 3, None, says="is working in"),
+    Mistake("rank_0_runs_a_shell_command", 2, None, says=MOVING),
+    Mistake("evaluator_waits_for_weights", 3, None, says=MOVING),
+    Mistake("learner_waits_for_any_actor", 3, None, says=MOVING),
     Mistake("expert_without_tokens", 4, "skipped_step", (3,), "it left out an op"),
     Mistake("forgotten_breakpoint", 2, "debugger", (1,)),
     Mistake("stale_lock_file", 2, "lock", (), "fr-otel: PAUSED  "),
     Mistake("hang_after_destroy", 2, "exit_hang", (1,), "it is in hang (mistakes.py"),
     Mistake("thread_outlives_the_script", 2, "exit_hang", (1,)),
-    Mistake("rank_0_prepares_the_data", 3, None, says="is working in work"),
-    Mistake("rank_0_loads_its_model_last", 2, None, says="is working in"),
-    Mistake("rank_0_uploads_a_checkpoint_in_the_background", 2, None, says="is working"),
-    Mistake("one_island_trains_longer", 4, None, says="is working"),
-    Mistake("rank_0_works_in_a_fallback", 2, None, says="is working in"),
+    Mistake("rank_0_prepares_the_data", 3, None, says=MOVING),
+    Mistake("rank_0_loads_its_model_last", 2, None, says=MOVING),
+    Mistake("rank_0_uploads_a_checkpoint_in_the_background", 2, None, says=MOVING),
+    Mistake("one_island_trains_longer", 4, None, says=MOVING),
+    Mistake("rank_0_works_in_a_fallback", 2, None, says=MOVING),
     Mistake("rank_0_hangs_in_a_fallback", 2, "unknown", (0,)),
-    Mistake("worker_loops_for_ever", 2, "data_loading", (1,), "DataLoader worker"),
-    Mistake("rank_loops_for_ever", 2, "unknown", (1,), "look for a loop that never ends"),
+    Mistake("worker_loops_for_ever", 2, None, says="its child"),
+    Mistake("rank_loops_for_ever", 2, None, says="it computes"),
     Mistake("rank_0_saves_in_an_expected_function", 2, None),
-    Mistake("server_without_requests", 2, None, says="has waited before and gone on"),
+    Mistake("server_without_requests", 2, "unknown", (0,), "it may yet end"),
+    Mistake("rank_0_uploads_over_tcp_in_a_thread", 2, None, says="it sends"),
+    Mistake("worker_fills_its_buffer_from_a_server", 2, None, says="it receives"),
+    Mistake("rank_0_computes_with_the_gil", 2, None, says="it computes", ends=False),
+    Mistake("rank_1_polls_for_the_work_of_rank_0", 3, None, says="some of which are moving"),
+    Mistake("rank_0_works_with_a_recv_posted", 2, None, says=MOVING),
+    Mistake("server_never_answers", 2, "unknown", (1,), "and no byte moves"),
 ]
 UNDER_FRAMEWORKS = [
     Mistake("trainer_loader", 2, "data_loading", (1,), "step 103", "trainers.py"),

@@ -487,6 +487,110 @@ def server_without_requests():
         dist.broadcast_object_list(request)
 
 
+def _remote(handle):
+    """A server outside this rank's tree of processes, as a remote one is. It serves one connection."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        accept = f"c = socket.socket(fileno={listener.fileno()}).accept()[0]"
+        code = f"import os, socket, time\nif not os.fork():\n {accept}\n {handle}"
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        subprocess.run([sys.executable, "-S", "-c", code], pass_fds=[listener.fileno()], check=True, **quiet)
+        return listener.getsockname()
+
+
+def rank_0_uploads_over_tcp_in_a_thread():
+    def upload():
+        with socket.create_connection(_remote("while c.recv(20_000): time.sleep(0.1)")) as server:
+            while not os.path.exists("release"):
+                server.sendall(bytes(2000))
+                time.sleep(0.1)
+
+    if RANK == 0:
+        with ThreadPoolExecutor() as pool:
+            pool.submit(upload).result()
+    dist.all_reduce(torch.ones(1))
+
+
+def worker_fills_its_buffer_from_a_server():
+    def fill(batch):
+        with socket.create_connection(address, timeout=60) as server:
+            while not os.path.exists("release"):
+                server.recv(1 << 16)
+        return batch
+
+    if RANK:
+        address = _remote("while c.send(bytes(5000)): time.sleep(0.2)")
+        list(DataLoader([1], num_workers=1, collate_fn=fill))
+    dist.all_reduce(torch.ones(1))
+
+
+def rank_0_computes_with_the_gil():
+    if RANK == 0:
+        time.sleep(1)
+        sum(range(10**12))
+    dist.barrier()
+
+
+def rank_1_polls_for_the_work_of_rank_0():
+    if RANK < 2:
+        hang() if RANK else work()
+    dist.barrier()
+
+
+def rank_0_works_with_a_recv_posted():
+    if RANK == 0:
+        posted = dist.irecv(torch.ones(1), 1)
+        work()
+    dist.barrier()
+    dist.send(torch.ones(1), 0) if RANK else posted.wait()
+
+
+def server_never_answers():
+    if RANK:
+        server = socket.create_connection(_remote("c.recv(1)"), timeout=0.2)
+        while True:
+            with contextlib.suppress(TimeoutError):
+                server.recv(1)
+    dist.all_reduce(torch.ones(1))
+
+
+def _hang_beside(noise):
+    """The noise is there while the job trains, and goes on."""
+    threading.Thread(target=noise, daemon=True).start()
+    _, step = trainer()
+    for _ in range(40):
+        step()
+        time.sleep(0.05)
+    if RANK:
+        (guard := threading.Lock()).acquire()
+        guard.acquire()
+    step()
+
+
+def hang_beside_a_heartbeat_group():
+    def beat():
+        while not time.sleep(0.5):
+            dist.all_reduce(torch.ones(1), group=group)
+
+    group = dist.new_group()
+    _hang_beside(beat)
+
+
+def hang_beside_a_monitor():
+    def watch():
+        while not time.sleep(0.5):
+            with open("/proc/self/smaps") as file:
+                file.read()
+
+    _hang_beside(watch)
+
+
+def hang_beside_wandb():
+    import wandb
+
+    run = wandb.init(mode="offline", settings=wandb.Settings(x_stats_sampling_interval=1))
+    _hang_beside(lambda: run.log({"loss": 1}))
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     with contextlib.suppress(KeyboardInterrupt):

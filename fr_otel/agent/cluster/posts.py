@@ -91,6 +91,8 @@ class Told:
     cleared: bool = False
     # Each node is to end its ranks.
     aborts: bool = False
+    # The step and place at which that is done without proof.
+    ended_at: str = ""
 
     def names_any(self, job: Job) -> bool:
         """Whether the job has one of the first few culprits."""

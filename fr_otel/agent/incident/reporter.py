@@ -53,8 +53,6 @@ class IncidentReporter:
         self._failures = failures
         self._outside = outside
         self.state = State()
-        # The step and place at which the job is being ended without proof.
-        self.ended_at = ""
         self.last_line = LastLine()
         self._metrics = IncidentMetrics(saver.evidence.agent)
         # The verdict that this node's log has, and that still holds.
@@ -187,7 +185,6 @@ class IncidentReporter:
                 self._metrics.count(verdict)
 
     def _order_abort(self, job: Job, verdict: Verdict) -> None:
-        self.ended_at = "" if verdict.proof else place_of(IndexedJob(job), verdict)
         lines = aborted(job, verdict).lines()
         self._set_latest(job, SavedVerdict(self._outside.now_ns(), verdict, tuple(lines)), aborts=True)
         stderr.say(lines[0])
@@ -217,7 +214,10 @@ class IncidentReporter:
     ) -> None:
         self.told_here = True
         number = self.latest.number + 1 if self.latest else 1
-        self.latest = replace(as_told(number, job, message), cleared=cleared, aborts=aborts)
+        ended_at = place_of(IndexedJob(job), message.verdict) if aborts and not message.verdict.proof else ""
+        self.latest = replace(
+            as_told(number, job, message), cleared=cleared, aborts=aborts, ended_at=ended_at
+        )
         self._others.tell(self.latest)
         self._saver.save_outcome(self.latest)
 

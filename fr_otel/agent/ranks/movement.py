@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fr_otel.agent.ranks.work import Recent, Used, awaited_work, transfers, work_of_helpers
 from fr_otel.diagnosis.stacks import in_distributed, users_frames, waits_for_a_thread
 from fr_otel.host.system_calls import Call
-from fr_otel.host.usage import Counts, Task, Usage
+from fr_otel.host.usage import ENDED, Counts, Task, Usage
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import RankSnapshot, ThreadState
 
@@ -67,11 +67,11 @@ class Movement:
         self._began_at = began_at
         self._steps = False
         self._last: _Sample | None = None
-        self._thread_moved_at = self._woke_at = -math.inf
+        self._thread_moved_at = self._woke_at = self._old_until = -math.inf
         self._usual = Used({}, {})
         # The start of each interval since it last moved, and what was used in it.
         self._intervals: deque[tuple[float, Used]] = deque()
-        self._readers: frozenset[int] = frozenset()
+        self._transferring: frozenset[int] = frozenset()
         self._places: set[tuple[Frame, ...]] = set()
 
     @property
@@ -122,6 +122,7 @@ class Movement:
             self.moved_at, self._woke_at = max(self.moved_at, signs.op_at, signs.step_at), now
             self._take_as_usual(self._last)
             return
+        self._add_usual_tasks(self._last)
         used = self._used_between(last, self._last)
         woke = used.tasks.get(trainer.id, Counts()).ran_s > 0
         self._woke_at = now if woke else self._woke_at
@@ -139,20 +140,23 @@ class Movement:
         """The kernel's totals give each one's average over its life, so training needs no samples."""
         life_s = max(1.0, sample.at - self._began_at)
         # A helper that began just before the last op, such as a saver, was not there while the job trained.
-        least_age_s = sample.at - self.moved_at + min(max(0.3, (self.moved_at - self._began_at) / 4), 300.0)
+        self._old_until = self.moved_at - min(max(0.3, (self.moved_at - self._began_at) / 4), 300.0)
+        found = (sample.usage.connections or {}).items()
         self._usual = Used(
-            {
-                task.id: Counts(*(count / task.age_s for count in task.counts))
-                for task in sample.usage.tasks
-                if task.age_s > least_age_s
-            },
-            {
-                name: (one.sent_bytes / life_s, one.received_bytes / life_s)
-                for name, one in (sample.usage.connections or {}).items()
-            },
+            {}, {name: (c.sent_bytes / life_s, c.received_bytes / life_s) for name, c in found}
         )
+        self._add_usual_tasks(sample)
         self._intervals.clear()
         self._places.clear()
+
+    def _add_usual_tasks(self, sample: _Sample) -> None:
+        """An idle thread is missing from the first samples."""
+        tasks = {
+            task.id: self._usual.tasks.get(task.id) or Counts(*(count / task.age_s for count in task.counts))
+            for task in sample.usage.tasks
+            if sample.at - task.age_s < self._old_until or task.id == ENDED
+        }
+        self._usual = self._usual._replace(tasks=tasks)
 
     def _used_between(self, last: _Sample, sample: _Sample) -> Used:
         """A task that is seen for the first time has yet to show that it lasts. A connection has not."""
@@ -183,7 +187,10 @@ class Movement:
             for name, (sent, received) in part.connections.items():
                 earlier = connections.get(name, (0.0, 0.0))
                 connections[name] = earlier[0] + sent, earlier[1] + received
-        readers, self._readers = self._readers, frozenset(n for n, c in used.tasks.items() if c.read_bytes)
+        earlier = self._transferring
+        self._transferring = frozenset(
+            n for n, c in used.tasks.items() if max(c.read_bytes, c.written_bytes) > 0
+        )
         stack, call = sample.signs.stack, sample.trainer.call
         waits_for_helpers = woke or call in (Call.UNKNOWN, Call.POLL) or waits_for_a_thread(stack)
         return Recent(
@@ -194,7 +201,7 @@ class Movement:
             self._usual,
             sample.trainer,
             waits_for_helpers or in_distributed(stack),
-            readers & self._readers,
+            earlier & self._transferring,
         )
 
     def _weigh(self, last: _Sample, sample: _Sample, used: Used, woke: bool) -> None:

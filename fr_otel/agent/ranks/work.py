@@ -41,8 +41,8 @@ class Recent(NamedTuple):
     trainer: Task
     # The training thread may be waiting for any helper, and not only for those that its call shows.
     waits_for_helpers: bool
-    # The helpers that have read in each of the last two intervals. A monitor reads /proc in bursts.
-    readers: frozenset[int]
+    # The helpers that have read or written in each of the last two intervals.
+    steady: frozenset[int]
 
 
 def _rate(amount: float, seconds: float) -> str:
@@ -94,11 +94,14 @@ def _helpers_work(task: Task, recent: Recent) -> str | None:
     if usual is None or not set(task.holds).isdisjoint(recent.trainer.waits_on):
         return awaited_work(task, recent)
     counts = recent.used.tasks.get(task.id, Counts())
-    # Reads that fetch nothing and do not block may be of /proc.
-    surely_reads = counts.fetched_bytes or task.call is Call.TRANSFER
-    if not surely_reads:
-        is_more = counts.read_bytes > _USUAL_FACTOR * usual.read_bytes * recent.window_s
-        counts = counts if is_more and task.id in recent.readers else counts._replace(read_bytes=0.0)
+    is_steady = task.id in recent.steady
+    # Reads that fetch nothing and do not block may be those of a monitor, which reads /proc in bursts.
+    is_more = counts.read_bytes > _USUAL_FACTOR * usual.read_bytes * recent.window_s
+    if not (counts.fetched_bytes or task.call is Call.TRANSFER or (is_more and is_steady)):
+        counts = counts._replace(read_bytes=0.0)
+    # This is a difference between totals that were read a moment apart, so one jump means nothing.
+    if task.id == ENDED and not is_steady:
+        counts = Counts(counts.ran_s)
     deeds = zip(_deeds(counts, recent), _deeds(usual, recent), strict=True)
     for (amount, least, most_light, words), (before, *_) in deeds:
         if not _is_background(amount, before, least, most_light, recent):

@@ -70,6 +70,8 @@ class PastAttempt:
     restart_rank_s: float = 0.0
     # The step time over that of the same job with its work evened out, where that is known.
     slowdown: float | None = None
+    # The run's longest still wait that had cleared by this attempt's end.
+    longest_still_s: float | None = None
 
     @property
     def lost_rank_s(self) -> float:

@@ -113,6 +113,7 @@ def _read(attempt: Attempt, since_s: float, notes: list[str]) -> Iterator[PastAt
         incidents=tuple(incidents),
         hung_rank_s=hung_s * attempt.world_size,
         slowdown=report.slowdown,
+        longest_still_s=report.job.limits.longest_still_s or None,
     )
 
 

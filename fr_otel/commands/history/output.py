@@ -39,9 +39,8 @@ def _culprit(finding: Finding) -> str:
 
 
 def runs_as_text(attempts: Sequence[PastAttempt]) -> list[str]:
-    rows = [
-        "RUN,ATTEMPT,START,LENGTH,RANKS,STATE,VERDICT,CAUSE,CLEARED,SLOWDOWN,LOST GPU-H,CULPRIT".split(",")
-    ]
+    heads = "RUN,ATTEMPT,START,LENGTH,RANKS,STATE,VERDICT,CAUSE,CLEARED,LONGEST STILL,SLOWDOWN,LOST GPU-H"
+    rows = [[*heads.split(","), "CULPRIT"]]
     for one in attempts:
         cleared = sum(incident.cleared for incident in one.incidents)
         rows.append(
@@ -55,6 +54,7 @@ def runs_as_text(attempts: Sequence[PastAttempt]) -> list[str]:
                 one.finding.verdict,
                 one.finding.cause or "-",
                 _count(cleared, "stall") if cleared else "",
+                duration(one.longest_still_s) if one.longest_still_s else "",
                 f"{one.slowdown:.2f}" if one.slowdown else "",
                 _hours(one.lost_rank_s),
                 _culprit(one.finding),
@@ -90,6 +90,7 @@ def attempt_as_json(one: PastAttempt) -> dict[str, Any]:
         "state": one.state.value,
         **_finding(one.finding),
         "slowdown": one.slowdown,
+        "longest_still_seconds": one.longest_still_s,
         "lost_gpu_hours": round(one.lost_rank_s / 3600, 6),
         "hung_gpu_hours": round(one.hung_rank_s / 3600, 6),
         "restart_gpu_hours": round(one.restart_rank_s / 3600, 6),

@@ -37,7 +37,7 @@ def _verdict(view: Overview) -> Markup:
         for row in view.message.rows
         for number, line in enumerate(row.lines)
     ]
-    tones = {VerdictKind.HEALTHY: "good", VerdictKind.PAUSED: "calm", VerdictKind.UNKNOWN: "unsure"}
+    tones = {VerdictKind.HEALTHY: "good", VerdictKind.PAUSED: "paused", VerdictKind.UNKNOWN: "unsure"}
     tone = "slow" if kind is VerdictKind.STRAGGLER else tones.get(kind, "bad")
     return tag(
         "section",
