@@ -23,6 +23,7 @@ from fr_otel.model.verdict import Verdict
 from tests.harness.crowd import MemoryStore
 
 _BACKGROUND_S = 0.01
+NO_FOLDER = "/dev/null/runs"
 
 
 class Clock:
@@ -107,6 +108,9 @@ class Agent(Outside):
     def call(self, function, /, *args, **kwargs):
         if function.__name__ == "kill":
             self.killed.setdefault(args[0], self.clock.now)
+        elif function.__name__ == "learned_limits":
+            # It finds no earlier attempt.
+            return function(*args)
         elif function.__name__ not in ("remove_socket", "avoid"):
             return self._answer(function, *args, **kwargs)
 

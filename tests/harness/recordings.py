@@ -18,13 +18,13 @@ from pathlib import Path
 from fr_otel.agent.recording import plain
 from fr_otel.config import Settings
 from fr_otel.recorder import untrusted
-from tests.harness.agents import Agent, Agents, FakeProcess, Unanswered
+from tests.harness.agents import NO_FOLDER, Agent, Agents, FakeProcess, Unanswered
 
 # A reading that began this much earlier is taken for the one that is asked for. A later one is waited for.
 _EARLIER_S, _LATER_S = 0.15, 3.0
 _CONTAINERS = {"dict": dict, "tuple": tuple, "set": set, "frozenset": frozenset}
 # A replay makes these calls anew, or needs no answer.
-_NOT_KEPT = ("avoid", "remove_socket", "kill", "TcpStore", "FolderBoard")
+_NOT_KEPT = ("avoid", "remove_socket", "kill", "TcpStore", "FolderBoard", "learned_limits")
 
 
 def revived(data):
@@ -110,7 +110,7 @@ class Replay(Agents):
         zero_ns = min(rows[0][2] for rows in nodes)
         for node, ((began_at, _, began_ns), (_, _, recorded), *rows) in enumerate(nodes):
             zero_at, calls, processes = began_at - (began_ns - zero_ns) / 1e9, defaultdict(list), {}
-            self.settings = Settings(dir="/runs", **revived(recorded) | settings)
+            self.settings = Settings(dir=NO_FOLDER, **revived(recorded) | settings)
             answer = self.with_store(node, partial(self._answer, node, calls))
             self.agents.append(agent := Agent(self.clock, self.settings, answer, zero_at, zero_ns, False))
             ticked_at = 0.0

@@ -4,6 +4,9 @@ from itertools import pairwise
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from fr_otel.host.connections import Connection
+from fr_otel.host.system_calls import Call
+from fr_otel.host.usage import Counts, Task, Usage
 from fr_otel.model.snapshot import KernelView
 from tests.harness.sim.hook import pid_of
 
@@ -82,11 +85,12 @@ class Host:
         answers = request == "ring" and "ask_worker_server" not in self._blind and not self.is_stopped(pid)
         return self._hooks[pid].ring(self._clock.now) if answers else None
 
-    def children_by_parent(self):
-        return {}
+    def name_of(self, pid):
+        return "python"
 
     def kernel_view(self, pid, thread):
-        return KernelView("R" if _TRAINING_THREAD[self._span(pid).how].cpu > 0.5 else "S", "", "", None)
+        runs = pid in self._hooks and _TRAINING_THREAD[self._span(pid).how].cpu > 0.5
+        return KernelView("R" if runs else "S", "", "", None)
 
     def HealthMonitor(self):
         return SimpleNamespace(read=self.read)
@@ -105,21 +109,9 @@ class Host:
             spent[span.how] = spent.get(span.how, 0.0) + later.at - span.at
         return spent, len(spans)
 
-    def usage(self, pid, thread, *old):
+    def usage(self, pid, thread):
         spent, begun = self._seconds(pid)
         used = [sum(s * _TRAINING_THREAD[how][n] for how, s in spent.items()) for n in range(5)]
-        if old:
-            from fr_otel.host.processes import Usage
-
-            cpu = (
-                used[0]
-                + spent.get("thread", 0)
-                + sum(self._clock.now * _BACKGROUND[b].cpu for b in self._trace.program.background)
-            )
-            return Usage(cpu, spent.get("child", 0), used[2] + used[3], 0, 0, used[3], used[0], 0, used[1])
-        from fr_otel.host.connections import Connection
-        from fr_otel.host.system_calls import Call
-        from fr_otel.host.usage import Counts, Task, Usage
 
         def task(number, age_s, cpu_s, wakes, read, written, rates, name=None):
             seen = (Call.UNKNOWN, ()) if "ptrace" in self._blind else (Call(rates.call), rates.waits_on)

@@ -6,7 +6,7 @@ from functools import partial
 
 from fr_otel.config import Settings
 from fr_otel.host.processes import Death
-from tests.harness.agents import Agent, Agents, FakeProcess
+from tests.harness.agents import NO_FOLDER, Agent, Agents, FakeProcess
 from tests.harness.sim.engine import START_NS
 from tests.harness.sim.hook import HEARTBEAT_S, Hook, pid_of
 from tests.harness.sim.host import Host
@@ -24,7 +24,7 @@ class Live(Agents):
         self.trace = trace
         self._random, self._late_s, self._lost = random.Random(seed), late_s, lost
         self._delivered_at = dict.fromkeys(range(trace.size), 0.0)
-        self.settings = Settings(dir="/runs", **settings)
+        self.settings = Settings(dir=NO_FOLDER, **settings)
         for node, first in enumerate(range(0, trace.size, per_node)):
             ranks = range(first, min(first + per_node, trace.size))
             zero_at = self._random.uniform(1e3, 1e5)
