@@ -17,7 +17,7 @@ from fr_otel.hook.sites import Sites
 from fr_otel.hook.torch import cuda, new_groups
 from fr_otel.hook.torch.marks import KEPT, Marks
 from fr_otel.hook.torch.state import tables
-from fr_otel.hook.torch.timed_marks import TimedMarks
+from fr_otel.hook.torch.timed_marks import Begun, TimedMarks
 from fr_otel.wire import CALL
 
 _get_ident, _time_ns, _pack = threading.get_ident, time.time_ns, CALL.pack
@@ -50,7 +50,7 @@ class Call:
     site: int | None = None
     mark: int | None = None
     # In a step with timed marks: what `TimedMarks.op_begins` has returned.
-    timed: Any = None
+    timed: Begun | None = None
     # torch's name of the op, and the other end of a send or recv.
     op = ""
     peer = -1
@@ -94,6 +94,7 @@ class Calls:
         self.failures: deque[tuple[int, int, int, str]] = deque(maxlen=1024)
         # gloo's calls by their Work; and by thread, the one that is being waited for and since when.
         self.works: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
+        self.has_works = False
         self.waited_for: dict[int, tuple[Call, float]] = {}
         # torch hands the caller the same object as its hook only if that is still alive.
         self.last_work: Any = None

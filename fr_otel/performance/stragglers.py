@@ -10,12 +10,13 @@ time waiting in another group, so ranks are compared by their waits in all group
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.model.lost_time import NOTABLE_SHARE, LossCause, LostTime, Part, Place
-from fr_otel.model.pace import SLOTS_SHOWN, Basis, Lag, Pace, Slot
+from fr_otel.model.pace import SLOTS_SHOWN, Basis, Lag, Lane, Pace, Slot
 from fr_otel.model.record import DurationSource
 from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
 from fr_otel.performance.comparable_ranks import LEAST_DELAY_S, LEAST_SHARE, Peers, find_peers, least_share
@@ -134,9 +135,20 @@ def _findings(indexed: IndexedJob, peers: Peers) -> Iterator[_Finding]:
                     continue
                 if lag.step_delay_s is None and lag.slot and late.share < LEAST_DELAY_S * lag.slot.per_s:
                     continue
+            elif _is_ahead_of_its_gpu(peers.paces[rank], peers.lanes[rank]):
+                continue
             # Out of sight there may be a slower rank, for which this one waits too.
             sure = peers.whole and not indexed.job.partial and peers.basis is not Basis.ARRIVAL
             yield _Finding(lag, ahead, sure, peers.paces[rank].lanes.index(peers.lanes[rank]))
+
+
+def _is_ahead_of_its_gpu(pace: Pace, lane: Lane) -> bool:
+    """Whether the host issues its ops more than a step before they end. Then it holds nobody up."""
+    blocks = list(zip(lane.here_us, pairwise(lane.steps), strict=False))[-_RECENT_BLOCKS:]
+    leads_us = [here_us / (end - start) for here_us, (start, end) in blocks if end > start]
+    if not (leads_us and pace.step_s and pace.tick_s):
+        return False
+    return median(leads_us) / 1e6 > pace.step_s + 2 * pace.tick_s
 
 
 def _comparisons(indexed: IndexedJob, peers: Peers) -> Iterator[tuple[Mapping[int, Sequence[float]], float]]:

@@ -23,32 +23,33 @@ class Gpu:
         self._marks: list[tuple[int, int, bool]] = []
         # When an op was issued (wall clock) and when it finished (monotonic clock). Both rise along the list.
         self._finishes: list[tuple[int, float]] = []
-        # For each call with timed marks: the wall clock before and after it, and as its op began and ended.
-        self._timed_calls: list[tuple[int, int, int, int]] = []
+        # For each call with timed marks: the wall clock before and after it, when the GPU reached it, its
+        # duration or -1, and how long the job's stream stood for it. A call's last row has all its waits.
+        self._timed_calls: list[tuple[int, ...]] = []
 
     def add_timed(self, rows: Iterable[Sequence[Any]]) -> None:
-        calls = [(int(before), int(after), int(began), int(ended)) for before, after, began, ended in rows]
+        calls = [
+            (int(before), int(after), int(reached), int(took), int(waited))
+            for before, after, reached, took, waited in rows
+        ]
         if calls:
-            self._timed_calls = sorted(self._timed_calls + calls)[-_MOST_TIMED:]
+            self._timed_calls = sorted([*self._timed_calls, *calls])[-_MOST_TIMED:]
 
-    def _timed_call(self, start_ns: int) -> tuple[int, int, int, int] | None:
+    def _timed_call(self, start_ns: int) -> tuple[int, ...] | None:
         place = bisect_right(self._timed_calls, (start_ns, _FOREVER))
         return call if place and start_ns <= (call := self._timed_calls[place - 1])[1] else None
 
     def with_timings(self, ended: list[tuple[Record, T]]) -> list[tuple[Record, T]]:
         """The same, with the durations that timed marks have measured."""
         for place, (record, its) in enumerate(ended) if self._timed_calls else ():
-            if record.status is Status.DONE and (call := self._timed_call(record.start_ns)):
-                ended[place] = (
-                    record._replace(duration_ns=call[3] - call[2], source=DurationSource.MARKS),
-                    its,
-                )
+            if record.status is Status.DONE and (call := self._timed_call(record.start_ns)) and call[3] >= 0:
+                ended[place] = record._replace(duration_ns=call[3], source=DurationSource.MARKS), its
         return ended
 
-    def reached_ns(self, start_ns: int) -> int:
-        """When the GPU came to an op with timed marks that was issued then."""
+    def wait_of(self, start_ns: int) -> tuple[int, int] | None:
+        """For an op with timed marks that was issued then: when the GPU came to it, and how long it stood."""
         call = self._timed_call(start_ns)
-        return call[2] if call else start_ns
+        return (call[2], call[4]) if call else None
 
     def set_marks(self, rows: Iterable[Sequence[Any]]) -> None:
         self._marks = sorted(

@@ -80,7 +80,8 @@ class Waits:
         self._after_exchange = exchange
 
         if kind is _COLLECTIVE:
-            may_overlap = record.op == "all_reduce" or source is _GPU or source is _MARKS
+            # Marks show what the job's stream waited for DDP's buckets, but FSDP's ops have streams apart.
+            may_overlap = source is _GPU or (record.op == "all_reduce") != (source is _MARKS)
             if may_overlap and (shapes := record.payload.input_shapes) and len(shapes[0]) == 1:
                 if (beyond_ns := self._beyond_its_run(record, duration_ns)) is not None:
                     gap_ns, wait_ns = 0, beyond_ns

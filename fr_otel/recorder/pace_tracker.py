@@ -33,15 +33,17 @@ _SlotKey = tuple[str, str, int | None, bool, Frame | None]
 class PaceTracker:
     """One rank's. `add` runs for every op of a node, so it does little, and `pace` does the rest."""
 
-    def __init__(self, reached_ns: Callable[[int], int] = int, blocks: bool = True) -> None:
-        """`reached_ns` says, of an op with timed marks that was issued then, when the GPU came to it.
+    def __init__(
+        self, wait_of: Callable[[int], tuple[int, int] | None] = lambda _: None, blocks: bool = True
+    ) -> None:
+        """`wait_of` says, of an op that was issued then, when the GPU came to it and how long it stood.
 
         Without `blocks` there are only steps, and no lanes or slots.
         """
         self._blocks = blocks
         self.steps = StepLog()
         self.loading = Loading()
-        self._reached_ns = reached_ns
+        self._wait_of = wait_of
         self._waits, self._gpu_waits = Waits(), Waits()
         self._groups: dict[str, Marks] = {}
         # For each slot, its latest ops: (start, the gap before it, its wait).
@@ -91,11 +93,12 @@ class PaceTracker:
         self._waited_ns += added_ns
         if measured:
             self.steps.add(record, group_size, _ON_GPU if source is _GPU else _ON_HOST, waits.last, added_ns)
-        elif source is _MARKS:
-            added_ns = self._gpu_waits.take(record, self._reached_ns(start_ns), opens_step)[2]
-            self.steps.add(record, group_size, Basis.MARKS, self._gpu_waits.last, added_ns)
+        elif timed := self._wait_of(start_ns):
+            wait = record._replace(duration_ns=timed[1], source=_MARKS)
+            added_ns = self._gpu_waits.take(wait, timed[0], opens_step)[2]
+            self.steps.add(wait, group_size, Basis.MARKS, self._gpu_waits.last, added_ns)
         elif op != "send":
-            # Marks do not time a send, which the GPU seldom waits for.
+            # Marks do not time a send in a batch, which the GPU seldom waits for.
             self.steps.add(record, group_size, _BY_ARRIVAL, waits.last, 0)
 
         if kind is not _COLLECTIVE and (len(self._partners) < _MOST_PARTNERS or peer in self._partners):

@@ -7,7 +7,7 @@ from fr_otel.model.pace import Basis
 from tests.gpu.scripts import TORCH
 from tests.harness.matrix import verdict_of
 
-TRAINS = """
+KERNEL = """
 class Kernel(torch.autograd.Function):
     @staticmethod
     def forward(context, inputs):
@@ -18,7 +18,8 @@ class Kernel(torch.autograd.Function):
     def backward(context, gradient):
         busy_kernel(2 * {seconds})
         return gradient
-
+"""
+TRAINS = """
 model = {model}
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range({steps}):
@@ -33,7 +34,7 @@ for _ in range({steps}):
 def trains(steps, seconds="0.01", before="pass"):
     # Before torch 2.14, DDP's own ops have no marks.
     model = "ddp_model()" if TORCH.release >= (2, 14) else 'torch.nn.Linear(256, 256, device="cuda")'
-    return TRAINS.format(steps=steps, seconds=seconds, before=before, model=model)
+    return (KERNEL + TRAINS).format(steps=steps, seconds=seconds, before=before, model=model)
 
 
 def sources(receiver):
@@ -72,3 +73,37 @@ def test_no_mark_is_timed_with_one_connection_to_the_gpu(on_gpus, receiver):
     job.succeeds()
     assert "upper_bound" in sources(receiver) and "gpu_marks" not in sources(receiver)
     assert verdict_of(job.dir).lost_time.slowdown is None
+
+
+SLOW = "(0.02 if rank == 1 else 0.005)"
+# Ops that run beside the job's own stream, and so have no mark at their end.
+BESIDE = {
+    "async_op": "work = dist.all_reduce(x, async_op=True); busy_kernel({seconds}); work.wait()",
+    "functional": "busy_kernel({seconds}); functional.all_reduce(x, 'sum', dist.group.WORLD).add(1)",
+    "ddp": "Kernel.apply(model(torch.ones(4, 256, device='cuda'))).sum().backward()",
+    "fsdp2": "model(torch.ones(4, 256, device='cuda')).sum().backward()",
+}
+MODELS = {"ddp": "ddp_model()", "fsdp2": "fsdp2_model(3, between=Slow)"}
+ONLY_THESE_OPS = """
+class Slow(torch.nn.Module):
+    def forward(self, inputs):
+        return Kernel.apply(inputs)
+
+model = {model}
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+while True:
+    {ops}
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "way", [way if way == "functional" else pytest.param(way, marks=pytest.mark.extended) for way in BESIDE]
+)
+def test_a_slow_gpu_is_named_while_its_host_runs_ahead_and_no_op_blocks_its_stream(on_gpus, way):
+    if way == "ddp" and TORCH.release < (2, 14):
+        pytest.skip("DDP's own ops have marks from torch 2.14")
+    loop = ONLY_THESE_OPS.format(model=MODELS.get(way, "torch.nn.Linear(1, 1)"), ops=BESIDE[way])
+    job = on_gpus((KERNEL + loop).format(seconds=SLOW), FR_OTEL_STALL_SECONDS=60)
+    (lag,) = job.until(lambda: "SLOW " in job.output and verdict_of(job.dir).lags, "the verdict")
+    assert (lag.rank, lag.basis, lag.place) == (1, Basis.MARKS, Place.GPU), job.output

@@ -51,7 +51,7 @@ class RankRecords:
         self.unrecorded: tuple[str, ...] | None = None
         self._hello = hello
         self._in_order = InOrder()
-        self._pace = PaceTracker(self.op_log.gpu.reached_ns)
+        self._pace = PaceTracker(self.op_log.gpu.wait_of)
         # What has happened since `take_news` was last called.
         self._new_steps: list[tuple[int, int, float]] = []
         self._ended: list[tuple[Record, Group]] = []

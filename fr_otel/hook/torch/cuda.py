@@ -28,7 +28,7 @@ _DUMP_S = 1.0
 _LONGEST_CAPTURE_NS = 60 * 10**9
 
 _thread = threading.local()
-# Held around queries: by the threads that dump, and by the one that watches the GPU's backlog.
+# Held around queries: by the threads that dump, and by those that watch how far the GPU has come.
 _dumping, watching = threading.Lock(), threading.Lock()
 # When each capture that is under way began, by the id of its graph.
 capturing: dict[int, int] = {}

@@ -16,7 +16,7 @@ from fr_otel.hook.calls import Call, Calls, Target
 from fr_otel.hook.guard import guarded, hide_own_frame, raise_if_the_jobs, swallow
 from fr_otel.hook.torch.dynamo import never_compiled, never_traced
 from fr_otel.hook.torch.state import c10d, tables
-from fr_otel.hook.torch.timed_marks import TimedMarks
+from fr_otel.hook.torch.timed_marks import ASYNC_OP, OP, WAIT
 from fr_otel.wire import NO_BACKWARD
 
 # Hooks run in the order of their ids, and ours must come before the one with which torch 2.16 records the op.
@@ -32,9 +32,6 @@ _FUNCTIONAL = (
     "all_gather_into_tensor_out all_gather_into_tensor_coalesced reduce_scatter_tensor "
     "reduce_scatter_tensor_coalesced all_to_all_single broadcast broadcast_"
 ).split()
-# The methods with one tensor on each side, by the names that torch's hooks give them.
-_PLAIN = {name: name for name in ("allreduce", "broadcast", "recv")}
-_PLAIN |= {"_allgather_base": "allgather", "_reduce_scatter_base": "reduce_scatter"}
 P2P = ("send", "recv", "recv_anysource")
 
 # Set while a session wants calls to be noted. What is wrapped stays wrapped.
@@ -62,13 +59,16 @@ def watch(calls: Calls, with_gloo: bool) -> None:
         if target.on_gloo and not (with_gloo or target.on_nccl):
             continue
         calls.targets[target.name] = target
+        calls.has_works |= target.on_gloo
         if has_hooks():
             _hook(group, target)
         else:
             _wrap_methods()
         if target.on_nccl and not has_hooks():
             _wrap_functional_collectives()
-        if target.on_gloo and with_gloo:
+        if calls.timed_marks:
+            _wrap_wait_tensor()
+        if calls.timed_marks or (target.on_gloo and with_gloo):
             _wrap_wait()
     _wrap_backward()
 
@@ -118,23 +118,13 @@ def _hook(group: Any, target: Target) -> None:
         calls = watching
         if calls and (call := calls.latest.get(_get_ident())):
             if call.timed and calls.timed_marks:
-                _end_timed(calls.timed_marks, call, arguments)
+                calls.timed_marks.end(call.timed, ASYNC_OP if arguments.async_op or call.op in P2P else OP)
             calls.end(call)
             if call.device < 0 and target.on_gloo and (work := arguments.work) is not None:
                 calls.works[work], calls.last_work = call, work
 
     group.register_pre_hook(_HOOK_ID, before)
     group.register_post_hook(_HOOK_ID, after)
-
-
-@guarded("timing an op")
-def _end_timed(marks: TimedMarks, call: Call, arguments: Any) -> None:
-    work, op, before = None, "", call.arguments
-    if arguments.async_op or call.op in P2P:
-        work, op = arguments.work, before.name.name.lower()
-        if op != "allreduce" and max(len(before.input_tensors), len(before.output_tensors)) > 1:
-            op = ""
-    marks.op_ends(call.timed, call.target.name, op, work)
 
 
 def _device_of(tensors: Any) -> int:
@@ -192,7 +182,7 @@ def _wrapped_method(name: str, original: Callable[..., Any]) -> Callable[..., An
             raise
         if calls and call:
             if call.timed and calls.timed_marks:
-                calls.timed_marks.op_ends(call.timed, call.target.name, _PLAIN.get(name, ""), work)
+                calls.timed_marks.end(call.timed, OP if work is None else ASYNC_OP)
             calls.end(call)
             if is_p2p and call.device < 0 and work is not None:
                 calls.works[work] = call
@@ -225,9 +215,6 @@ def _wrapped_operator(name: str, original: Callable[..., Any]) -> Callable[..., 
                 if target and target.on_nccl:
                     call = calls.begin(target, device)
                     call.op = name
-                    if call.timed and calls.timed_marks:
-                        # Its Work stays in C++, so its end cannot be timed.
-                        calls.timed_marks.give_up(call.timed)
         except Exception as error:
             swallow("following a call", error)
         try:
@@ -237,21 +224,54 @@ def _wrapped_operator(name: str, original: Callable[..., Any]) -> Callable[..., 
             raise
         finally:
             if calls and call:
+                if call.timed and calls.timed_marks:
+                    calls.timed_marks.end(call.timed, ASYNC_OP)
                 calls.end(call)
 
     return operator
 
 
 @functools.cache
+def _wrap_wait_tensor() -> None:
+    """Where the job's stream waits for a functional collective."""
+    packet = sys.modules["torch"].ops._c10d_functional.wait_tensor
+    for operator in (packet.default, packet):
+        operator._op = _timed_wait(operator._op)
+
+
+def _timed_wait(original: Callable[..., Any]) -> Callable[..., Any]:
+    @never_compiled
+    @functools.wraps(original)
+    def wait_tensor(*args: Any, **kwargs: Any) -> Any:
+        marks = watching and watching.timed_marks
+        begun = marks.wait_begins() if marks and marks.step else None
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            hide_own_frame(error)
+            raise
+        finally:
+            if marks and begun:
+                marks.end(begun, WAIT)
+
+    return wait_tensor
+
+
+@functools.cache
 def _wrap_wait() -> None:
-    """gloo's recorder shows no send or recv before torch 2.16, and from then on no failure."""
+    """gloo's recorder shows no send or recv before torch 2.16, and from then on no failure.
+
+    On NCCL, this is where the job's stream waits for an op.
+    """
     original = c10d().Work.wait
 
     # pybind11 looks for Python overrides on subclasses, and knows a call from within one by this name.
     @never_traced
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         calls = watching
-        call = calls.works.get(self) if calls else None
+        call = calls.works.get(self) if calls and calls.has_works else None
+        marks = calls and calls.timed_marks
+        begun = marks.wait_begins() if marks and marks.step and not call else None
         if calls and call:
             calls.last_work = None
             calls.waited_for[_get_ident()] = call, time.monotonic()
@@ -267,14 +287,18 @@ def _wrap_wait() -> None:
         finally:
             if calls and call:
                 calls.waited_for.pop(_get_ident(), None)
+            if marks and begun:
+                marks.end(begun, WAIT)
 
     wait.__doc__ = original.__doc__
     c10d().Work.wait = wait
 
 
 @never_compiled
-def _note_backward(begins: bool) -> None:
+def _note_backward(begins: bool, began_ns: int) -> None:
     if calls := watching:
+        if not begins and calls.timed_marks:
+            calls.timed_marks.backward_ends(began_ns)
         if sites := calls.sites:
             site = sites.here() if begins else NO_BACKWARD
             sites.backwards.append((time.time_ns(), -1 if site is None else site))
@@ -294,8 +318,9 @@ def _wrap_backward() -> None:
     @functools.wraps(original)
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         # Activation checkpointing runs one pass inside another, and the outer one is the user's.
+        began_ns = time.time_ns()
         if not running:
-            _note_backward(True)
+            _note_backward(True, began_ns)
         running.append(None)
         try:
             return original(*args, **kwargs)
@@ -305,6 +330,6 @@ def _wrap_backward() -> None:
         finally:
             running.pop()
             if not running:
-                _note_backward(False)
+                _note_backward(False, began_ns)
 
     autograd._engine_run_backward = never_compiled(run_backward, callees=False)

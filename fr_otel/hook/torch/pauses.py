@@ -13,7 +13,7 @@ from typing import Any
 
 from fr_otel.hook.guard import hide_own_frame
 from fr_otel.hook.torch.dynamo import never_compiled
-from fr_otel.hook.torch.timed_marks import TimedMarks
+from fr_otel.hook.torch.timed_marks import INPUT, TimedMarks
 from fr_otel.wire import PAUSE_DRY, PAUSE_GC, PAUSE_LOADING
 
 _LEAST_NS = 200_000
@@ -103,6 +103,6 @@ def _wrap_loaders() -> None:
                 if dry or took_ns >= _LEAST_NS:
                     rows.append((began_ns, took_ns, PAUSE_DRY if dry else PAUSE_LOADING))
             if marks and begun:
-                marks.input_ends(begun)
+                marks.end(begun, INPUT)
 
     iterator.__next__ = never_compiled(next_batch, callees=False)

@@ -1,52 +1,76 @@
-"""Timed CUDA events around the ops of a few steps, which show a GPU that is slow but not stuck.
+"""Timed CUDA events in a few steps, which show a GPU that is slow but not stuck.
 
-An op that blocks its stream has an event on either side. One that runs on NCCL's own stream ends when a
-stream of ours, which waits for the op's future, passes an event. No stream of the job's waits for ours.
+They are recorded on the job's own streams, and nothing else is done there. An op that blocks its stream has
+one on either side. The end of an op on NCCL's stream cannot be seen from the job's, so the marks go around
+the place where the job waits for it: `Work.wait`, `wait_tensor`, or for DDP the end of the backward pass.
 """
 
 import ctypes
 import functools
 import os
+import queue
 import sys
+import threading
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 from fr_otel.hook.guard import guarded, raise_if_the_jobs
-from fr_otel.hook.torch import cuda, recorders
-from fr_otel.hook.torch.state import tables
+from fr_otel.hook.torch import cuda
+from fr_otel.hook.torch.state import is_in_backward, tables
 
 # A prime, so that it is not in time with logging or gradient accumulation. All ranks time the same steps.
 EVERY = 11
 # Where steps are not known, this many ops in a row stand for one.
 _BURST = 32
 _MOST_EVENTS = 8192
-_MOST_STREAMS = 8
-_NON_BLOCKING = 1
-# NCCL gives these a future whenever they have one tensor on each side. Asking another can crash the rank.
-_WITH_FUTURE = ("allreduce", "broadcast", "recv", "allgather", "reduce_scatter")
-# nccl2 makes a future when it is asked for one, so only the op is asked that DDP itself asks.
-_WITH_FUTURE_ON_NCCL2 = ("allreduce",)
+_READ_AT_ONCE = 128
+_LONGEST_LEAD_S = 60
+# What lies between two marks. The last four kinds have one mark only.
+OP, WAIT, INPUT, ASYNC_OP, _BACKWARD_END, _STEP_BEGIN, _STEP_END = range(7)
 
 
-class _Stretch:
-    """One timed step. The training thread opens and closes it, and the hook's thread adds up its marks."""
+class _Step:
+    """One timed step. The job's threads add marks to it, and the hook's thread adds them up."""
 
-    def __init__(self, anchor: Any, step: int | None) -> None:
-        self.step = step
-        # Recorded on an idle stream, and so passed at once: it ties the GPU's clock to the host's.
-        self.anchor, self.anchor_ns = anchor, time.time_ns()
-        self.began_ns = self.latest_ns = self.input_ns = self.host_ns = 0
+    def __init__(self, number: int | None) -> None:
+        self.number = number
+        self.thread = threading.get_ident()
+        # The wall clock at an async op that has not been waited for.
+        self.unwaited_ns = 0
+        # The wall clock when the GPU was last seen to be short of the first mark. `_tie_clocks` sets it.
+        self.behind_until_ns = 0
+        # The rest is the hook thread's. Times are on the GPU's clock, from `began_ns` at `first_event`.
+        self.first_event: Any = None
+        self.began_ns = self.latest_ns = self.input_ns = 0
+        # The last op's row, to which later waits are added.
+        self.op: tuple[int, int, int, int, int] | None = None
+        # The GPU passes no mark before the host has recorded it, so that clock is slow by at least this.
+        self.slow_by_ns = 0
+        # From when the GPU passed each mark until the host recorded the next.
+        self.leads_ns: list[int] = []
 
 
-class _Pair(NamedTuple):
-    stretch: _Stretch
-    # `begin`, `op`, `async`, `input` or `end`.
-    kind: str
-    first: Any
-    last: Any
-    before_ns: int
-    after_ns: int
+# The step, the first event and its stream, and the wall clock.
+Begun = tuple[_Step, Any, Any, int]
+
+
+@guarded("timing a step")
+def _tie_clocks(steps: "queue.SimpleQueue[Begun]") -> None:
+    """Sees when the GPU passes each step's first mark. It looks again only while the GPU is behind."""
+    while True:
+        step, event, _, recorded_ns = steps.get()
+        is_behind = functools.partial(_is_short_of, event.cuda_event)
+        while cuda.safely(is_behind, cuda.watching):
+            step.behind_until_ns = time.time_ns()
+            behind_s = (step.behind_until_ns - recorded_ns) / 1e9
+            if behind_s > _LONGEST_LEAD_S or not steps.empty():
+                break
+            time.sleep(max(0.002, behind_s / 32))
+
+
+def _is_short_of(event: int) -> bool:
+    return bool(cuda.runtime().cudaEventQuery(event) == cuda.NOT_READY)
 
 
 class TimedMarks:
@@ -55,131 +79,119 @@ class TimedMarks:
     def __init__(self) -> None:
         # Whether `op_begins` has anything to do.
         self.wants_ops = True
-        # For the agent. An op: before and after its call, and when the GPU reached and finished it. A step:
-        # its number, its length, and the parts of that in which the GPU waited for a loader and for the host.
-        self.ops: deque[tuple[int, int, int, int]] = deque(maxlen=20_000)
+        # For the agent. An op: the wall clock before and after its call, when the GPU reached it, its
+        # duration or -1, and how long the stream stood for it and for waits up to the next op.
+        self.ops: deque[tuple[int, int, int, int, int]] = deque(maxlen=20_000)
+        # A step: its number, its length, and the parts in which the GPU waited for a loader and for the host.
         self.steps: deque[tuple[int, int, int, int]] = deque(maxlen=1024)
+        self.step: _Step | None = None
         self._torch = sys.modules["torch"]
-        self._runtime = runtime = ctypes.CDLL(None)
-        runtime.cudaEventQuery.argtypes = [ctypes.c_void_p]
-        runtime.cudaEventElapsedTime.argtypes = [ctypes.c_void_p] * 3
-        self._with_future = _WITH_FUTURE if recorders.is_legacy_nccl("nccl") else _WITH_FUTURE_ON_NCCL2
-        self._stretch: _Stretch | None = None
+        # This keeps the GIL, since each change of hands costs the training thread far more than the call.
+        self._elapsed = ctypes.PyDLL(None).cudaEventElapsedTime
+        self._elapsed.argtypes = [ctypes.c_void_p] * 3
+        self._ms = ctypes.c_float()
         self._knows_steps = False
-        self._calls = self._made = 0
+        self._calls = self._made = self._latest_ns = 0
         self._device = -1
         self._free: deque[Any] = deque()
-        self._pending: deque[_Pair] = deque()
-        self._streams: dict[str, Any] = {}
-        self._current: dict[int, Any] = {}
-
-    def _own_stream(self, name: str) -> Any:
-        """torch's streams come from a pool, so one of those might be the job's too."""
-        if name not in self._streams and len(self._streams) < _MOST_STREAMS:
-            handle = ctypes.c_void_p()
-            if not self._runtime.cudaStreamCreateWithFlags(ctypes.byref(handle), _NON_BLOCKING):
-                self._streams[name] = self._torch.cuda.ExternalStream(handle.value, self._device)
-        return self._streams.get(name)
-
-    def _may_record(self) -> bool:
-        """Not during a capture, or on another GPU."""
-        native = self._torch._C
-        try:
-            on_its_gpu = not cuda.capturing and native._cuda_getDevice() == self._device
-            return on_its_gpu and not native._cuda_isCurrentStreamCapturing()
-        except RuntimeError as error:
-            raise_if_the_jobs(error)
-            return False
-
-    def _current_stream(self) -> Any:
-        handle = self._torch._C._cuda_getCurrentRawStream(self._device)
-        if handle not in self._current:
-            self._current[handle] = self._torch.cuda.current_stream(self._device)
-        return self._current[handle]
+        # Each has its kind, its second event if it has one, and the wall clock at its end.
+        self._pending: deque[tuple[Begun, int, Any, int]] = deque()
+        self._streams: dict[int, Any] = {}
+        self._begun: queue.SimpleQueue[Begun] = queue.SimpleQueue()
+        threading.Thread(target=_tie_clocks, args=(self._begun,), name="fr-otel-clock", daemon=True).start()
 
     def _record(self, stream: Any) -> Any:
         """None with no event to spare."""
+        if not self._free:
+            if self._made >= _MOST_EVENTS:
+                return None
+            self._made += 1
+            self._free.append(event := self._torch._C._CudaEventBase(enable_timing=True))
+            # Destroying an event is a CUDA call, which fails in a forked child and late in an exit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(event))
+        event = self._free.pop()
+        event.record(stream)
+        return event
+
+    def begin(self) -> Begun | None:
+        """Record a first mark, for `end`. None outside a timed step, during a capture, and on another GPU."""
+        step, native, device = self.step, self._torch._C, self._device
         try:
-            if not self._free and self._made < _MOST_EVENTS:
-                self._made += 1
-                self._free.append(event := self._torch._C._CudaEventBase(enable_timing=True))
-                # Destroying an event is a CUDA call, which fails in a forked child and late in an exit.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(event))
-            event = self._free.pop()
-            event.record(stream)
+            if step is None or cuda.capturing or native._cuda_getDevice() != device:
+                return None
+            if native._cuda_isCurrentStreamCapturing():
+                return None
+            stream = self._streams.get(handle := native._cuda_getCurrentRawStream(device))
+            if stream is None:
+                stream = self._streams[handle] = self._torch.cuda.current_stream(device)
+            now_ns, event = time.time_ns(), self._record(stream)
         except (IndexError, RuntimeError) as error:
             # If the GPU has failed, the job's own next call will say so.
             raise_if_the_jobs(error)
             return None
-        return event
+        if event is None:
+            # Without some of its marks, the step's waits would pass for work.
+            step.number = None
+            return None
+        return step, event, stream, now_ns
 
-    def _mark(self) -> Any:
-        return self._record(self._current_stream()) if self._may_record() else None
+    def end(self, begun: Begun, kind: int) -> None:
+        step, first, stream, before_ns = begun
+        last = None
+        if kind < ASYNC_OP and step is self.step:
+            try:
+                last = self._record(stream)
+            except (IndexError, RuntimeError) as error:
+                raise_if_the_jobs(error)
+        if step is not self.step or (kind < ASYNC_OP and last is None):
+            self._free.append(first)
+            return
+        if kind != INPUT:
+            step.unwaited_ns = before_ns if kind == ASYNC_OP else 0
+        self._pending.append((begun, kind, last, time.time_ns()))
 
-    def _turn(self, timed: bool, step: int | None) -> None:
-        if stretch := self._stretch:
-            self._stretch = None
-            self._pending.append(_Pair(stretch, "end", None, self._mark(), time.time_ns(), 0))
+    def _mark(self, kind: int) -> Begun | None:
+        if begun := self.begin():
+            self.end(begun, kind)
+        return begun
+
+    def _turn(self, timed: bool, number: int | None) -> None:
+        if self.step:
+            self._mark(_STEP_END)
+            self.step = None
         if timed and self._device < 0:
             self._device = cuda.device_in_use()
-        if timed and self._device >= 0 and (first := self._mark()):
-            if (idle := self._own_stream("")) and (anchor := self._record(idle)):
-                self._stretch = stretch = _Stretch(anchor, step)
-                self._pending.append(_Pair(stretch, "begin", None, first, stretch.anchor_ns, 0))
+        if timed and self._device >= 0:
+            self.step = _Step(number)
+            if begun := self._mark(_STEP_BEGIN):
+                self._begun.put(begun)
             else:
-                self._free.append(first)
+                self.step = None
 
     @guarded("timing a step")
     def step_begins(self, number: int) -> None:
         self._knows_steps = True
         self._turn(number % EVERY == 0, number)
-        self.wants_ops = self._stretch is not None
+        self.wants_ops = self.step is not None
 
-    def op_begins(self, device: int) -> Any:
-        """What `op_ends` needs; None where the op is not timed."""
+    def op_begins(self, device: int) -> Begun | None:
         if not self._knows_steps:
-            if self._calls % _BURST == 0:
+            if not self._calls % _BURST:
                 self._turn(self._calls // _BURST % EVERY == 0, None)
             self._calls += 1
-        return self.begin() if device == self._device and not tables().pg_coalesce_state else None
-
-    def begin(self) -> Any:
-        stretch = self._stretch
-        if stretch is None or not self._may_record():
+        if self.step is None or device != self._device or tables().pg_coalesce_state:
             return None
-        stream = self._current_stream()
-        return (first := self._record(stream)) and (stretch, first, time.time_ns(), stream)
+        return self.begin()
 
-    @guarded("timing an op")
-    def op_ends(self, begun: Any, group: str, op: str, work: Any) -> None:
-        """`work` is None for an op that ran on the caller's stream. `op` is empty if it has many tensors."""
-        last, current = None, begun[3]
-        if work is None:
-            last = self._record(current)
-        elif op in self._with_future and (stream := self._own_stream(group)):
-            # Far cheaper than `torch.cuda.stream`.
-            set_stream, device, kind = self._torch._C._cuda_setStream, self._device, current.device_type
-            try:
-                set_stream(stream.stream_id, device, kind)
-                work.get_future().wait()
-            finally:
-                set_stream(current.stream_id, device, kind)
-            last = self._record(stream)
-        self._end(begun, "op" if work is None else "async", last)
+    def wait_begins(self) -> Begun | None:
+        """A wait on a thread that works beside the training, such as a checkpoint's, is not the step's."""
+        step = self.step
+        return self.begin() if step and (step.thread == threading.get_ident() or is_in_backward()) else None
 
-    @guarded("timing a loader")
-    def input_ends(self, begun: Any) -> None:
-        self._end(begun, "input", self._mark())
-
-    def give_up(self, begun: Any) -> None:
-        self._end(begun, "op", None)
-
-    def _end(self, begun: Any, kind: str, last: Any) -> None:
-        stretch, first, before_ns, _ = begun
-        if last is not None and self._stretch and stretch is self._stretch:
-            self._pending.append(_Pair(self._stretch, kind, first, last, before_ns, time.time_ns()))
-        else:
-            self._free.extend(filter(None, (first, last)))
+    def backward_ends(self, began_ns: int) -> None:
+        """DDP waits for its ops in C++, just after it has issued the last of them."""
+        if (step := self.step) and step.unwaited_ns >= began_ns:
+            self._mark(_BACKWARD_END)
 
     @property
     def has_pending(self) -> bool:
@@ -188,39 +200,47 @@ class TimedMarks:
     def read(self) -> None:
         """Take the marks that the GPU has passed. Call it through `cuda.safely`."""
         pending = self._pending
-        while pending:
-            stretch, kind, first, last, before_ns, after_ns = pending[0]
-            events = [event for event in (first, last) if event is not None]
-            if any(self._runtime.cudaEventQuery(event.cuda_event) for event in (stretch.anchor, *events)):
+        for count in range(len(pending)):
+            (step, first, _, before_ns), kind, last, _ = pending[0]
+            # This frees the GIL: for the job's sake, and because CUDA may block every call in a hang.
+            if not count % _READ_AT_ONCE and cuda.runtime().cudaEventQuery(first.cuda_event):
                 return
-            pending.popleft()
-            times = [self._time_ns(stretch, event) for event in events]
-            self._free.extend((*events, stretch.anchor) if kind == "end" else events)
-            if not (times and all(times)):
-                stretch.step = None
-                continue
-            reached_ns, ended_ns = times[0], times[-1]
-            if kind == "begin":
-                stretch.began_ns = reached_ns
-            else:
-                stretch.host_ns += max(0, before_ns - stretch.latest_ns)
-            stretch.latest_ns = max(before_ns, reached_ns if kind == "async" else ended_ns)
-            if kind == "input":
-                stretch.input_ns += ended_ns - reached_ns
-            elif kind == "end" and stretch.step is not None:
-                self.steps.append(
-                    (stretch.step, ended_ns - stretch.began_ns, stretch.input_ns, stretch.host_ns)
-                )
-            elif first is not None:
-                self.ops.append((before_ns, after_ns, reached_ns, max(reached_ns, ended_ns)))
+            if kind == _STEP_BEGIN:
+                step.first_event, step.began_ns = first, max(before_ns, self._latest_ns)
+            ended_ns = self._time_ns(step, last or first)
+            reached_ns = self._time_ns(step, first) if last and ended_ns else ended_ns
+            if not (ended_ns and reached_ns):
+                return
+            self._add(*pending.popleft(), reached_ns, max(reached_ns, ended_ns))
 
-    def _time_ns(self, stretch: _Stretch, event: Any) -> int:
-        """By the host's wall clock; 0 if CUDA cannot tell."""
-        ms = ctypes.c_float()
-        failed = self._runtime.cudaEventElapsedTime(
-            ctypes.byref(ms), stretch.anchor.cuda_event, event.cuda_event
-        )
-        return 0 if failed else stretch.anchor_ns + int(ms.value * 1e6)
+    def _add(self, begun: Begun, kind: int, last: Any, after_ns: int, reached_ns: int, ended_ns: int) -> None:
+        step, first, _, before_ns = begun
+        if kind != _STEP_BEGIN:
+            step.leads_ns.append(before_ns - step.latest_ns)
+        step.slow_by_ns = max(step.slow_by_ns, before_ns - reached_ns)
+        step.latest_ns = self._latest_ns = ended_ns
+        took_ns = ended_ns - reached_ns
+        if kind in (OP, ASYNC_OP):
+            step.op = before_ns, after_ns, reached_ns, took_ns if kind == OP else -1, took_ns
+            self.ops.append(step.op)
+        elif kind in (WAIT, _BACKWARD_END) and (op := step.op):
+            step.op = *op[:4], op[4] + took_ns if kind == WAIT else max(0, ended_ns - op[2])
+            self.ops.append(step.op)
+        elif kind == INPUT:
+            step.input_ns += took_ns
+        elif kind == _STEP_END:
+            self._free.append(step.first_event)
+            if step.number is not None:
+                slow_by_ns = max(step.slow_by_ns, step.behind_until_ns - step.began_ns)
+                host_ns = sum(max(0, lead_ns - slow_by_ns) for lead_ns in step.leads_ns)
+                self.steps.append((step.number, ended_ns - step.began_ns, step.input_ns, host_ns))
+        if kind != _STEP_BEGIN:
+            self._free.extend((first, last) if last else (first,))
+
+    def _time_ns(self, step: _Step, event: Any) -> int:
+        """0 until the GPU has passed it."""
+        failed = self._elapsed(ctypes.addressof(self._ms), step.first_event.cuda_event, event.cuda_event)
+        return 0 if failed else step.began_ns + int(self._ms.value * 1e6)
 
 
 @functools.cache

@@ -34,6 +34,11 @@ bool breaks_capture(Event* event) {
 
 extern "C" {
 
+int standin_streams() {
+  Locked locked(gpu().mutex);
+  return gpu().streams.size();
+}
+
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
   use_context();
   *stream = reinterpret_cast<cudaStream_t>(new_stream());
