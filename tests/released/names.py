@@ -27,6 +27,16 @@ from fr_otel.model.verdict import VerdictKind
 REPO = Path(fr_otel.__file__).parents[1]
 
 
+def listed_in(name):
+    lines = Path(__file__).with_name(name).read_text().splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def matches(pattern, text):
+    """Only * is special, since names have brackets in them."""
+    return bool(re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), text))
+
+
 def paths_in(value, path=""):
     """The path of each field in a JSON value."""
     if isinstance(value, dict):
