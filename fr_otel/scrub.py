@@ -27,8 +27,7 @@ _SECRET_NAME = (
     r"|subscription)[_ -]?key(?:[_-]?id)?|(?-i:_KEY|_PASS|_PWD|_PAT|Pwd)|pass(?:word|wd|phrase)|secret|token"
     r"|credentials?|signature(?:provided)?|webhook(?:_url)?|auth|(?P<header>authorization|cookie))"
 )
-_NAME_HINTS = ("key", "pass", "pwd", "_pat", "secret", "token", "credential", "signature", "webhook")
-_NAME_HINTS += ("auth", "cookie")
+_NAME_HINTS = "key pass pwd _pat secret token credential signature webhook auth cookie".split()
 _BETWEEN = rf"(?:{_QUOTE}\]?)?[ \t]{{0,40}}[:=][ \t]{{0,40}}|{_QUOTE}, ?(?=b?{_QUOTE})|>| "
 _NAMED = re.compile(rf"{_SECRET_NAME}(?P<between>{_BETWEEN})", re.I)
 _FLAG = re.compile(r"(?<![\w-])--?[\w-]{1,60}$")
@@ -131,7 +130,8 @@ def _address_without_login(address: str) -> str:
 
 
 def _without_named_values(text: str) -> str:
-    parts, done, at = [], 0, 0
+    parts: list[str] = []
+    done = at = 0
     while found := _NAMED.search(text, at):
         start, at = _value_after(found)
         if at > start:
@@ -176,7 +176,8 @@ def _value_after(name: re.Match[str]) -> tuple[int, int]:
 
 
 def _without_known_shapes(text: str) -> str:
-    parts, done, at = [], 0, 0
+    parts: list[str] = []
+    done = at = 0
     while start := _SHAPE_START.search(text, at):
         at = start.end()
         if not _INSIDE_A_WORD.match(text, start.start()) and (found := _SHAPE.match(text, start.start())):

@@ -127,6 +127,30 @@ def test_in_process_uses_the_callers_exporter_and_registry_and_starts_no_agent(l
     assert not list(job.tmp.glob(".fr-otel-*/*"))
 
 
+@pytest.mark.release
+@pytest.mark.parametrize("how", ["http", pytest.param("grpc", marks=pytest.mark.extended), "own exporter"])
+def test_in_process_leaves_the_global_random_generator_alone(launch, receiver, how):
+    code = f"""
+        import fr_otel, random
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        exporter = OTLPSpanExporter() if {how == "own exporter"} else None
+        before = random.getstate()
+        fr_otel.start(in_process=True, span_exporter=exporter)
+        dist.init_process_group("gloo")
+        {TRAIN}
+        wait_for("sent")
+        fr_otel.stop()
+        show("untouched", random.getstate() == before)
+    """
+    busy = {"traces": 503, "metrics": 503}
+    receiver.answer = lambda signal: busy.pop(signal, None)
+    env = receiver.grpc_env() if how == "grpc" else receiver.env
+    job = launch(script="script.py", args=[code], ranks=1, env={**env, "OTEL_METRICS_EXPORTER": "otlp"})
+    job.until(lambda: receiver.spans and receiver.points, "spans and metrics")
+    job.tell("sent")
+    assert "untouched True" in job.succeeds().output
+
+
 def test_in_process_ranks_name_the_culprit_through_their_folder(launch):
     code = f"""
         import fr_otel

@@ -10,7 +10,7 @@ from typing import Literal
 from fr_otel import stderr
 from fr_otel.catalog import activity
 from fr_otel.catalog.metric import Sample
-from fr_otel.text import printable
+from fr_otel.scrub import scrubbed
 
 Stage = Literal[
     "receive", "ranks", "diagnose", "tell", "save", "other_nodes", "spans", "metrics", "export", "other"
@@ -54,13 +54,11 @@ class Failures:
             self.counts[stage] += 1
             if key in self._tracebacks or len(self._tracebacks) >= _MOST_TRACEBACKS:
                 return
-            lines = [
-                printable(line, 1000) for line in "".join(traceback.format_exception(error)).splitlines()
-            ]
+            lines = [scrubbed(line, 1000) for line in "".join(traceback.format_exception(error)).splitlines()]
             when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
             self._tracebacks[key] = "\n".join([f"{when}, stage {stage}", *lines[-200:], "\n"])
         stderr.say_once(
-            f"{_DOING[stage]} failed, so some telemetry is lost: {printable(repr(error), 300)}. "
+            f"{_DOING[stage]} failed, so some telemetry is lost: {scrubbed(repr(error), 300)}. "
             "The traceback is under errors/ in the run's folder",
             key=("failure", stage),
         )

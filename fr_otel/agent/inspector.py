@@ -32,7 +32,7 @@ from fr_otel.model.record import Status
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.recorder.context import frames
 from fr_otel.runfolder import codec, files
-from fr_otel.text import printable
+from fr_otel.scrub import scrub, scrubbed
 
 T = TypeVar("T")
 Answer = tuple[wire.Message, bytes]
@@ -196,10 +196,10 @@ class Inspector:
 
 def _from_answer(snapshot: RankSnapshot, answer: wire.Message) -> Reply:
     threads = tuple(
-        Thread(printable(thread["name"], 100), frames(thread["frames"]), bool(thread["training"]))
+        Thread(scrubbed(thread["name"], 100), frames(thread["frames"]), bool(thread["training"]))
         for thread in answer.get("threads", ())
     )
-    keys = tuple(sorted(answer["keys"])) if "keys" in answer else None
+    keys = tuple(sorted(map(scrub, answer["keys"]))) if "keys" in answer else None
     return Reply(snapshot, "rank", threads, keys, answer.get("problem") or answer.get("note"))
 
 

@@ -21,7 +21,7 @@ from fr_otel.export.metrics.scrape import Collector
 from fr_otel.export.metrics.state import agent_samples, rank_samples
 from fr_otel.export.metrics.straggler_samples import pace_samples
 from fr_otel.export.metrics.totals import Totals, counter_samples
-from fr_otel.export.otlp.logs import Log
+from fr_otel.export.otlp.encode import Log
 from fr_otel.export.otlp.metrics import Reading
 from fr_otel.export.otlp.signals import Otlp
 from fr_otel.export.traces.ids import Ids

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from fr_otel.hook import sites
 from fr_otel.hook.torch.state import tables, without_prefix
-from fr_otel.text import printable
+from fr_otel.scrub import scrubbed
 from fr_otel.wire import Message
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Answers:
         try:
             message, blob = work()
         except Exception as error:
-            message, blob = _refusal(printable(f"{type(error).__name__}: {error}", 300))
+            message, blob = _refusal(scrubbed(f"{type(error).__name__}: {error}", 300))
         self.ready.append(({**message, "type": "answer", "id": question["id"]}, blob))
         self._session.link.wake()
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import ParamSpec, TypeVar
 
 from fr_otel import stderr
-from fr_otel.text import printable
+from fr_otel.scrub import scrubbed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def swallow(what: str, error: Exception) -> None:
     if strict:
         traceback.print_exception(error)
         raise error
-    stderr.say_once(f"{what} failed, and the job goes on without it: {printable(repr(error))}", key=what)
+    stderr.say_once(f"{what} failed, and the job goes on without it: {scrubbed(repr(error))}", key=what)
 
 
 def guarded(what: str) -> Callable[[Callable[P, T]], Callable[P, T | None]]:

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fr_otel.model.record import DurationSource, Kind, Payload
+from fr_otel.scrub import scrub
 from fr_otel.text import printable
 
 MALFORMED = (TypeError, ValueError, KeyError, IndexError, AttributeError, OverflowError)
@@ -169,6 +170,9 @@ def timings(
     )
 
 
+_scrub_once = lru_cache(maxsize=4096)(scrub)
+
+
 def parse_entry(raw: Mapping[str, Any]) -> Entry:
     get = raw.get
     backend, op, kind, peer, closes = _parse_name(get("profiling_name") or "")
@@ -183,7 +187,7 @@ def parse_entry(raw: Mapping[str, Any]) -> Entry:
         *timings(get("time_discovered_started_ns"), get("time_discovered_completed_ns"), get("duration_ms")),
         get("pg_id", 0),
         group,
-        desc,
+        _scrub_once(desc) if type(desc) is str else desc,
         backend,
         op,
         kind,

@@ -12,6 +12,7 @@ from typing import Any
 from fr_otel.model.record import Kind, Record
 from fr_otel.model.snapshot import GroupView
 from fr_otel.recorder.entries import Entry
+from fr_otel.scrub import scrubbed
 from fr_otel.text import parse_rank_ranges, printable
 from fr_otel.wire import LANES
 
@@ -136,7 +137,7 @@ class GroupTable:
         idle = any(fnmatchcase(text, pattern) for pattern in self._idle_patterns for text in (name, desc))
         # The node's ranks then share one string, which is quicker to compare.
         key = sys.intern(key)
-        group = Group(name, key, printable(desc, 200), idle=idle, earlier=self._by_name.get(name))
+        group = Group(name, key, scrubbed(desc, 200), idle=idle, earlier=self._by_name.get(name))
         if group.earlier and group.earlier.earlier:
             group.earlier.earlier.earlier = None
         if not self.paired:

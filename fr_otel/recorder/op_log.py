@@ -14,7 +14,7 @@ from fr_otel.recorder.entries import Entry
 from fr_otel.recorder.groups import Group
 from fr_otel.recorder.ledger import Ledger
 from fr_otel.recorder.ring import NO_GROUP, Ring
-from fr_otel.text import printable
+from fr_otel.scrub import scrubbed
 
 HISTORY = 2000
 _GROUPS_SHOWN = 256
@@ -54,7 +54,7 @@ class OpLog(Ledger):
     def set_errors(self, errors: Mapping[str, str]) -> None:
         for key, error in errors.items():
             if group := self.groups.by_key.get(key):
-                group.error = printable(error, 60)
+                group.error = scrubbed(error, 60)
 
     def set_counts(self, counts: Mapping[str, Sequence[Any]], at: float, at_ns: int) -> None:
         """From a hook that reads no ring, or none any more."""

@@ -8,6 +8,7 @@ from fr_otel.model.record import DurationSource, Kind, Payload, Record, Stage, S
 from fr_otel.recorder.context import Context
 from fr_otel.recorder.entries import make_payload, op_name
 from fr_otel.recorder.groups import Group
+from fr_otel.scrub import scrubbed
 from fr_otel.text import printable
 from fr_otel.wire import IN_AN_OP, LAST_OP
 
@@ -59,7 +60,7 @@ class Stamps:
                 _HOST if exact and duration_ns is not None else _source(duration_ns, exact),
                 printable(called, 60) if called else None,
                 site if type(site) is int else -1,
-                printable(error) if error else None,
+                scrubbed(error) if error else None,
             )
             if last == before + 1:
                 self._new[group, last] = stamp
@@ -90,7 +91,7 @@ def own_record(row: Mapping[str, Any], group: Group, context: Context, is_open: 
         sent = kind is Kind.SEND
         payload = make_payload(shapes, (), dtypes, ()) if sent else make_payload((), shapes, (), dtypes)
     duration_ns = None if row.get("duration_ns") is None else int(row["duration_ns"])
-    error = printable(row["error"]) if row.get("error") else None
+    error = scrubbed(row["error"]) if row.get("error") else None
     return Record(
         group.key,
         op,

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from fr_otel.model.errors import InputError
 from fr_otel.model.record import Frame
+from fr_otel.scrub import scrub
 from fr_otel.text import MOST_RANKS, printable
 
 MOST_BYTES = 512 << 20
@@ -197,7 +198,7 @@ def groups(top: dict[str, Any]) -> dict[str, tuple[str, str]]:
             ranks = f"[{ranks}]"  # As early torchcomms writes them.
         if not (_is_text(desc) and type(ranks) is str and _RANKS.fullmatch(ranks)):
             raise damaged("pg_config")
-        found[str(name)] = (desc, ranks)
+        found[str(name)] = (scrub(desc), ranks)
     return found
 
 

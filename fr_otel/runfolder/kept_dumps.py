@@ -1,5 +1,6 @@
 """A rank's last dump, made into a file that torchfrtrace can read."""
 
+import functools
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from fr_otel.recorder import untrusted
 from fr_otel.recorder.entries import MALFORMED
 from fr_otel.runfolder import layout
 from fr_otel.runfolder.writer import RunWriter
+from fr_otel.scrub import scrub
 from fr_otel.text import file_name
 
 _TIMES = ("time_discovered_started_ns", "time_discovered_completed_ns")
@@ -33,12 +35,14 @@ def repaired(kept: KeptDump, environ: Mapping[str, str]) -> dict[str, Any]:
     top = untrusted.decode(kept.data)
     only_active = torch_switch(environ, "TORCH_INCLUDE_ONLY_ACTIVE", False)
     with_frames = torch_switch(environ, "TORCH_INCLUDE_STACK_TRACE", True)
-    entries = []
+    entries, clean = [], functools.cache(scrub)
     for entry in untrusted.entries(top):
         if entry["time_created_ns"] < kept.since_ns or (only_active and entry.get("retired")):
             continue
         # A dump that was taken past the GIL is JSON, which has no tuples and writes 0 for no time.
-        entry["process_group"] = tuple(entry["process_group"])
+        entry["process_group"] = tuple(map(clean, entry["process_group"]))
+        if "thread_name" in entry:
+            entry["thread_name"] = clean(entry["thread_name"])
         entry.update({name: None for name in _TIMES if not entry.get(name)})
         if with_frames:
             site = kept.sites.get(entry["time_created_ns"])
@@ -51,6 +55,7 @@ def repaired(kept: KeptDump, environ: Mapping[str, str]) -> dict[str, Any]:
     for name in sorted(used & kept.groups.keys()):
         desc, ranks = kept.groups[name]
         config[name] = {"name": name, "desc": desc, "ranks": str(list(ranks))}
+    config = {name: {**found, "desc": clean(found.get("desc", ""))} for name, found in config.items()}
     return {**top, "entries": entries, "pg_config": config}
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import html
 import json
-import logging
 import os
 import signal
 import subprocess
@@ -18,6 +17,7 @@ from urllib.parse import urlsplit
 from fr_otel import stderr
 from fr_otel.agent.failures import Failures
 from fr_otel.config import Settings
+from fr_otel.scrub import scrub
 from fr_otel.text import printable
 
 _POST_S = 5.0
@@ -39,11 +39,11 @@ def _post(url: str, text: str) -> str | None:
     # Imported late: most agents never need it.
     import httpx
 
-    from fr_otel.sources import http
+    from fr_otel.host import http
 
     for pause_s in (*_PAUSES_S, None):
         try:
-            with http.client(use_proxy_for=urlsplit(url).hostname) as client:
+            with http.Client(use_proxy_for=urlsplit(url).hostname) as client:
                 response, _ = http.fetch(client, "POST", url, _POST_S, 1 << 20, json={"text": text})
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             problem, asked = type(error).__name__, ""
@@ -84,8 +84,8 @@ def _run(command: str, verdict: Callable[[], dict[str, Any]]) -> str | None:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             return f"FR_OTEL_ON_VERDICT was killed after {_COMMAND_S:g} s"
-        said.seek(max(0, said.tell() - 300))
-        last_words = printable(said.read().decode(errors="replace").strip())
+        said.seek(max(0, said.tell() - 8192))
+        last_words = printable(scrub(said.read().decode(errors="replace").strip())[-300:])
     return f"FR_OTEL_ON_VERDICT ended with status {status}: {last_words}" if status else None
 
 
@@ -98,9 +98,6 @@ class Notifier:
         self._posts = ThreadPoolExecutor(1, "fr-otel-webhook")
         self._commands = ThreadPoolExecutor(1, "fr-otel-command")
         self._waiting: list[Future[None]] = []
-        if url := self._url:
-            # httpx logs each request's URL, which inside a rank would reach the job's own logging.
-            logging.getLogger("httpx").addFilter(lambda record: urlsplit(url).path not in record.getMessage())
 
     @property
     def idle(self) -> bool:

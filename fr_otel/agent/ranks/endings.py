@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from fr_otel.model.snapshot import Ending, RankState
 from fr_otel.recorder.context import frames
-from fr_otel.text import printable
+from fr_otel.scrub import scrubbed
 from fr_otel.wire import Message
 
 _CANCELS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -41,7 +41,7 @@ class Departure:
         self.reason = str(bye["reason"])
         raised = self.doubt
         if bye.get("exception"):
-            exception, traceback = printable(bye["exception"], 1000), frames(bye["traceback"])
+            exception, traceback = scrubbed(bye["exception"], 1000), frames(bye["traceback"])
             raised = replace(self.ending, exception=exception, traceback=traceback)
         if bye.get("interrupted"):
             self.state, self.ending, self.doubt = RankState.CANCELLED, raised or self.ending, None

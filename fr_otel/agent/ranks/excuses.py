@@ -11,7 +11,7 @@ from fr_otel.agent.ranks.counters import Counters
 from fr_otel.config import Settings
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Excuse, ExcuseKind, RankSnapshot
-from fr_otel.text import printable
+from fr_otel.scrub import scrubbed
 from fr_otel.wire import Message
 
 # For releases that report no wait counters.
@@ -33,7 +33,7 @@ class Excuses:
     def set_blocks(self, blocks: Sequence[Message]) -> None:
         self._blocks = [
             (
-                printable(block["reason"], 100),
+                scrubbed(block["reason"], 100),
                 float(block["seconds"] or self._settings.expected_seconds),
                 float(block["began_at"]),
                 float(block["ended_at"]) if "ended_at" in block else None,

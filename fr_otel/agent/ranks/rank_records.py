@@ -18,7 +18,7 @@ from fr_otel.recorder.groups import Group
 from fr_otel.recorder.in_order import InOrder
 from fr_otel.recorder.op_log import OpLog
 from fr_otel.recorder.pace_tracker import PaceTracker
-from fr_otel.text import printable
+from fr_otel.scrub import scrubbed
 from fr_otel.wire import GRAPH_LANE, TORCHCOMMS, Message
 
 # After its recorder has been fetched, a silent rank's records count as current for this long.
@@ -70,7 +70,7 @@ class RankRecords:
         for from_ns, until_ns in news.get("captures", ()):
             op_log.context.add_capture(int(from_ns), int(until_ns))
         for before_ns, after_ns, at_ns, error in news.get("failures", ()):
-            op_log.failures.append((int(before_ns), int(after_ns), int(at_ns), printable(error)))
+            op_log.failures.append((int(before_ns), int(after_ns), int(at_ns), scrubbed(error)))
         op_log.gpu.add_timed(news.get("timed_ops", ()))
         self._pace.steps.add_timed_steps(news.get("timed_steps", ()))
         self._pace.steps.add_pauses(news.get("pauses", ()))

@@ -9,7 +9,7 @@ from fr_otel.diagnosis.stacks import users_frames, with_site_of_wait
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Block, Child, Ending, KernelView, RankSnapshot
 from fr_otel.recorder.context import frames
-from fr_otel.text import printable
+from fr_otel.scrub import scrubbed
 from fr_otel.wire import Message
 
 # A rank that has stood still for this long is where its last report says, and its stack means something.
@@ -58,9 +58,9 @@ class Standstill:
             gpu_behind_since=None if behind_since is None else float(behind_since),
         )
         if "threads" in report:
-            self._threads = tuple((printable(name, 60), frames(rows)) for name, rows in report["threads"][:4])
+            self._threads = tuple((scrubbed(name, 60), frames(rows)) for name, rows in report["threads"][:4])
         if raised := report.get("handling"):
-            exception, traceback = printable(raised["exception"], 1000), frames(raised["traceback"])
+            exception, traceback = scrubbed(raised["exception"], 1000), frames(raised["traceback"])
             self._handling = Ending(now_ns, exception=exception, traceback=traceback)
         elif "handling" in report:
             self._handling = None

@@ -24,6 +24,7 @@ from fr_otel.model.snapshot import (
 )
 from fr_otel.recorder.context import frames
 from fr_otel.recorder.groups import Group
+from fr_otel.scrub import scrubbed
 from fr_otel.text import printable
 from fr_otel.wire import IN_AN_OP, Message
 
@@ -109,7 +110,7 @@ class RankTracker:
         self.progress_at = min(now, float(report["progress_at"]))
         self.records.hear_report(report, self.reported_at, now, self._outside.now_ns())
         if "notes" in report:
-            self.notes = (*self.hello.notes, *(printable(note, 300) for note in report["notes"][:8]))
+            self.notes = (*self.hello.notes, *(scrubbed(note, 300) for note in report["notes"][:8]))
         if "expected" in report:
             self.excuses.set_blocks(report["expected"])
         if "stack" in report:

@@ -10,7 +10,7 @@ from fr_otel.host import proc
 from fr_otel.host.processes import children_by_parent
 from fr_otel.launchers import Place, find_place
 from fr_otel.model.errors import InputError
-from fr_otel.text import printable
+from fr_otel.scrub import scrubbed
 
 # The threads that a process group starts. They also show a rank whose launcher has set no variable.
 _BACKENDS = {"nccl": re.compile(r"pt_nccl_"), "gloo": re.compile(r"pt_gloo_|gloo_tcp_loop")}
@@ -43,9 +43,7 @@ class LocalJob:
     @property
     def line(self) -> str:
         first, count = self.processes[0], len(self.processes)
-        return (
-            f"pid {first.pid}, {count} {'rank' if count == 1 else 'ranks'}: {printable(first.command, 120)}"
-        )
+        return f"pid {first.pid}, {count} {'rank' if count == 1 else 'ranks'}: {scrubbed(first.command, 120)}"
 
 
 def command_of(pid: int) -> str:
@@ -139,7 +137,7 @@ def find_job(pid: int | None) -> LocalJob:
         near = {pid, *_descendants(pid, children)}
         jobs = [job for job in jobs if any(p.pid in near or pid in p.children for p in job.processes)]
     if not jobs:
-        where = "on this host" if pid is None else f"under pid {pid} ({printable(command_of(pid), 80)})"
+        where = "on this host" if pid is None else f"under pid {pid} ({scrubbed(command_of(pid), 80)})"
         raise InputError(
             f"no rank of a distributed PyTorch job runs {where}\n"
             "run this on a node of the job, as its user or root, and inside its container if it has one"

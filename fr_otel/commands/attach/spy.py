@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fr_otel.host import proc
 from fr_otel.model.record import Frame
 from fr_otel.recorder.context import frames
-from fr_otel.text import printable
+from fr_otel.scrub import scrubbed
 
 _TIMEOUT_S = 4.0
 _TRIES = 3
@@ -96,7 +96,7 @@ def look_at(program: str, pid: int) -> Look:
         error = " ".join(done.stderr.decode(errors="replace").split()) or "it runs no Python code"
         if _DENIED.search(error):
             break
-    return Look(error=printable(error, 300))
+    return Look(error=scrubbed(error, 300))
 
 
 def how_to_get_ptrace(program: str, pid: int, uid: int) -> str:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _SERVICE = "fr-otel-doctor"
 _LONGEST_S = 5.0
-_PACKAGES = ("opentelemetry-sdk", "prometheus-client")
+_PACKAGES = ("opentelemetry-sdk", "opentelemetry-proto", "prometheus-client")
 _ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
 _START = f"start an OTLP receiver there, or set {_ENDPOINT} to one"
 _PROTOCOLS = "HTTP is usually on port 4318 and gRPC on 4317; OTEL_EXPORTER_OTLP_PROTOCOL chooses"
@@ -27,7 +27,7 @@ _PROTOCOLS = "HTTP is usually on port 4318 and gRPC on 4317; OTEL_EXPORTER_OTLP_
 
 def _install(packages: str) -> str:
     return (
-        f"`{sys.executable} -m pip install --upgrade {packages}`; where that clashes, install them in "
+        f"`{sys.executable} -m pip install {packages}`; where that clashes, install them in "
         "another venv and set FR_OTEL_AGENT_PYTHON to its python"
     )
 
@@ -58,6 +58,7 @@ def _advice(to: "Destination", result: "Result") -> str:
 
 
 def _endpoint(settings: config.Settings) -> Finding:
+    from fr_otel.export.otlp import encode
     from fr_otel.export.otlp.destination import Sender, destination
     from fr_otel.export.otlp.replies import Outcome
     from fr_otel.export.otlp.signals import make_resource
@@ -77,7 +78,7 @@ def _endpoint(settings: config.Settings) -> Finding:
         sender.load()
     except ImportError as error:
         text = f"the exporter for {where} cannot be loaded: {error}"
-        return Finding("endpoint", Status.FAIL, text, _install("opentelemetry-exporter-otlp"))
+        return Finding("endpoint", Status.FAIL, text, _install("grpcio" if to.grpc else "httpx"))
     except Exception as error:
         # Its message may quote a header.
         text = f"the exporter for {where} rejects its settings ({type(error).__name__})"
@@ -89,7 +90,7 @@ def _endpoint(settings: config.Settings) -> Finding:
         trace_id, trace_id >> 64 | 1, None, now_ns - 10**6, now_ns, None, Record("0", "test", 1)
     )
     resource = make_resource(_SERVICE, "1", {"host.name": socket.gethostname()})
-    result = sender.send(lambda: [spans.render(span, resource)])
+    result = sender.send(lambda: encode.traces([span], resource))
     if result.outcome is Outcome.SENT:
         return Finding("endpoint", Status.OK, f"{where} accepted a test span, in trace {trace_id:032x}")
     text = f"{where} did not take a test span ({result.cause})"
@@ -119,9 +120,7 @@ def findings() -> Iterator[Finding]:
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES)
     except Exception as error:
         text = f"it cannot run on {sys.executable}: {type(error).__name__}: {str(error)[:200]}"
-        yield Finding(
-            "agent", Status.FAIL, text, _install(f"{' '.join(_PACKAGES)} opentelemetry-exporter-otlp")
-        )
+        yield Finding("agent", Status.FAIL, text, _install(" ".join((*_PACKAGES, "grpcio", "httpx"))))
         return
     yield Finding("agent", Status.OK, f"{sys.executable} has {versions}")
     yield _endpoint(config.load(os.environ)[0])

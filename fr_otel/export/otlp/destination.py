@@ -1,7 +1,6 @@
 """Where each OTLP signal goes, and the sender that takes it there."""
 
 import importlib
-import logging
 import os
 import re
 import socket
@@ -50,18 +49,11 @@ def destination(settings: Settings, signal: str) -> Destination | None:
     return Destination(signal, url, grpc, bool(own or settings.endpoint))
 
 
-# For each thread: whether it is in an export of ours.
-_exporting = threading.local()
 _importing = threading.Lock()
 _LONGEST_PATIENCE_S = 120.0
 _STRANGER = "another user listens there"
 # Below this are root and the accounts of services.
 _FIRST_PERSON = 1000
-
-
-def _is_not_ours(_: logging.LogRecord) -> bool:
-    """What the SDK logs about our exports may quote a header, and must not reach the job's log."""
-    return not getattr(_exporting, "now", False)
 
 
 def _without_secrets(text: str, url: str) -> str:
@@ -92,27 +84,20 @@ class Sender:
         if self._client is None:
             with _importing:
                 module = importlib.import_module(f"{__package__}.over_{'grpc' if self.to.grpc else 'http'}")
-                logging.getLogger("opentelemetry.util.re").addFilter(_is_not_ours)
                 self._client = module.Client(self.to.signal, self.to.url, self._timeout_s)
-                for logger in list(logging.root.manager.loggerDict):
-                    if logger.startswith("opentelemetry.exporter."):
-                        logging.getLogger(logger).addFilter(_is_not_ours)
         return self._client
 
-    def send(self, make_batch: Callable[[], Any]) -> Result:
+    def send(self, make_request: Callable[[], Any]) -> Result:
         """Makes one request at most, which ends within the timeout."""
         if not self._reached and self._nobody_listens():
             return Result(Outcome.NOBODY)
         # Spans hold stacks and requests hold the user's headers, and anyone may have taken the default port.
         if not self.to.chosen and _is_a_strangers(self.to.address[1]):
             return Result(Outcome.NOBODY, _STRANGER)
-        _exporting.now = True
         try:
-            result: Result = self.load().export(make_batch())
+            result: Result = self.load().export(make_request())
         except Exception as error:
             result = Result(Outcome.FAILED, type(error).__name__)
-        finally:
-            _exporting.now = False
         self._reached = result.outcome in (Outcome.SENT, Outcome.REJECTED)
         self._ever_reached |= self._reached
         if result.outcome is Outcome.UNSUPPORTED and self._ever_reached:
@@ -120,10 +105,10 @@ class Sender:
             return result._replace(outcome=Outcome.BUSY)
         return result._replace(detail=result.detail and _without_secrets(result.detail, self.to.url))
 
-    def send_patiently(self, batch: Any) -> Result:
+    def send_patiently(self, request: Any) -> Result:
         """For a command: tries a busy receiver again until the timeout, or for as long as it asks."""
         began, pause_s = time.monotonic(), 0.25
-        while (result := self.send(lambda: batch)).outcome is Outcome.BUSY:
+        while (result := self.send(lambda: request)).outcome is Outcome.BUSY:
             pause_s = max(result.wait_s, min(2 * pause_s, 5.0))
             if time.monotonic() - began + pause_s > (
                 _LONGEST_PATIENCE_S if result.wait_s else self._timeout_s

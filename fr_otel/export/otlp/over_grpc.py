@@ -1,31 +1,26 @@
-"""OTLP over gRPC, with the official encoders and stubs.
+"""OTLP over gRPC. The official exporter has no argument through which its reply could be read."""
 
-The official exporter has no argument through which its reply could be read, so this reads its variables.
-"""
-
-import os
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import grpc
+from google.protobuf.any_pb2 import Any as Packed
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
-from google.rpc import error_details_pb2, status_pb2
-from opentelemetry.exporter.otlp.proto.common.log_encoder import encode_logs
-from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-from opentelemetry.proto.collector.logs.v1.logs_service_pb2_grpc import LogsServiceStub
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2_grpc import MetricsServiceStub
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import TraceServiceStub
-from opentelemetry.util.re import parse_env_headers
+from google.protobuf.unknown_fields import UnknownFieldSet
 
-from fr_otel.export.otlp.replies import Outcome, Result, accepted, busy
+from fr_otel.export.otlp.replies import REPLIES, Outcome, Result, accepted, busy
+from fr_otel.export.otlp.variables import headers, variable
 
-_SERVICES: dict[str, tuple[Any, Any]] = {
-    "traces": (TraceServiceStub, encode_spans),
-    "metrics": (MetricsServiceStub, encode_metrics),
-    "logs": (LogsServiceStub, encode_logs),
+_SERVICES = {
+    "traces": "trace.v1.TraceService",
+    "metrics": "metrics.v1.MetricsService",
+    "logs": "logs.v1.LogsService",
 }
+# The numbers of `google.rpc.Status.details` and of `google.rpc.RetryInfo.retry_delay`.
+_DETAILS, _RETRY_DELAY = 3, 1
 _COMPRESSIONS = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
 _TO_SEND_AGAIN = ("UNAVAILABLE", "ABORTED", "CANCELLED", "OUT_OF_RANGE", "DATA_LOSS")
 _OUTCOMES = {
@@ -36,24 +31,23 @@ _OUTCOMES = {
 }
 
 
-def _variable(signal: str, name: str) -> str:
-    own, general = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", f"OTEL_EXPORTER_OTLP_{name}"
-    return (os.environ.get(own) or os.environ.get(general, "")).strip()
+def _field(message: bytes, number: int) -> list[bytes]:
+    """The package with the classes of `google.rpc` is not used, since it demands a very new protobuf."""
+    fields: Any = UnknownFieldSet(Empty.FromString(message))
+    return [field.data for field in fields if field.field_number == number and type(field.data) is bytes]
 
 
 def _retry_delay_s(error: grpc.RpcError) -> float | None:
     """Go's servers put it among the status's details, and Python's in a trailer of its own."""
     trailers: dict[str, Any] = dict(error.trailing_metadata() or ())  # type: ignore[arg-type]
-    info = error_details_pb2.RetryInfo()
     try:
-        details = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b"")).details
-        if "google.rpc.retryinfo-bin" in trailers:
-            info.ParseFromString(trailers["google.rpc.retryinfo-bin"])
-        elif not any(detail.Unpack(info) for detail in details):
+        details = map(Packed.FromString, _field(trailers.get("grpc-status-details-bin", b""), _DETAILS))
+        infos = (detail.value for detail in details if detail.TypeName() == "google.rpc.RetryInfo")
+        if (info := trailers.get("google.rpc.retryinfo-bin", next(infos, None))) is None:
             return None
+        return Duration.FromString(b"".join(_field(info, _RETRY_DELAY))).ToNanoseconds() / 1e9
     except DecodeError:
         return None
-    return float(info.retry_delay.seconds + info.retry_delay.nanos / 1e9)
 
 
 def _from_error(error: grpc.RpcError) -> Result:
@@ -67,14 +61,14 @@ class Client:
     def __init__(self, signal: str, url: str, timeout_s: float) -> None:
         self._signal = signal
         self._timeout_s = timeout_s
-        self._headers = tuple(parse_env_headers(_variable(signal, "HEADERS"), liberal=True).items())
-        self._compression = _COMPRESSIONS.get(_variable(signal, "COMPRESSION").lower())
+        self._headers = tuple(headers(signal).items())
+        self._compression = _COMPRESSIONS.get(variable(signal, "COMPRESSION").lower())
         parts = urlsplit(url if "://" in url else f"//{url}")
         self._target = parts.netloc.rpartition("@")[2]
-        insecure = _variable(signal, "INSECURE").lower()
+        insecure = variable(signal, "INSECURE").lower()
         self._credentials = None
         if parts.scheme == "https" or not (insecure == "true" if insecure else parts.scheme == "http"):
-            paths = (_variable(signal, name) for name in ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE"))
+            paths = (variable(signal, name) for name in ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE"))
             self._credentials = grpc.ssl_channel_credentials(
                 *(Path(path).read_bytes() if path else None for path in paths)
             )
@@ -87,11 +81,14 @@ class Client:
             return grpc.secure_channel(self._target, self._credentials, options, self._compression)
         return grpc.insecure_channel(self._target, options, self._compression)
 
-    def export(self, batch: Any) -> Result:
-        stub, encode = _SERVICES[self._signal]
+    def export(self, request: Any) -> Result:
         channel = self._channel = self._channel or self._connect()
+        method = f"/opentelemetry.proto.collector.{_SERVICES[self._signal]}/Export"
+        call = channel.unary_unary(
+            method, type(request).SerializeToString, REPLIES[self._signal][0].FromString
+        )
         try:
-            reply = stub(channel).Export(encode(batch), metadata=self._headers, timeout=self._timeout_s)
+            reply = call(request, metadata=self._headers, timeout=self._timeout_s)
         except grpc.RpcError as error:
             # A channel that has failed waits up to two minutes before it connects again; a new one does not.
             channel.close()

@@ -1,32 +1,33 @@
-"""OTLP over HTTP: the official exporter, with a session that lets us read the reply.
+"""OTLP over HTTP. One request is made, and the caller decides what to send again.
 
-The exporter takes a redirect or a rejection for success, and does not say why it failed. So its session makes
-one request, keeps the result, and tells the exporter that all is well. The caller decides what to send again.
+The official exporter takes a redirect or a rejection for success, does not say why it failed, and draws from
+the global `random` generator, which inside a rank is the job's.
 """
 
 import contextlib
-import importlib
-import socket
-import threading
+import gzip
+import os
+import ssl
 import time
+import zlib
+from collections.abc import Callable
 from email.utils import parsedate_to_datetime
 from typing import Any
+from urllib.parse import urlsplit
 
-import requests
-import urllib3.exceptions
+import certifi
+import httpx
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
-from requests.adapters import HTTPAdapter
 
+from fr_otel import __version__
 from fr_otel.config import without_credentials
 from fr_otel.export.otlp.replies import REPLIES, Outcome, Result, accepted, busy
+from fr_otel.export.otlp.variables import headers, variable
+from fr_otel.host import http
 
-_EXPORTERS = {
-    "traces": ("trace_exporter", "OTLPSpanExporter"),
-    "metrics": ("metric_exporter", "OTLPMetricExporter"),
-    "logs": ("log_exporter", "OTLPLogExporter"),
-}
-_MOST_BYTES = 1 << 16
+_COMPRESSIONS: dict[str, Callable[[bytes], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
+_MOST_BYTES = 1 << 20
 
 
 def _retry_after_s(text: str) -> float:
@@ -49,10 +50,8 @@ def _from_body(signal: str, body: bytes) -> Result:
     return accepted(signal, reply)
 
 
-def _from_response(signal: str, response: requests.Response) -> Result:
+def _from_response(signal: str, response: httpx.Response, body: bytes) -> Result:
     status, code = response.status_code, str(response.status_code)
-    # The body is read in any case, so that the connection can be used again.
-    body = response.raw.read(_MOST_BYTES, decode_content=True)
     if 200 <= status < 300:
         return _from_body(signal, body)
     if 300 <= status < 400:
@@ -66,89 +65,55 @@ def _from_response(signal: str, response: requests.Response) -> Result:
     return Result(Outcome.REFUSED if status in (400, 413, 415, 422) else Outcome.FAILED, code)
 
 
-def _from_error(error: Exception) -> Result:
+def _from_error(error: httpx.HTTPError) -> Result:
     """The error's own text is left out, since it may quote a header."""
-    if isinstance(error, requests.exceptions.SSLError):
-        return Result(Outcome.NOBODY, "SSL")
-    if isinstance(error, requests.ConnectionError) and isinstance(
-        error.args[0], urllib3.exceptions.MaxRetryError
-    ):
-        reason = error.args[0].reason
-        cause = reason and (reason.__cause__ or reason.__context__)
+    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, OSError):
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, ssl.SSLError):
+            return Result(Outcome.NOBODY, "SSL")
         return Result(Outcome.NOBODY, "cannot connect", getattr(cause, "strerror", None) or "")
-    if isinstance(error, requests.Timeout | urllib3.exceptions.TimeoutError):
+    if isinstance(error, httpx.TimeoutException):
         return Result(Outcome.FAILED, "timeout")
-    if isinstance(error, requests.ConnectionError):
+    if isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError):
         return busy("the connection was closed", 0)
     return Result(Outcome.FAILED, type(error).__name__)
 
 
-class _Adapter(HTTPAdapter):
-    """Holds the result of the last request, and the socket in use, which a timer shuts at the deadline.
-
-    The timeout of `requests` is for each read, so it never ends a reply that drips.
-    """
-
-    def __init__(self, signal: str, timeout_s: float) -> None:
-        super().__init__()
-        self.result: Result | None = None
-        self._signal = signal
-        self._timeout_s = timeout_s
-        self._socket: Any = None
-        self._overdue = False
-
-    def cert_verify(self, conn: Any, *args: Any, **kwargs: Any) -> None:
-        """The one hook that is given the pool of connections, with or without a proxy."""
-        super().cert_verify(conn, *args, **kwargs)
-        if "ConnectionCls" in vars(conn):
-            return
-        adapter = self
-
-        class Watched(conn.ConnectionCls):  # type: ignore[misc]
-            def connect(self) -> None:
-                super().connect()
-                adapter._socket = self.sock
-                if adapter._overdue:
-                    adapter._cut()
-
-        conn.ConnectionCls = Watched
-
-    def _cut(self) -> None:
-        self._overdue = True
-        with contextlib.suppress(OSError, AttributeError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    def send(self, request: Any, *args: Any, **kwargs: Any) -> requests.Response:
-        self._overdue = False
-        timer = threading.Timer(self._timeout_s, self._cut)
-        timer.daemon = True
-        timer.start()
-        try:
-            with super().send(request, *args, **kwargs) as response:
-                self.result = _from_response(self._signal, response)
-        except Exception as error:
-            self.result = _from_error(error)
-        finally:
-            timer.cancel()
-        # A reply that was cut short can look whole.
-        if self._overdue and self.result.outcome is not Outcome.NOBODY:
-            self.result = Result(Outcome.FAILED, "timeout")
-        all_is_well = requests.Response()
-        all_is_well.status_code = 200
-        return all_is_well
+def _tls(signal: str, url: str) -> ssl.SSLContext:
+    """Trusts what the official exporter does, and with no authority of the user's, the system's too."""
+    if not url.startswith("https"):
+        # Loading the authorities is slow.
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    own = variable(signal, "CERTIFICATE")
+    context = ssl.create_default_context(cafile=own or None)
+    if not own:
+        bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or certifi.where()
+        context.load_verify_locations(*((None, bundle) if os.path.isdir(bundle) else (bundle,)))
+    if certificate := variable(signal, "CLIENT_CERTIFICATE"):
+        context.load_cert_chain(certificate, variable(signal, "CLIENT_KEY") or None)
+    return context
 
 
 class Client:
     def __init__(self, signal: str, url: str, timeout_s: float) -> None:
-        self._adapter = _Adapter(signal, timeout_s)
-        session = requests.Session()
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, self._adapter)
-        module, name = _EXPORTERS[signal]
-        exporter = getattr(importlib.import_module(f"opentelemetry.exporter.otlp.proto.http.{module}"), name)
-        self._exporter = exporter(endpoint=url, timeout=timeout_s, session=session)
+        self._signal = signal
+        self._url = url
+        self._timeout_s = timeout_s
+        self._client = http.Client(urlsplit(url).hostname, _tls(signal, url), keep_alive=True)
+        self._client.headers["User-Agent"] = f"fr-otel/{__version__}"
+        self._client.headers.update(headers(signal))
+        self._client.headers["Content-Type"] = "application/x-protobuf"
+        compression = variable(signal, "COMPRESSION").lower()
+        self._compress = _COMPRESSIONS.get(compression, bytes)
+        if compression in _COMPRESSIONS:
+            self._client.headers["Content-Encoding"] = compression
 
-    def export(self, batch: Any) -> Result:
-        self._adapter.result = None
-        self._exporter.export(batch)
-        return self._adapter.result or Result(Outcome.REFUSED, "no request can be made of it")
+    def export(self, request: Any) -> Result:
+        content = self._compress(request.SerializeToString())
+        try:
+            reply = http.fetch(self._client, "POST", self._url, self._timeout_s, _MOST_BYTES, content=content)
+        except httpx.HTTPError as error:
+            return _from_error(error)
+        return _from_response(self._signal, *reply)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fr_otel.catalog import attributes as names
 from fr_otel.config import Settings
+from fr_otel.export.otlp import encode
 from fr_otel.export.otlp.channel import BATCH
 from fr_otel.export.otlp.destination import Destination, Sender
 from fr_otel.export.otlp.replies import Outcome, Result
@@ -56,8 +57,8 @@ def send(
     def flush(least: int) -> None:
         nonlocal sent
         while len(waiting) >= least:
-            batch = [spans.render(span, resource) for span in waiting[:BATCH]]
-            result = sender.send_patiently(batch)
+            batch = waiting[:BATCH]
+            result = sender.send_patiently(encode.traces(batch, resource))
             if result.outcome in (Outcome.SENT, Outcome.REJECTED):
                 sent += max(0, len(batch) - result.rejected)
             if result.outcome is not Outcome.SENT:

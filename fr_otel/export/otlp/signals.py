@@ -1,6 +1,7 @@
 """The three OTLP signals of one node, each on its own thread so that a slow receiver holds up nothing."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -10,7 +11,7 @@ from fr_otel import __version__, stderr
 from fr_otel.catalog import attributes as names
 from fr_otel.catalog.metric import Sample
 from fr_otel.config import Settings
-from fr_otel.export.otlp import logs as otlp_logs
+from fr_otel.export.otlp import encode
 from fr_otel.export.otlp import metrics as otlp_metrics
 from fr_otel.export.otlp.channel import Channel
 from fr_otel.export.otlp.destination import Destination, Sender, destination
@@ -18,6 +19,7 @@ from fr_otel.export.otlp.replies import Outcome, Result
 from fr_otel.export.traces import spans
 
 _MOST_SPANS = 50_000
+_POINTS_A_REQUEST = 2000
 
 
 def make_resource(run: str, attempt: str, attributes: Mapping[str, Any]) -> Resource:
@@ -63,7 +65,7 @@ class Otlp:
             self.traces = self._open_own(span_exporter)
             self.traces_go = f"to your {type(span_exporter).__name__}"
         self.metrics: Channel[otlp_metrics.Reading] | None = self._open("metrics", self._send_metrics, 1)
-        self.logs: Channel[otlp_logs.Log] | None = self._open("logs", self._send_logs, 100)
+        self.logs: Channel[encode.Log] | None = self._open("logs", self._send_logs, 100)
         self._channels: list[Channel[Any]] = [c for c in (self.traces, self.metrics, self.logs) if c]
 
     def _open(
@@ -100,17 +102,19 @@ class Otlp:
         return Channel("traces", send, complain, _MOST_SPANS, goes_first=_is_absence)
 
     def _send_spans(self, sender: Sender, batch: Sequence[spans.Span]) -> Result:
-        return sender.send(lambda: [spans.render(span, self.resource) for span in batch])
+        return sender.send(lambda: encode.traces(batch, self.resource))
 
-    def _send_logs(self, sender: Sender, batch: Sequence[otlp_logs.Log]) -> Result:
-        return sender.send(lambda: otlp_logs.render(batch, self.resource))
+    def _send_logs(self, sender: Sender, batch: Sequence[encode.Log]) -> Result:
+        return sender.send(lambda: encode.logs(batch, self.resource))
 
     def _send_metrics(self, sender: Sender, batch: Sequence[otlp_metrics.Reading]) -> Result:
         result = Result(Outcome.SENT)
         for reading in batch:
             vanished = self._vanished.setdefault(reading.attempt, otlp_metrics.Vanished())
-            for index, request in enumerate(otlp_metrics.requests(vanished.fill(reading), self.resource)):
-                part = sender.send(lambda: request)  # noqa: B023
+            samples = vanished.fill(reading).samples
+            for index in range(0, len(samples), _POINTS_A_REQUEST):
+                some = samples[index : index + _POINTS_A_REQUEST]
+                part = sender.send(partial(encode.metrics, reading, some, self.resource))
                 if part.outcome is Outcome.REJECTED:
                     result = part
                 elif part.outcome is not Outcome.SENT:

@@ -9,8 +9,8 @@ from enum import Enum
 import httpx
 
 from fr_otel.config import without_credentials
+from fr_otel.host import http
 from fr_otel.model.errors import InputError
-from fr_otel.sources import http
 
 DEFAULT_PORT = 25999
 RANK_TIMEOUT_S = 5.0
@@ -37,7 +37,7 @@ class Failure(Enum):
 Answer = bytes | Failure
 
 
-_client = functools.cache(http.client)
+_client = functools.cache(http.Client)
 
 
 def fetch(method: str, base: str, path: str, timeout_s: float) -> tuple[int, bytes] | Failure:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+from fr_otel.scrub import scrub
 from fr_otel.sources.logs.passages import Passage
 
 # A longer line is cut into pieces, so that nothing that is done for each line can take long.
@@ -106,6 +107,8 @@ def _pieces(passage: Passage, backwards: bool) -> Iterator[tuple[int, str]]:
             continue
         unpacked = _from_json(raw) if raw.lstrip().startswith(('{"', '"')) else raw
         for text in _COLOURS.sub("", unpacked).replace("\xa0", " ").splitlines():
+            # A piece that begins inside a secret would not show that it is one.
+            text = scrub(text) if len(text) > _LONGEST else text
             for start in range(0, len(text), _LONGEST):
                 yield number, text[start : start + _LONGEST]
 
@@ -139,7 +142,7 @@ def _line(number: int, text: str) -> Line:
             writer += f"{prefix[kind]} "
             task = int(prefix[kind]) if kind in ("task", "mpi") else task
             local_rank = int(prefix[kind]) if kind in ("local", "vllm") else local_rank
-    whole = text[start:]
+    whole = scrub(text[start:])
     # The last one counts: a launcher's own `[rank0]:` is the local rank, and a progress bar has no line end.
     if ranks := list(_RANK.finditer(whole)):
         last = ranks[-1]

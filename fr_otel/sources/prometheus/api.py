@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 
 from fr_otel import config
+from fr_otel.host import http
 from fr_otel.model.errors import InputError
-from fr_otel.sources import http
 from fr_otel.text import printable
 
 Labels = dict[str, str]
@@ -48,7 +48,7 @@ class Prometheus:
         self._base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
         # Without the password, so that it may be shown.
         self.url = printable(self._base, 300)
-        self._client = http.client(use_proxy_for=parts.hostname)
+        self._client = http.Client(use_proxy_for=parts.hostname)
         settings = _settings()
         self._token = settings.prometheus_token
         if settings.prometheus_tenant:
@@ -87,7 +87,7 @@ class Prometheus:
     def _post(self, form: dict[str, str]) -> bytes:
         try:
             url = f"{self._base}/api/v1/query"
-            response, body = http.fetch(self._client, "POST", url, _TIMEOUT_S, _MOST_BYTES, form)
+            response, body = http.fetch(self._client, "POST", url, _TIMEOUT_S, _MOST_BYTES, data=form)
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise InputError(f"cannot reach Prometheus at {self.url}: {self._shown(str(error))}") from None
         if not response.is_success:

@@ -2,7 +2,10 @@
 
 import contextlib
 import email.utils
+import http.server
 import json
+import random
+import ssl
 import subprocess
 import threading
 import time
@@ -11,13 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from google.rpc import error_details_pb2, status_pb2
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from fr_otel import config, stderr
 from fr_otel.catalog.metric import Metric, Sample
 from fr_otel.commands.doctor import as_agent
+from fr_otel.export.otlp import encode
 from fr_otel.export.otlp.destination import Sender, destination
-from fr_otel.export.otlp.logs import Log
+from fr_otel.export.otlp.encode import Log
 from fr_otel.export.otlp.metrics import Reading
 from fr_otel.export.otlp.replies import Outcome
 from fr_otel.export.otlp.signals import Otlp, make_resource
@@ -32,7 +37,7 @@ pytestmark = pytest.mark.release
 
 RESOURCE = make_resource("run", "1", {})
 SPAN = spans.Span(1, 1, None, 1, 2, spans.Member(0), Record("0", "all_reduce", 1))
-BATCH = [spans.render(SPAN, RESOURCE)]
+BATCH = encode.traces([SPAN], RESOURCE)
 
 
 def rejecting(count, why=""):
@@ -156,17 +161,26 @@ def test_the_grpc_reply_decides(monkeypatch, code, trailers, outcome, cause):
     assert (result.outcome, result.cause) == (outcome, cause)
 
 
-@pytest.mark.extended
-def test_grpc_follows_the_standard_variables_for_tls(monkeypatch, tmp_path):
-    key, cert = tmp_path / "key", tmp_path / "cert"
+def certificate(folder):
+    key, cert = folder / "key", folder / "cert"
     make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test".split()
     make += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert]
     subprocess.run([program("openssl"), *make], check=True, capture_output=True)
+    return key, cert
+
+
+def trust(monkeypatch, key, cert):
+    for name, path in (("CERTIFICATE", cert), ("CLIENT_CERTIFICATE", cert), ("CLIENT_KEY", key)):
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", str(path))
+
+
+@pytest.mark.extended
+def test_grpc_follows_the_standard_variables_for_tls(monkeypatch, tmp_path):
+    key, cert = certificate(tmp_path)
     mutual = grpc.ssl_server_credentials([(key.read_bytes(), cert.read_bytes())], cert.read_bytes(), True)
     with grpc_server(lambda *_: b"", mutual) as url:
         assert sender(url, "grpc").send(lambda: BATCH).code == "UNAVAILABLE"
-        for name, path in (("CERTIFICATE", cert), ("CLIENT_CERTIFICATE", cert), ("CLIENT_KEY", key)):
-            monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", str(path))
+        trust(monkeypatch, key, cert)
         assert sender(url.removeprefix("https://"), "grpc").send(lambda: BATCH).outcome is Outcome.SENT
 
 
@@ -250,3 +264,95 @@ def test_the_doctor_is_not_fooled(answer, text, fix):
     with http_server(lambda *_: answer) as url:
         finding = as_agent._endpoint(settings_for(url))
     assert finding.status == "fail" and text in finding.text and fix in finding.fix
+
+
+def test_spans_are_encoded_as_the_official_encoder_does():
+    resource = make_resource("run", "1", {"number": 3, "ratio": 0.5, "flag": True})
+    stuck = SPAN._replace(parent_id=7, state=spans.State.STUCK, message="it waits", late_s=0.25)
+    theirs = encode_spans([spans.render(span, resource) for span in (SPAN, stuck)])
+    # Its older releases set no flags.
+    for span in theirs.resource_spans[0].scope_spans[0].spans:
+        span.flags = 0x100
+    assert encode.traces([SPAN, stuck], resource) == theirs
+
+
+def test_a_value_that_protobuf_cannot_hold_arrives_as_text(receiver):
+    request = encode.traces([SPAN._replace(extra={"huge": 1 << 70})], make_resource("bad \udcff", "1", {}))
+    assert sender(receiver.url).send(lambda: request).outcome is Outcome.SENT
+    (span,) = receiver.spans
+    assert (span.resource["fr.run"], span.attributes["huge"]) == (r"bad \udcff", str(1 << 70))
+
+
+@contextlib.contextmanager
+def lasting_server(reply, tls=None):
+    """Keeps its connections open. `reply(handler)` writes the answer to each request."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            reply(self)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.block_on_close, server.handle_error = False, lambda *_: None
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "with TLS and a client's certificate"])
+def test_one_connection_is_kept_and_a_later_reply_that_drips_is_a_timeout(monkeypatch, tmp_path, secure):
+    peers, tls = [], None
+
+    def reply(handler):
+        peers.append(handler.client_address)
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n" + b"\r\n" * (len(peers) < 3))
+        while len(peers) == 3:
+            handler.wfile.write(b"x")
+            time.sleep(0.05)
+
+    if secure:
+        key, cert = certificate(tmp_path)
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=cert)
+        tls.load_cert_chain(cert, key)
+        tls.verify_mode = ssl.CERT_REQUIRED
+    with lasting_server(reply, tls) as url:
+        if secure:
+            assert sender(url).send(lambda: BATCH).code == "SSL"
+            trust(monkeypatch, key, cert)
+        through = sender(url, timeout_s=2)
+        assert [through.send(lambda: BATCH).cause for _ in range(3)] == ["sent", "sent", "timeout"]
+    assert len(set(peers)) == 1
+
+
+@pytest.mark.parametrize(("no_proxy", "proxied"), [("10.0.0.0/8", True), ("x.test, 127.0.0.0/8", False)])
+def test_a_network_in_no_proxy_is_reached_directly(monkeypatch, receiver, no_proxy, proxied):
+    asked = []
+    monkeypatch.setattr("fr_otel.host.http._LOOPBACK", ())
+    with http_server(lambda *_: (200, {}, b""), headers_to=asked) as proxy:
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", no_proxy)
+        assert sender(receiver.url).send(lambda: BATCH).outcome is Outcome.SENT
+    assert (bool(asked), bool(receiver.spans)) == (proxied, not proxied)
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_neither_a_success_nor_a_retry_advances_random_or_logs(caplog, protocol):
+    answers = iter([False, True])
+
+    def export(_, context):
+        context.set_code(grpc.StatusCode.OK if next(answers) else grpc.StatusCode.UNAVAILABLE)
+        return b""
+
+    def answer(*_):
+        return 200 if next(answers) else 503, {}, b""
+
+    caplog.set_level("DEBUG")
+    with grpc_server(export) if protocol == "grpc" else http_server(answer) as url:
+        before = random.getstate()
+        assert sender(url, protocol).send_patiently(BATCH).outcome is Outcome.SENT
+    assert random.getstate() == before and next(answers, None) is None
+    assert [record.name for record in caplog.records if not record.name.startswith("grpc")] == []

@@ -6,8 +6,8 @@ import pytest
 
 from fr_otel import config
 from fr_otel.commands.doctor.settings import in_force
+from fr_otel.host import http
 from fr_otel.model.errors import InputError
-from fr_otel.sources import http
 from fr_otel.sources.prometheus.api import Prometheus
 from fr_otel.sources.prometheus.reader import read_prometheus
 from tests.harness.drip import dripping
@@ -83,4 +83,4 @@ def test_a_token_that_cannot_be_sent_is_an_error_that_hides_it(monkeypatch):
 @pytest.mark.parametrize("part", ["headers", "body", "unsized body"])
 def test_an_answer_that_drips_ends_at_the_deadline(part):
     with dripping(part) as url, pytest.raises(http.httpx.TimeoutException):
-        http.fetch(http.client(), "GET", url, 0.2, 1 << 20)
+        http.fetch(http.Client(), "GET", url, 0.2, 1 << 20)
