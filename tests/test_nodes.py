@@ -147,6 +147,36 @@ def test_a_store_that_stops_answering_is_said_once_and_blamed_for_nothing(launch
     assert "culprit  " not in job.output and job.output.count("covers its own ranks") == 3, job.output
 
 
+def test_a_store_that_is_stopped_during_a_declared_wait_ends_nothing_and_names_no_host(launch):
+    code = """
+        import fr_otel
+        dist.init_process_group("gloo")
+        for _ in range(40):
+            time.sleep(0.05)
+            dist.all_reduce(torch.ones(1))
+        if rank == 0:
+            with fr_otel.expected_wait("evaluation"):
+                wait_for("release")
+        dist.all_reduce(torch.ones(1))
+    """
+    env = {"FR_OTEL_ABORT_SECONDS": 3, **PATIENT}
+    job = launch(script="script.py", args=[code], ranks=2, nodes=2, shared=False, env=env)
+
+    def longest_wait_s():
+        return max((s.value for s in job.metrics().find("fr_rank_quiet_seconds", rank=1)), default=0)
+
+    job.until(lambda: longest_wait_s() > 5, "the wait")
+    job.launchers[0].send_signal(signal.SIGSTOP)
+    job.until(lambda: job.metrics().total("fr_verdict_whole_job") == 0, "both nodes to give the store up")
+    since = longest_wait_s()
+    job.until(lambda: longest_wait_s() > since + 8, "longer than the abort limit")
+    job.launchers[0].send_signal(signal.SIGCONT)
+    job.until(lambda: job.metrics().total("fr_verdict_whole_job") == 2, "the nodes to meet again")
+    job.tell("release")
+    job.succeeds()
+    assert not re.search(HEADLINE, job.output) and not list(job.folder.glob("*/*/verdict.env")), job.output
+
+
 @pytest.mark.parametrize("shared", [True, pytest.param(False, marks=pytest.mark.extended)])
 def test_with_the_store_turned_off_only_a_shared_folder_joins_the_nodes(launch, shared):
     env = {"FR_OTEL_STORE": 0, **PATIENT}

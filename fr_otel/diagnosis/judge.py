@@ -203,7 +203,7 @@ def place_of(indexed: IndexedJob, verdict: Verdict) -> str:
 def _abort_in_s(indexed: IndexedJob, verdict: Verdict) -> float | None:
     job, limits = indexed.job, indexed.job.limits
     at_exit = bool(verdict.culprits) and not verdict.stalls
-    if limits.abort_s is None or (job.partial and not at_exit and verdict.proof is not Proof.NODE_LOST):
+    if limits.abort_s is None or (job.partial and not at_exit):
         return None
     if verdict.proof:
         waits = any(rank.state not in DEAD for rank in _seen(indexed, (*verdict.waiting, *verdict.awaited)))

@@ -1,9 +1,10 @@
 """What a run's folder holds. docs/evidence.md describes it; every later release must open it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fr_otel.model.record import Record
-from fr_otel.model.snapshot import Job, Limits, RankState
+from fr_otel.model.snapshot import Excuse, Job, Limits, RankState, ThreadState
 from fr_otel.model.verdict import Verdict
 
 FORMAT = 1
@@ -42,6 +43,18 @@ class AttemptHead:
     started_ns: int
 
 
+class Motion(NamedTuple):
+    """The fields of a RankSnapshot that change all the time while it moves."""
+
+    rank: int
+    quiet_s: float | None = None
+    idle_s: float | None = None
+    working: bool = False
+    work: str = ""
+    thread_state: ThreadState | None = None
+    excuse: Excuse | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Peer:
     """How another node's report stood when this node wrote its own. The report is in PEERS."""
@@ -53,6 +66,8 @@ class Peer:
     still_s: float = 0.0
     unheard_s: float = 0.0
     lost: bool = False
+    # Of the ranks that have not merely stood for `still_s` since the report.
+    motions: tuple[Motion, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

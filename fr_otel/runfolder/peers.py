@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from fr_otel.model.record import Status
 from fr_otel.model.snapshot import Limits, RankSnapshot, RankState
@@ -20,31 +21,48 @@ def shows_sharing(reports: Sequence[NodeReport]) -> bool:
     )
 
 
-def aged(rank: RankSnapshot, seconds: float) -> RankSnapshot:
-    """The rank after it has stood still for that much longer."""
+def _after(rank: RankSnapshot, seconds: float) -> dict[str, Any]:
+    """The fields that change while the rank stands still for that long."""
     if rank.ending or not seconds:
-        return rank
+        return {}
     excuse = rank.excuse and replace(rank.excuse, remaining_s=rank.excuse.remaining_s - seconds)
-    return replace(
-        rank,
-        records=tuple(
+    return {
+        "records": tuple(
             r._replace(age_s=r.age_s + seconds) if r.age_s is not None and r.status is Status.OPEN else r
             for r in rank.records
         ),
-        quiet_s=None if rank.quiet_s is None else rank.quiet_s + seconds,
-        stack_unchanged_s=None if rank.stack_unchanged_s is None else rank.stack_unchanged_s + seconds,
-        idle_s=None if rank.idle_s is None else rank.idle_s + seconds,
-        excuse=excuse if excuse and excuse.remaining_s > 0 else None,
-    )
+        "quiet_s": None if rank.quiet_s is None else rank.quiet_s + seconds,
+        "stack_unchanged_s": None if rank.stack_unchanged_s is None else rank.stack_unchanged_s + seconds,
+        "idle_s": None if rank.idle_s is None else rank.idle_s + seconds,
+        "excuse": excuse if excuse and excuse.remaining_s > 0 else None,
+    }
+
+
+def _unheard(rank: RankSnapshot, seconds: float, lost: bool) -> dict[str, Any]:
+    if rank.ending or not (seconds or lost):
+        return {}
+    return {"state": RankState.LOST if lost else rank.state, "data_age_s": (rank.data_age_s or 0.0) + seconds}
+
+
+def aged(rank: RankSnapshot, seconds: float) -> RankSnapshot:
+    """The rank after it has stood still for that much longer."""
+    return replace(rank, **_after(rank, seconds))
 
 
 def unheard_for(rank: RankSnapshot, seconds: float, lost: bool) -> RankSnapshot:
-    if rank.ending or not (seconds or lost):
-        return rank
-    state = RankState.LOST if lost else rank.state
-    return replace(rank, state=state, data_age_s=(rank.data_age_s or 0.0) + seconds)
+    changes = _unheard(rank, seconds, lost)
+    return replace(rank, **changes) if changes else rank
 
 
 def as_seen(report: NodeReport, peer: Peer) -> list[RankSnapshot]:
-    still_s = peer.still_s if report.written_ns == peer.written_ns else 0.0
-    return [unheard_for(aged(rank, still_s), peer.unheard_s, peer.lost) for rank in report.job.ranks]
+    """Its ranks as their node last confirmed them. Nothing is assumed of the time since."""
+    still_s, motions = (peer.still_s, peer.motions) if report.written_ns == peer.written_ns else (0.0, ())
+    moved = {motion.rank: motion._asdict() for motion in motions}
+    # A node is not given up while a wait that it has declared runs.
+    lost: dict[str, Any] = {"excuse": None} if peer.lost else {}
+
+    def seen(rank: RankSnapshot) -> RankSnapshot:
+        changes = _after(rank, still_s) | moved.get(rank.rank, {}) | lost
+        return replace(rank, **changes, **_unheard(rank, peer.unheard_s, peer.lost))
+
+    return list(map(seen, report.job.ranks))

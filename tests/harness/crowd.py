@@ -3,13 +3,13 @@
 import errno
 import subprocess
 import sys
-import time
 from dataclasses import replace
 
 from fr_otel.agent.cluster.exchange import Exchange
 from fr_otel.agent.cluster.publisher import Update
 from fr_otel.agent.cluster.store_link import StoreLink
-from fr_otel.agent.outside import REAL
+from fr_otel.agent.cluster.tcp_store import TcpStore
+from fr_otel.agent.outside import REAL, Outside
 from fr_otel.runfolder.layout import NodeReport
 
 PER_NODE = 8
@@ -39,10 +39,12 @@ class MemoryStore(dict):
 class MemoryConnection:
     def __init__(self, store, timeout_s, is_on_this_host):
         self.store, self.timeout_s, self.is_on_this_host = store, timeout_s, is_on_this_host
+        self.timed_out = False
 
     def _values(self):
         if self.store.state == "silent":
-            self.store.sleep(self.timeout_s)
+            self.store.sleep(0.0 if self.timed_out else self.timeout_s)
+            self.timed_out = True
             raise TimeoutError("timed out")
         if self.store.state == "closed":
             raise ConnectionResetError("it closed the connection")
@@ -62,10 +64,31 @@ class MemoryConnection:
             self._values().pop(key, None)
 
     def is_silent(self):
-        return self.store.state == "silent"
+        self.timed_out &= self.store.state == "silent"
+        return self.timed_out
 
     def close(self):
         pass
+
+
+class Clock:
+    now = 1000.0
+
+
+class FakeOutside(Outside):
+    """One node's, with a clock that the test moves and a store in memory."""
+
+    def __init__(self, clock, store, has_store):
+        self.clock, self.store, self.has_store = clock, store, has_store
+
+    def now(self):
+        return self.clock.now
+
+    def now_ns(self):
+        return int(self.clock.now * 1e9)
+
+    def call(self, function, *args):
+        return self.store.connect(*args, self.has_store) if function is TcpStore else function(*args)
 
 
 def store_process():
@@ -77,11 +100,12 @@ def store_process():
 class Node:
     """Without a port it has only the folder."""
 
-    def __init__(self, number, folder, port=None):
+    def __init__(self, number, folder, port=None, outside=REAL, size=PER_NODE):
         self.name, self.folder, self.garbage = f"node-{number}", folder, []
-        self.ranks = slice(number * PER_NODE, (number + 1) * PER_NODE)
-        self.link = port and StoreLink(f"tcp://127.0.0.1:{port}", 30.0, REAL)
-        self.exchange = Exchange(self.ranks.start, self.link, lambda: self.garbage.append(1), REAL)
+        self.outside = outside
+        self.ranks = slice(number * size, (number + 1) * size)
+        self.link = port and StoreLink(f"tcp://127.0.0.1:{port}", 30.0, outside)
+        self.exchange = Exchange(self.ranks.start, self.link, lambda: self.garbage.append(1), outside)
 
     def turn(self, whole, last=False):
         """Returns its verdict on the whole job, if it leads."""
@@ -89,7 +113,7 @@ class Node:
 
     def turn_with(self, whole, ranks, last=False):
         job = replace(whole, ranks=tuple(ranks), partial=True)
-        report = NodeReport(self.name, self.name, job, time.time_ns(), finished=last)
+        report = NodeReport(self.name, self.name, job, self.outside.now_ns(), finished=last)
         self.exchange.turn(Update(report, {}, last=last), None, False, self.folder)
         view = self.exchange.view
         return view.merged.verdict if view and view.leading and not view.merged.awaited else None

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fr_otel.agent.cluster.boards import Board, FolderBoard, StoreBoard, clear
+from fr_otel.agent.cluster.declared_wait import DeclaredWait
 from fr_otel.agent.cluster.leadership import Leadership
-from fr_otel.agent.cluster.merge_reports import Merged, ReportMerger
+from fr_otel.agent.cluster.merge_reports import Merged, Reach, ReportMerger
 from fr_otel.agent.cluster.node_liveness import NodeLiveness
 from fr_otel.agent.cluster.posts import (
     Head,
@@ -70,6 +71,7 @@ class Exchange:
         self._folder: tuple[Path, Board] | None = None
         self._merger: ReportMerger | None = None
         self._store_ranks: tuple[RankSnapshot, ...] = ()
+        self._declared = DeclaredWait()
         self._has_led = False
         self._left_at = math.inf
         self._due_at = 0.0
@@ -84,7 +86,6 @@ class Exchange:
         try:
             if link and (board := link.board(update.report.job, update.agreed, self._node, now)):
                 self._turn_on(board, update, watching)
-                link.note_answer(now)
                 return
         except (OSError, ValueError) as error:
             assert link
@@ -126,6 +127,8 @@ class Exchange:
         # The store may have gone before the others had read the message, and so may this node's next turn.
         may_lead |= self._has_led and not untold and leadership.head is None
         leadership.follow(own.ranks[0].rank == 0, may_lead, update.troubled, periods, now)
+        if self._link and isinstance(board, StoreBoard):
+            self._link.note_answer(self._clock())
         head, theirs = leadership.head, leadership.leader_state.told
         if theirs and theirs.number >= (self.told.number + leadership.leading if self.told else 0):
             self.told = theirs
@@ -134,7 +137,7 @@ class Exchange:
         alert |= watching or any(rank.ending for rank in own.ranks)
         period_s = periods.alert_s if alert else periods.calm_s
         publisher.post(update, head, periods, max(period_s, _TICK_S), watching, now)
-        self._due_at = now + 0.7 * (min(period_s, _TICK_S) if leadership.leading else period_s)
+        self._due_at = now + 0.7 * (min(period_s, _TICK_S / (1 + alert)) if leadership.leading else period_s)
 
         self._has_led |= leadership.leading
         # A culprit's node reads all reports too, so that its folder has the whole incident.
@@ -145,9 +148,11 @@ class Exchange:
         else:
             self._merger = None
         if leadership.leading and merged:
+            merged = self._declared.kept_in(merged, own, now)
             self._lead(board, leadership, merged, update, periods, watching)
         if isinstance(board, StoreBoard):
             self._store_ranks = leadership.leader_state.store_ranks
+        self._declared.hear(leadership.leader_state, now)
         following = leadership.has_other_leader
         self.view = View(
             self._clock(), bool(merged and merged.verdict), following, leadership.leader_state, merged
@@ -162,24 +167,22 @@ class Exchange:
         self._merger = merger = self._merger or ReportMerger(
             NodeLiveness(self._node, self._on_garbage, self._clock), self._clock
         )
-        merger.liveness.read(board, own, period_s, self._clock())
+        now = self._clock()
+        if merger.is_at_the_threshold(now):
+            merger.liveness.due_at = now
+        merger.liveness.read(board, own, period_s, now)
         if merger.liveness.has_backlog:
             self._due_at = 0.0
         on_store = isinstance(board, StoreBoard)
-        lost = (
-            not on_store
-            and link is not None
-            and link.went_as_the_job_stopped(own, self._clock(), update.report.written_ns)
-        )
-        return merger.merge(
-            update,
-            periods,
-            self._store_ranks if lost else (),
-            leading=leading,
+        closed = link and not on_store and link.closed_as_the_job_stopped(own, now, update.report.written_ns)
+        reach = Reach(
             # The nodes of a restarted job may give it different provisional ids, and so different boards.
-            reaches_all=on_store and (update.agreed or (own.attempt or "").startswith("1-")),
-            at_once=watching or any(rank.ending for rank in own.ranks),
+            all_nodes=on_store and (update.agreed or (own.attempt or "").startswith("1-")),
+            trusted_s=now - link.trusted_from if link else math.inf,
+            lost=self._store_ranks if closed else (),
         )
+        at_once = watching or any(rank.ending for rank in own.ranks)
+        return merger.merge(update, periods, reach, leading=leading, at_once=at_once)
 
     def _lead(
         self,
@@ -193,7 +196,7 @@ class Exchange:
         assert self._merger and merged.verdict
         own, liveness = update.report.job, self._merger.liveness
         store_ranks = liveness.store_ranks(own, isinstance(board, StoreBoard) and board.is_on_this_host)
-        if self._link and update.agreed:
+        if self._link and update.agreed and isinstance(board, StoreBoard):
             self._link.point_to(own)
         # A verdict that may lack a node's report is not passed on.
         told = self.told and self.told.message.verdict
@@ -224,7 +227,7 @@ class Exchange:
                 # Nodes that have yet to notice that the store has gone will look for the incident here.
                 if isinstance(board, StoreBoard) or self.told is None or self.told.cleared:
                     clear(board)
-                if self._link:
+                if self._link and isinstance(board, StoreBoard):
                     self._link.remove_pointer(own)
             elif now - self._left_at < _LINGER_S:
                 return

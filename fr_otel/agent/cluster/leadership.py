@@ -19,7 +19,8 @@ _HEAD_EVERY_S = 0.4
 
 def _gist(leader_state: LeaderState) -> object:
     verdict = leader_state.verdict
-    return verdict and (verdict.kind, verdict.culprits), leader_state.told
+    judged = verdict and (verdict.awaited, verdict.proof, verdict.activity, verdict.severity)
+    return verdict and (verdict.kind, verdict.culprits, bool(verdict.excuse)), judged, leader_state.told
 
 
 class Leadership:
@@ -77,10 +78,10 @@ class Leadership:
             wants, serial=self.head.serial, round=self.head.round, leader_state=self.head.leader_state
         )
         attentive, watched, leaving = head.attentive, head.watched, head.resigned
+        # All nodes fetch it when it changes, and in a hang its ages always do.
+        is_old = now - self._state_at >= max(_LEADER_STATE_EVERY_S, periods.calm_s)
         if leader_state != self.leader_state and (
-            leaving
-            or _gist(leader_state) != _gist(self.leader_state)
-            or now - self._state_at >= _LEADER_STATE_EVERY_S
+            leaving or _gist(leader_state) != _gist(self.leader_state) or is_old
         ):
             data = pack(leader_state, compressed=True)
             self._board.put(LEADER_STATE, data)

@@ -1,20 +1,24 @@
 """Joins all nodes' reports into the whole job, and diagnoses it as often as its size allows."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from fr_otel.agent.cluster.node_liveness import NodeLiveness, Sighting
 from fr_otel.agent.cluster.posts import Periods
-from fr_otel.agent.cluster.publisher import Update, longest_wait_s
+from fr_otel.agent.cluster.publisher import Update, may_be_awaited
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.record import Status
 from fr_otel.model.snapshot import Job, RankSnapshot
 from fr_otel.model.verdict import Verdict, VerdictKind
+from fr_otel.runfolder.layout import NodeReport
 from fr_otel.runfolder.peers import as_seen, shows_sharing
 
 _CALM_EVERY_S = 2.0
 _LONGEST_BACKLOG_S = 15.0
+# From a rank's passing the threshold until its node's beat shows that.
+_BEAT_LAG_S = 0.3
 
 
 class Merged(NamedTuple):
@@ -30,67 +34,106 @@ class Merged(NamedTuple):
     has_stacks: bool
 
 
+class Reach(NamedTuple):
+    """What the board in use can show of the other nodes."""
+
+    # Every node can post on it, so one that has not is missing.
+    all_nodes: bool = False
+    # For how long they have been able to.
+    trusted_s: float = math.inf
+    # The ranks on the store's host, if the store has closed as the job stopped.
+    lost: tuple[RankSnapshot, ...] = ()
+
+
+def _until_the_threshold_s(job: Job, took_s: float) -> float:
+    """When a wait, or the stillness of the ranks that are in no op, will next have lasted long enough."""
+    waited_s, still_s = 0.0, math.inf
+    for rank in job.ranks:
+        unheard_s = rank.data_age_s or 0.0
+        if not may_be_awaited(rank):
+            waited_s = max(waited_s, (rank.quiet_s or 0.0) + unheard_s)
+        elif rank.idle_s is not None:
+            still_s = min(still_s, rank.idle_s + unheard_s)
+    until_waited_s, until_still_s = job.limits.stall_s - waited_s, job.limits.still_limit_s - still_s
+    if until_waited_s <= 0 or until_still_s < until_waited_s + took_s + 1:
+        return max(until_waited_s, until_still_s)
+    return until_waited_s
+
+
 class ReportMerger:
-    """Holds the latest merge, and what it cost."""
+    """Holds the latest merge, what it cost, and when the next one must begin."""
 
     def __init__(self, liveness: NodeLiveness, clock: Callable[[], float]) -> None:
         self.liveness = liveness
         self._clock = clock
         self._latest: Merged | None = None
-        self._ended_at = self._took_s = self._threshold_at = 0.0
+        self._ended_at = self._took_s = 0.0
+        self._threshold_at = math.inf
 
     def is_troubled(self, update: Update) -> bool:
         return update.troubled or any(beat.troubled and not beat.left for beat in self.liveness.beats)
 
+    def is_at_the_threshold(self, now: float) -> bool:
+        """Then the beats must be read anew, and merged at once."""
+        return now >= self._threshold_at
+
     def merge(
-        self,
-        update: Update,
-        periods: Periods,
-        lost: tuple[RankSnapshot, ...],
-        *,
-        leading: bool,
-        reaches_all: bool,
-        at_once: bool,
+        self, update: Update, periods: Periods, reach: Reach, *, leading: bool, at_once: bool
     ) -> Merged:
-        """`reaches_all`: every node can post on this board, so one that has not is missing."""
         began, troubled, latest = self._clock(), self.is_troubled(update), self._latest
         if latest and not at_once and (latest.verdict is not None) == leading:
-            undecided = latest.awaited or (latest.verdict and latest.verdict.kind is VerdictKind.HEALTHY)
-            pause_s = (
-                4 * self._took_s * (not undecided) if troubled else max(_CALM_EVERY_S, 20 * self._took_s)
-            )
-            was_calm = not (latest.awaited or (latest.verdict and latest.verdict.stalls))
-            if began - self._ended_at < (pause_s if troubled or was_calm else 0.0):
-                return latest
-            # A large job's merge takes seconds, and must not delay the reports or the one at the threshold.
+            # A large job's merge takes a while, and must not delay the reports.
             if troubled and self.liveness.has_backlog and began - self._ended_at < _LONGEST_BACKLOG_S:
                 return latest._replace(awaited=True)
-            if troubled and began < self._threshold_at < began + 1.5 * self._took_s:
+            if not self._is_due(latest, troubled, began):
                 return latest
         own, beats = update.report.job, self.liveness.beats
-        sightings, awaited = self.liveness.look(own, troubled, periods, began)
-        ranks = {rank.rank: rank for rank in lost}
-        for peer, report, _ in sorted(sightings, key=lambda sighting: not sighting.peer.lost):
-            ranks |= {rank.rank: rank for rank in as_seen(report, peer)}
-        ranks |= {rank.rank: rank for rank in own.ranks}
-        reports = [update.report, *(sighting.report for sighting in sightings)]
-        # After an op has finished, a node that never posted must be running without fr-otel.
-        hidden = any(r.status is Status.DONE and r.seq for rank in own.ranks for r in rank.records)
-        hidden |= len(sightings) < len(beats) or any(report.incomplete for report in reports)
-        partial = len(ranks) < (own.world_size or 0) and (
-            hidden or not (reaches_all or shows_sharing(reports))
-        )
-        job = replace(own, ranks=tuple(ranks[number] for number in sorted(ranks)), partial=partial)
+        sightings, awaited = self.liveness.look(own, troubled, periods, reach.trusted_s, began)
+        job = _joined(update.report, sightings, reach, unread=len(sightings) < len(beats))
         verdict = diagnose(job, stragglers=not troubled) if leading else None
         # Where ranks have just moved, a report that seems to hold may be a moment behind.
         if verdict and verdict.stalls and verdict.kind is not VerdictKind.CRASHED:
             awaited |= self.liveness.may_be_behind(own, began)
         # A launcher takes its store along when one of its ranks fails, and that node may yet post here.
-        awaited |= any(ranks[rank.rank] is rank for rank in lost) and any(rank.ending for rank in own.ranks)
+        awaited |= _is_inferred(job, reach) and any(rank.ending for rank in own.ranks)
         has_stacks = all(beat.left or (beat.stacks and beat.age_s < 3) for beat in beats)
         has_stacks &= not (awaited or self.liveness.has_backlog)
-        self._latest = Merged(job, verdict, sightings, lost, awaited, has_stacks)
-        self._threshold_at = began + own.limits.stall_s - longest_wait_s(job) if troubled else 0.0
+        self._latest = Merged(job, verdict, sightings, reach.lost, awaited, has_stacks)
+        until_s = _until_the_threshold_s(job, self._took_s) if troubled else 0.0
+        self._threshold_at = began + until_s + _BEAT_LAG_S if until_s > 0 else math.inf
         self._ended_at = self._clock()
         self._took_s = self._ended_at - began
         return self._latest
+
+    def _is_due(self, latest: Merged, troubled: bool, now: float) -> bool:
+        rested_s = now - self._ended_at
+        if not troubled:
+            was_calm = not (latest.awaited or (latest.verdict and latest.verdict.stalls))
+            return not was_calm or rested_s >= max(_CALM_EVERY_S, 20 * self._took_s)
+        # None begins that would still run at the threshold.
+        if now + 1.5 * self._took_s > self._threshold_at:
+            return self.is_at_the_threshold(now)
+        undecided = latest.awaited or (latest.verdict and latest.verdict.kind is VerdictKind.HEALTHY)
+        return bool(undecided) or rested_s >= 4 * self._took_s
+
+
+def _is_inferred(job: Job, reach: Reach) -> bool:
+    """Whether the job has ranks that are only taken for lost, with no report of their node's."""
+    lost = set(map(id, reach.lost))
+    return bool(lost) and any(id(rank) in lost for rank in job.ranks)
+
+
+def _joined(own: NodeReport, sightings: Sequence[Sighting], reach: Reach, unread: bool) -> Job:
+    """`unread`: some node posts on the board, and yet has no report that can be used."""
+    ranks = {rank.rank: rank for rank in reach.lost}
+    for peer, report, _ in sorted(sightings, key=lambda sighting: not sighting.peer.lost):
+        ranks |= {rank.rank: rank for rank in as_seen(report, peer)}
+    ranks |= {rank.rank: rank for rank in own.job.ranks}
+    job = replace(own.job, ranks=tuple(ranks[number] for number in sorted(ranks)))
+    reports = [own, *(sighting.report for sighting in sightings)]
+    # After an op has finished, a node that never posted must be running without fr-otel.
+    hidden = any(r.status is Status.DONE and r.seq for rank in own.job.ranks for r in rank.records)
+    hidden |= unread or reach.trusted_s < 0 or any(report.incomplete for report in reports)
+    lacks_ranks = len(ranks) < (job.world_size or 0)
+    out_of_sight = lacks_ranks and (hidden or not (reach.all_nodes or shows_sharing(reports)))
+    return replace(job, partial=out_of_sight or _is_inferred(job, reach))

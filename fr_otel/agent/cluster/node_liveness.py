@@ -1,18 +1,19 @@
 """Reads every node's posts, and decides which reports hold and which nodes are lost.
 
 No two clocks are compared: a node is silent for as long as this one has read the same beat.
+It is lost only if the board has answered all that time, and most other nodes are heard on it.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fr_otel.agent.cluster.boards import Board
 from fr_otel.agent.cluster.posts import Beat, Periods, beat_key, report_key, unpack
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.runfolder.layout import NodeReport, Peer
-from fr_otel.runfolder.peers import lost_after_s
+from fr_otel.runfolder.peers import as_seen, lost_after_s
 
 # One turn decodes reports for this long at most, so that the leader's own posts go on.
 _DECODING_S = 0.5
@@ -35,6 +36,15 @@ class _Node:
     alive: bool = False
     # It posts on the board that is in use.
     present: bool = True
+
+    @property
+    def grace_s(self) -> float:
+        """How late its next beat may be."""
+        return 2 * self.beat.period_s + 0.4 if self.beat else 0.0
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.present and self.silent_s > self.grace_s and not (self.report and self.report.finished)
 
 
 class Sighting(NamedTuple):
@@ -121,32 +131,43 @@ class NodeLiveness:
         except ValueError:
             self._on_garbage()
 
-    def look(self, own: Job, troubled: bool, periods: Periods, now: float) -> tuple[list[Sighting], bool]:
+    def look(
+        self, own: Job, troubled: bool, periods: Periods, trusted_s: float, now: float
+    ) -> tuple[list[Sighting], bool]:
         """The reports that can be used, and whether a live node's is still awaited.
 
-        In trouble an old report could make its ranks look absent, so it is left out.
+        In trouble an old report could make its ranks look absent, so it is left out. `trusted_s` is for how
+        long all nodes have been able to post.
         """
         # Once ranks here have failed, the launcher is about to end the job, and the store with it.
         failed = any(rank.state is RankState.CRASHED for rank in own.ranks)
         ended = any(rank.ending for rank in own.ranks)
+        present = [node for node in self._nodes.values() if node.present]
+        few_are_silent = 2 * sum(node.is_overdue for node in present) <= len(present) + 1
+        recent_s, lost_s = max(2.5, periods.report_s + 2 * periods.alert_s + 1), lost_after_s(own.limits)
         found, awaited = [], False
         for number, node in self._nodes.items():
             beat, report = node.beat, node.report
             if beat is None or report is None:
-                awaited |= node.present and node.silent_s < lost_after_s(own.limits)
+                awaited |= node.present and node.silent_s < lost_s
                 continue
-            grace_s = 2 * beat.period_s + 0.4
-            limit_s = grace_s if failed else max(lost_after_s(own.limits), 1.5 * grace_s)
-            lost = node.silent_s > max(limit_s, 1.4) and not report.finished
-            age_s = beat.age_s + now - node.changed_at
-            holds = beat.full and node.alive and report.written_ns == beat.report_ns
-            recent = age_s < max(2.5, periods.report_s + 2 * periods.alert_s + 1)
-            current = report.finished or (holds and (beat.still or recent))
-            if lost or report.finished or ((current or not troubled) if node.present else current and ended):
-                advance_s = min(age_s, beat.age_s + grace_s) if holds and beat.still else 0.0
-                peer = Peer(number, report.written_ns, advance_s, age_s - advance_s, lost)
+            # The node may have sent a newer report between the two readings.
+            fits = report.written_ns == beat.report_ns
+            age_s, unheard_s = beat.age_s * fits, now - node.changed_at
+            still_s, motions = age_s * (beat.still and beat.full), beat.motions if fits else ()
+            peer = Peer(number, report.written_ns, still_s, age_s - still_s + unheard_s, False, motions)
+            limit_s = max(1.4, node.grace_s if failed else max(lost_s, 1.5 * node.grace_s))
+            if node.silent_s > limit_s and not report.finished:
+                # Its agent may be all that has stopped, so a wait that it has declared runs on.
+                left_s = (rank.excuse.remaining_s for rank in as_seen(report, peer) if rank.excuse)
+                if few_are_silent and trusted_s > limit_s and (failed or max(left_s, default=0) < unheard_s):
+                    found.append(Sighting(replace(peer, lost=True), report, node.report_data))
+                continue
+            holds = beat.full and node.alive and report.written_ns >= beat.report_ns
+            current = report.finished or (holds and (beat.still or age_s + unheard_s < recent_s))
+            if report.finished or ((current or not troubled) if node.present else current and ended):
                 found.append(Sighting(peer, report, node.report_data))
-            awaited |= node.present and troubled and not lost and (beat.unsettled or not current)
+            awaited |= node.present and troubled and (beat.unsettled or node.is_overdue or not current)
         return found, awaited
 
     def may_be_behind(self, own: Job, now: float) -> bool:

@@ -12,7 +12,7 @@ from fr_otel.messages.as_json import hosts_of
 from fr_otel.model.snapshot import Job, RankSnapshot
 from fr_otel.model.verdict import STALLS_SHOWN, Verdict
 from fr_otel.runfolder import files
-from fr_otel.runfolder.layout import SavedVerdict
+from fr_otel.runfolder.layout import Motion, SavedVerdict
 
 T = TypeVar("T")
 
@@ -38,8 +38,10 @@ class Beat:
     age_s: float
     # When the next beat is due.
     period_s: float
-    # Nothing has happened since the report, but that its waits have grown longer.
+    # No rank has issued or finished an op since the report, so its waits have only grown longer.
     still: bool = False
+    # The ranks that the report, with its ages advanced if `still`, no longer describes.
+    motions: tuple[Motion, ...] = ()
     # The report has all that the diagnosis of a stall needs.
     full: bool = False
     # The report has each rank's stack, also of those that move.

@@ -1,18 +1,20 @@
 """Posts this node's beat, and its report when that is worth sending.
 
 A report is large and costs the leader time. In a hang nothing changes but the ages, so a node reports once,
-at half the stall threshold, and from then on its beat says that the report still holds.
+at half the stall threshold, and from then on its beat says that the report still holds. What moves
+in a rank is not worth a report: it goes into each beat.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from fr_otel.agent.cluster import reduce
 from fr_otel.agent.cluster.boards import Board
 from fr_otel.agent.cluster.posts import Beat, Head, Periods, beat_key, pack, report_key
 from fr_otel.model.record import Frame, Record, Status
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
-from fr_otel.runfolder.layout import NodeReport
+from fr_otel.runfolder.layout import Motion, NodeReport
 from fr_otel.runfolder.peers import aged
 
 # Ages lag behind the clock by up to a hook's heartbeat.
@@ -62,33 +64,61 @@ def _open(rank: RankSnapshot) -> list[Record]:
 
 def _facts(rank: RankSnapshot) -> object:
     ops = [(record.start_ns, record.stage) for record in _open(rank)]
-    entered = [view.entered for view in rank.groups]
-    excuse = rank.excuse and rank.excuse.reason
     return (
         rank.rank,
         rank.state,
         rank.ending,
         rank.records_current,
         ops,
-        entered,
-        excuse,
-        rank.working,
-        rank.thread_state,
+        [view.entered for view in rank.groups],
     )
 
 
-def _ages(rank: RankSnapshot) -> list[float]:
-    waits = (record.age_s or 0.0 for record in _open(rank))
-    return [rank.quiet_s or 0.0, rank.idle_s or 0.0, rank.excuse.remaining_s if rank.excuse else 0.0, *waits]
+def _are_close(ages: Iterable[float | None], others: Iterable[float | None]) -> bool:
+    return all(abs((a or 0.0) - (b or 0.0)) < _SAME_AGE_S for a, b in zip(ages, others, strict=True))
 
 
 def _still_holds(sent: Job, age_s: float, job: Job) -> bool:
+    """Whether the ranks are in the same ops as when the report was sent, and have waited that much longer."""
     return len(sent.ranks) == len(job.ranks) and all(
         _facts(then) == _facts(rank)
         and (rank.ending or (rank.quiet_s or 0.0) >= _STILL_S)
-        and all(abs(a - b) < _SAME_AGE_S for a, b in zip(_ages(aged(then, age_s)), _ages(rank), strict=True))
+        and _are_close((r.age_s for r in _open(aged(then, age_s))), (r.age_s for r in _open(rank)))
         for then, rank in zip(sent.ranks, job.ranks, strict=True)
     )
+
+
+def _motion(rank: RankSnapshot) -> Motion:
+    return Motion(*(getattr(rank, name) for name in Motion._fields))
+
+
+def _motions(sent: Job, age_s: float, job: Job) -> tuple[Motion, ...]:
+    """Of the ranks that are not as the leader would take them from the report at that age."""
+
+    def parts(motion: Motion) -> tuple[object, list[float | None]]:
+        excuse = motion.excuse
+        rest = motion._replace(quiet_s=None, idle_s=None, excuse=excuse and replace(excuse, remaining_s=0.0))
+        return rest, [motion.quiet_s, motion.idle_s, excuse.remaining_s if excuse else None]
+
+    def is_expected(motion: Motion) -> bool:
+        (rest, ages), (its_rest, its_ages) = parts(motion), parts(expected.get(motion.rank, Motion(-1)))
+        return rest == its_rest and _are_close(ages, its_ages) and not motion.working
+
+    expected = {rank.rank: _motion(aged(rank, age_s)) for rank in sent.ranks}
+    return tuple(motion for motion in map(_motion, job.ranks) if not is_expected(motion))
+
+
+def may_be_awaited(rank: RankSnapshot) -> bool:
+    """Whether it is in no op, so that it matters for how long nothing has moved in it."""
+    return not rank.ending and not any(record.status is Status.OPEN for record in rank.records)
+
+
+def _pulse(job: Job) -> object:
+    """In trouble, a change of this is worth a beat at once."""
+    limit_s = job.limits.still_limit_s
+    return [
+        (r.working, bool(r.excuse), may_be_awaited(r) and (r.idle_s or 0.0) >= limit_s) for r in job.ranks
+    ]
 
 
 def _details(job: Job) -> object:
@@ -101,16 +131,14 @@ def _details(job: Job) -> object:
 def _trimmed(update: Update, full: bool, stacks: bool) -> NodeReport:
     """A stall needs the latest records, and a straggler the paces."""
     report = update.report
+    is_large = (report.job.world_size or 0) > reduce.MOST_RANKS_IN_FULL
 
     def trim(rank: RankSnapshot) -> RankSnapshot:
-        if stacks and not rank.stack and rank.state is RankState.RUNNING:
-            rank = replace(rank, stack=update.stacks.get(rank.rank, ()), stack_source="hook")
-        last = rank.records[-1:]
+        rank = reduce.with_stack(rank, update.stacks.get(rank.rank, ())) if stacks else rank
+        rank = reduce.to_its_wait(rank) if is_large else rank
         return replace(
-            rank,
-            records=tuple(r for r in rank.records if full or r in last or r.status is not Status.DONE),
+            rank if full else reduce.for_calm(rank),
             counters=tuple(counter for counter in rank.counters if stacks or counter.active),
-            sites=rank.sites if full else None,
             pace=None if update.troubled else rank.pace,
         )
 
@@ -128,9 +156,10 @@ class Publisher:
         self._sent_at = self._beat_at = self._spent_until = 0.0
         self._round: object = None
         self._mood: object = None
+        self._pulse: object = None
 
     def is_urgent(self, update: Update) -> bool:
-        return _mood(update) != self._mood
+        return _mood(update) != self._mood or (self._beat.full and _pulse(update.report.job) != self._pulse)
 
     def post(
         self, update: Update, head: Head | None, periods: Periods, period_s: float, watching: bool, now: float
@@ -140,7 +169,7 @@ class Publisher:
         still = self._sent is not None and _still_holds(self._sent, now - self._sent_at, job)
         changed = not (still and self._sent and _details(self._sent) == _details(job))
         asked = head and (head.leader, head.round)
-        urgent = self.is_urgent(update) or (full and not beat.full)
+        urgent = _mood(update) != self._mood or (full and not beat.full)
         may_report = now - self._sent_at >= 0.2 and self._spent_until - now <= (_BURST - 1) * periods.report_s
         if urgent or asked != self._round or (changed and (full or beat.full) and may_report):
             stacks = bool(head and head.watched)
@@ -160,9 +189,11 @@ class Publisher:
             watching=watching,
             left=update.last,
         )
-        if beat != self._beat or now - self._beat_at >= 0.7 * period_s:
-            self._beat, self._beat_at = beat, now
-            self._board.put(beat_key(self._node), pack(replace(beat, age_s=round(now - self._sent_at, 3))))
+        if beat != self._beat or now - self._beat_at >= 0.7 * period_s or self.is_urgent(update):
+            self._beat, self._beat_at, self._pulse = beat, now, _pulse(job)
+            age_s = round(now - self._sent_at, 3)
+            motions = _motions(self._sent, age_s * still, job) if self._sent and beat.full else ()
+            self._board.put(beat_key(self._node), pack(replace(beat, age_s=age_s, motions=motions)))
 
 
 def _mood(update: Update) -> object:

@@ -1,7 +1,7 @@
 """This node's one connection to the job's store: making it, losing it, and finding the attempt's board."""
 
-import errno
 import hashlib
+import math
 import zlib
 from urllib.parse import urlsplit
 
@@ -14,7 +14,13 @@ from fr_otel.text import printable
 
 _LONGEST_PAUSE_S = 60.0
 _RETRY_REFUSED_S = 1.0
-_SAME_MOMENT_S = 2.0
+# The job has stopped with the store if it last moved within this long before the store's last answer,
+# or this long after its next was due.
+_BEFORE_S, _AFTER_S = 1.0, 2.0
+# An answer that takes longer shows that the store has stood still.
+_SLOW_S = 1.0
+# After a broken network has healed, TCP can pause for as long as it was broken, up to this.
+_LONGEST_RESEND_S = 120.0
 
 
 def timeout_s(stall_s: float) -> float:
@@ -30,8 +36,11 @@ class StoreLink:
         self.address = urlsplit(point).netloc
         self.store: TcpStore | None = None
         self.problem: str | None = None
-        # When it last answered, if it has since stopped answering.
-        self._lost_at: float | None = None
+        # Silence is no proof: before this time, a node may be unheard only because the store was.
+        self.trusted_from = -math.inf
+        # When it last answered, if its next word was to close the connection.
+        self._closed_at: float | None = None
+        self._asked_at: float | None = None
         self._point = point
         self._outside = outside
         self._timeout_s = timeout_s
@@ -43,10 +52,11 @@ class StoreLink:
 
     def board(self, job: Job, agreed: bool, node: int, now: float) -> StoreBoard | None:
         """The same object for as long as neither the connection nor the attempt changes."""
+        self._asked_at = now if self._asked_at is None else self._asked_at
         if self.store is None and now >= self._retry_at:
             where = urlsplit(self._point)
             self.store = self._outside.call(TcpStore, where.hostname or "", where.port or 0, self._timeout_s)
-        if self.store is None:
+        if self.store is None or self.store.is_silent():
             return None
         attempt = job.attempt or ""
         # A rank can be held in init_process_group while others are through it, and have agreed on an id.
@@ -83,30 +93,43 @@ class StoreLink:
             self.store.delete([self._pointer(job)])
 
     def note_answer(self, now: float) -> None:
-        self._answered_at, self._lost_at, self.problem = now, None, None
+        """The store has answered the first request since `board` was called."""
+        waited_s = now - (now if self._asked_at is None else self._asked_at)
+        if self._answered_at is not None and (waited_s > _SLOW_S or self.problem):
+            self.trusted_from = now + min(waited_s, _LONGEST_RESEND_S)
+        self._answered_at, self._asked_at, self._closed_at, self.problem = now, None, None, None
 
     def note_failure(self, error: OSError | ValueError, node: int, now: float) -> None:
-        self.close()
+        if self._asked_at is None:
+            self._asked_at = self._answered_at
+        if self.problem is None and isinstance(error, ConnectionError):
+            self._closed_at = self._answered_at
+        if self._answered_at is not None:
+            self.trusted_from = -math.inf if isinstance(error, ConnectionError) else math.inf
         self.problem = printable(getattr(error, "strerror", None) or str(error), 100)
-        self._lost_at = self._answered_at if isinstance(error, OSError) else None
-        if getattr(error, "errno", None) == errno.ECONNREFUSED:
+        # With a number, it is the kernel that has given the connection up.
+        if self.store and isinstance(error, TimeoutError) and error.errno is None:
+            return
+        self.close()
+        if isinstance(error, ConnectionRefusedError):
             self._retry_at = now + _RETRY_REFUSED_S
         else:
             # New connections are what costs the store most, so the nodes do not all come back at once.
             self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
             self._retry_at = now + self._pause_s * (1 + zlib.crc32(b"%d" % node) / 2**33)
 
-    def went_as_the_job_stopped(self, own: Job, now: float, now_ns: int) -> bool:
-        """Then its host is the likely cause. Not if this node went on afterwards, or had ended before."""
-        if self._lost_at is None or any(r.ending and r.state is not RankState.CRASHED for r in own.ranks):
+    def closed_as_the_job_stopped(self, own: Job, now: float, now_ns: int) -> bool:
+        """Whether the store's process ended just as this node's ranks stopped or crashed.
+
+        Its node is then the likely cause. Not if they were waiting already, went on, or had ended before.
+        """
+        closed_at = self._closed_at
+        if closed_at is None or any(r.ending and r.state is not RankState.CRASHED for r in own.ranks):
             return False
         crashed_at = [now - (now_ns - rank.ending.at_ns) / 1e9 for rank in own.ranks if rank.ending]
         moved_at = max(crashed_at or [now - (rank.quiet_s or 0.0) for rank in own.ranks])
-        beat_s = periods_of(own, StoreBoard.least_periods_s).calm_s
-        return (
-            moved_at <= self._lost_at + beat_s + _SAME_MOMENT_S
-            and min(crashed_at, default=now) >= self._lost_at
-        )
+        latest = closed_at + periods_of(own, StoreBoard.least_periods_s).calm_s + _AFTER_S
+        return closed_at - _BEFORE_S <= moved_at <= latest and min(crashed_at, default=now) >= closed_at
 
     def close(self) -> None:
         if self.store:

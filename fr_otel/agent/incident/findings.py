@@ -97,10 +97,12 @@ def _with_other_nodes(job: Job, local: Verdict, view: View | None) -> Findings:
         behind = any(seen.get(rank.rank) != (rank.state, rank.ending) for rank in job.ranks if rank.ending)
         return Findings(local, merged.job, merged.verdict, True, merged.awaited or behind)
     theirs = view and view.leader_state.verdict
+    # The leader's verdict lags, which matters only for a rank's end. Of a wait it knows more.
+    knows_more = theirs and view and view.leader_state.whole and theirs.stalls and local.hangs
     if (
         view
         and theirs
-        and (theirs.culprits or not local.culprits)
+        and (theirs.culprits or knows_more or not local.culprits)
         and not (theirs.hangs and _has_ended_well(job))
     ):
         return Findings(local, merged.job if merged else job, theirs, False, heard=view.leader_state.whole)

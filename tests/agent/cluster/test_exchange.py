@@ -1,122 +1,237 @@
-"""Simulated nodes on a real TCPStore, and on a folder."""
+"""Simulated nodes run the real exchange, on a clock that the test moves."""
 
+import copy
 import os
-import time
 from dataclasses import replace
 
 import pytest
 
-from fr_otel.agent.cluster.tcp_store import TcpStore
-from fr_otel.model.snapshot import Limits
+from fr_otel.agent.cluster import posts
+from fr_otel.diagnosis.diagnose import diagnose
+from fr_otel.model.snapshot import Excuse, ExcuseKind, Limits, RankState
 from fr_otel.runfolder.peers import aged
 from tests.harness.cluster import Cluster, Fault, Layout
-from tests.harness.crowd import PER_NODE, Node
-from tests.harness.waiting import wait_until
+from tests.harness.crowd import Clock, FakeOutside, MemoryStore, Node
 
-pytestmark = pytest.mark.release
-LAYOUT = Layout(PER_NODE, 2, 2)
+TICK_S, PER_NODE = 0.25, 2
 
 
-@pytest.fixture
-def store():
-    from torch.distributed import TCPStore
+class Crowd:
+    """A job that runs until `hang` is called. `changes` gives a rank's new fields from the wait's age."""
 
-    return TCPStore("127.0.0.1", 0, is_master=True)
+    def __init__(self, folder, count=4, store=True, shared=False):
+        self.clock, self.store = Clock(), MemoryStore()
+        self.layout, self.changes = Layout(PER_NODE, 1, count), {}
+        self.job, self.began = (
+            Cluster(self.layout, budget=3).live(0.1, limits=Limits(10.0, abort_s=15.0)),
+            None,
+        )
+        self.nodes = []
+        for number in range(count):
+            outside = FakeOutside(self.clock, self.store, has_store=number == 0)
+            own = folder if shared else folder / str(number)
+            own.mkdir(exist_ok=True)
+            self.nodes.append(Node(number, own, 1 if store else None, outside, PER_NODE))
+        self.live = list(self.nodes)
+        self.run(4)
 
+    def hang(self, rank):
+        job = Cluster(self.layout, (Fault("sleep", rank),), "nccl").live(0.0, limits=self.job.limits)
+        self.job = replace(job, ranks=tuple(replace(each, idle_s=0.0) for each in job.ranks))
+        self.began = self.clock.now
+        return self
 
-def hanging(rank=21, age_s=45.0):
-    """A function that gives the job as it is by now."""
-    job, began = Cluster(LAYOUT, (Fault("sleep", rank),), "nccl").live(age_s, limits=Limits(4.0)), time.time()
-    return lambda: replace(job, ranks=tuple(aged(rank, time.time() - began) for rank in job.ranks))
+    def declare(self, rank, for_s):
+        def excuse(age_s):
+            return {
+                "excuse": Excuse(ExcuseKind.EXPECTED, "eval", rank, for_s - age_s) if age_s < for_s else None
+            }
 
+        self.changes[rank] = excuse
+        return self.hang(rank)
 
-def verdicts(nodes, job):
-    return [verdict for node in nodes if (verdict := node.turn(job()))]
+    def run(self, seconds):
+        """Returns each leader's merge at each tick."""
+        merges = []
+        for _ in range(round(seconds / TICK_S)):
+            self.clock.now += TICK_S
+            age_s = 0.0 if self.began is None else self.clock.now - self.began
+            ranks = [aged(rank, age_s) for rank in self.job.ranks]
+            for number, change in self.changes.items():
+                ranks[number] = replace(ranks[number], **change(age_s))
+            for node in self.live:
+                node.turn_with(self.job, ranks[node.ranks])
+                merges += [view.merged] if (view := node.exchange.view) and view.leading else []
+        return merges
 
-
-def named(nodes, job, kind, culprits):
-    def one_speaks():
-        return [(v.kind.value, v.culprits) for v in verdicts(nodes, job)] == [(kind, culprits)]
-
-    wait_until(one_speaks, f"one leader to say {kind}")
-
-
-@pytest.mark.parametrize("libuv", [True, False])
-def test_the_client_and_torchs_see_the_same_keys_and_a_missing_one_is_no_error(libuv):
-    from torch.distributed import TCPStore
-
-    store = TCPStore("127.0.0.1", 0, is_master=True, use_libuv=libuv)
-    client, large = TcpStore("127.0.0.1", store.port, 30), os.urandom(300_000)
-    store.set("theirs", "1")
-    before = store.num_keys()
-    client.set("a", large)
-    client.append("b", b"x")
-    client.append("b", b"y")
-    assert client.get(["a", "b", "theirs", *["none"] * 100]) == [large, b"xy", b"1", *[None] * 100]
-    assert store.get("b") == b"xy"
-    client.delete(["a", "b", "none"])
-    assert store.num_keys() == before
-    client.close()
-
-
-@pytest.mark.parametrize("board", ["store", "folder"])
-def test_the_first_node_leads_and_another_takes_over_when_it_dies(board, store, tmp_path):
-    nodes = [Node(number, tmp_path, store.port if board == "store" else None) for number in range(4)]
-    job = hanging()
-    named(nodes[::-1], job, "absent", (21,))
-    assert [node.exchange.view.leading for node in nodes] == [True, False, False, False]
-    wait_until(
-        lambda: verdicts(nodes, job) and getattr(nodes[3].exchange.view.leader_state.verdict, "culprits", ()),
-        "the leader state",
-    )
-
-    def lost_and_named():
-        return [(v.missing, v.culprits) for v in verdicts(nodes[1:], job)] == [(tuple(range(8)), (21,))]
-
-    wait_until(lost_and_named, "another leader")
+    def verdict(self):
+        """That of the one leader."""
+        (merged,) = self.run(TICK_S)
+        assert not merged.awaited
+        return merged.verdict
 
 
-def test_a_hang_is_reported_once_and_its_waits_still_pass_the_threshold(store, tmp_path):
-    nodes, job = [Node(number, tmp_path, store.port) for number in range(4)], hanging(age_s=2.0)
-    wait_until(lambda: verdicts(nodes, job), "a leader")
-    sent = store.get("fr_otel/1-abc/report-16")
-    named(nodes, job, "absent", (21,))
-    assert store.get("fr_otel/1-abc/report-16") == sent and len(store.get("fr_otel/1-abc/beat-16")) < 200
+def culprits(merges):
+    return {rank for merged in merges for rank in merged.verdict.culprits}
 
 
-def test_an_old_report_never_makes_its_ranks_look_absent(store, tmp_path):
-    nodes = [Node(number, tmp_path, store.port) for number in range(4)]
-    calm = Cluster(LAYOUT, budget=3).live(0.1, limits=Limits(4.0))
-    named(nodes, lambda: calm, "healthy", ())
-    job, blamed = hanging(), set()
-
-    def node_3_is_lost():
-        found = verdicts(nodes[:3], job)
-        blamed.update(rank for verdict in found for rank in verdict.culprits)
-        return found and found[0].missing == tuple(range(24, 32))
-
-    wait_until(node_3_is_lost, "the silent node to be given up")
-    assert blamed == {21}
+def lost(merges):
+    return {rank.rank for merged in merges for rank in merged.job.ranks if rank.state is RankState.LOST}
 
 
-def test_no_node_is_taken_for_the_stores_until_those_before_it_are_seen(store, tmp_path):
-    nodes = [Node(number, tmp_path, store.port) for number in range(4)]
-    calm = Cluster(LAYOUT, budget=3).live(0.1, limits=Limits(4.0))
-
-    def store_ranks(present):
-        verdicts(present, lambda: calm)
-        view = nodes[3].exchange.view
-        return view and view.leader_state.verdict and [[rank.rank for rank in view.leader_state.store_ranks]]
-
-    assert wait_until(lambda: store_ranks(nodes[2:]), "a leader_state") == [[]]
-    wait_until(lambda: store_ranks(nodes) == [list(range(8))], "the first node to be known as the store's")
+def ranks_of(node):
+    return set(range(node * PER_NODE, (node + 1) * PER_NODE))
 
 
-def test_garbage_under_our_keys_is_noticed_and_replaced(store, tmp_path):
-    nodes, job = [Node(number, tmp_path, store.port) for number in range(4)], hanging()
-    named(nodes, job, "absent", (21,))
-    for key in ("head", "leader-state", "nodes", "beat-8", "report-8", "beat-16", "report-16"):
-        store.set(f"fr_otel/1-abc/{key}", b'{"leader": [' + os.urandom(500))
-    nodes[0] = Node(0, tmp_path, store.port)
-    named(nodes, job, "absent", (21,))
-    assert nodes[0].garbage
+@pytest.mark.parametrize("store", [True, False], ids=["store", "folder"])
+def test_the_first_node_leads_and_another_takes_over_when_it_dies(store, tmp_path):
+    crowd = Crowd(tmp_path, store=store, shared=True).hang(5)
+    crowd.run(13)
+    verdict = crowd.verdict()
+    assert verdict.culprits == (5,)
+    assert [node.exchange.view.leading for node in crowd.nodes] == [True, False, False, False]
+    heard = crowd.nodes[3].exchange.view.leader_state
+    for name in ("kind", "culprits", "waiting", "awaited", "proof", "activity", "severity"):
+        assert heard.whole and getattr(heard.verdict, name) == getattr(verdict, name)
+
+    del crowd.live[0]
+    crowd.run(20)
+    assert set(crowd.verdict().missing) == ranks_of(0) and crowd.verdict().culprits == (5,)
+
+
+def test_a_hang_is_reported_once_and_its_waits_still_pass_the_threshold(tmp_path):
+    crowd = Crowd(tmp_path).hang(5)
+    crowd.run(7)
+    sent = crowd.store["fr_otel/1-abc/report-4"]
+    assert not culprits(crowd.run(2.75)) and culprits(crowd.run(1.5)) == {5}
+    assert crowd.store["fr_otel/1-abc/report-4"] == sent and len(crowd.store["fr_otel/1-abc/beat-4"]) < 200
+
+
+def test_an_old_report_never_makes_its_ranks_look_absent(tmp_path):
+    crowd = Crowd(tmp_path).hang(5)
+    del crowd.live[3]
+    assert culprits(crowd.run(15)) == {5}
+    assert set(crowd.verdict().missing) == ranks_of(3)
+
+
+def test_garbage_under_our_keys_is_noticed_and_replaced(tmp_path):
+    crowd = Crowd(tmp_path).hang(5)
+    crowd.run(12)
+    for key in ("head", "leader-state", "nodes", "beat-2", "report-2", "beat-4", "report-4"):
+        crowd.store[f"fr_otel/1-abc/{key}"] = b'{"leader": [' + os.urandom(500)
+    crowd.live[0] = Node(0, tmp_path, 1, crowd.nodes[0].outside, PER_NODE)
+    crowd.run(20)
+    assert crowd.verdict().culprits == (5,) and crowd.live[0].garbage
+
+
+def test_a_declared_wait_on_another_node_runs_out(tmp_path):
+    crowd = Crowd(tmp_path).declare(5, 20)
+    assert not culprits(crowd.run(19)) and crowd.verdict().excuse.rank == 5
+    crowd.run(2)
+    assert crowd.verdict().culprits == (5,)
+
+
+@pytest.mark.parametrize(
+    ("count", "after_s", "silent_s", "shared"),
+    [(2, 0, 3, False), (2, 0, 18, False), (2, 12, 18, False), (3, 0, 18, True), (3, 12, 25, True)],
+)
+def test_a_silent_store_loses_no_node_and_cancels_no_declared_wait(
+    count, silent_s, after_s, shared, tmp_path
+):
+    crowd = Crowd(tmp_path, count, shared=shared).declare(1, 600)
+    merges = crowd.run(after_s)
+    crowd.store.state = "silent"
+    merges += (meanwhile := crowd.run(silent_s))
+    # The last node's packets are the last to get through.
+    crowd.store.state, late = "up", crowd.live.pop()
+    merges += crowd.run(silent_s)
+    crowd.live.append(late)
+    merges += crowd.run(12)
+
+    assert not lost(merges) and not culprits(merges) and crowd.verdict().excuse.rank == 1
+    assert not after_s or all(merged.verdict.excuse.rank == 1 for merged in meanwhile[-count:])
+
+
+def test_a_declared_wait_runs_out_while_the_store_is_silent_too(tmp_path):
+    crowd = Crowd(tmp_path, 2).declare(1, 20)
+    crowd.run(12)
+    crowd.store.state = "silent"
+    crowd.run(6)
+    assert [merged.verdict.excuse.rank for merged in crowd.run(TICK_S)] == [1, 1]
+    crowd.run(5)
+    assert [merged.verdict.excuse for merged in crowd.run(TICK_S)] == [None, None]
+
+
+@pytest.mark.parametrize(("gone", "expected"), [([3], ranks_of(3)), ([1, 2, 3], set())])
+def test_a_node_is_lost_only_if_most_others_are_heard(gone, expected, tmp_path):
+    crowd = Crowd(tmp_path).hang(7)
+    crowd.run(7)
+    crowd.live = [node for number, node in enumerate(crowd.nodes) if number not in gone]
+    assert lost(crowd.run(20)) == expected and set(crowd.verdict().culprits) <= expected
+
+
+def test_a_node_that_has_declared_a_wait_is_not_lost_before_that_runs_out(tmp_path):
+    crowd = Crowd(tmp_path, 2).declare(3, 40)
+    crowd.run(12)
+    crowd.live.pop()
+    assert not lost(crowd.run(26)) and lost(crowd.run(4)) == ranks_of(1)
+
+
+@pytest.mark.parametrize(
+    ("state", "waited_s", "expected"),
+    [("closed", 0, ranks_of(0)), ("closed", 3, set()), ("silent", 0, set())],
+)
+def test_the_stores_node_is_named_only_if_the_store_closes_as_the_job_stops(
+    state, waited_s, expected, tmp_path
+):
+    crowd = Crowd(tmp_path, 2).hang(1)
+    crowd.run(waited_s)
+    crowd.store.state = state
+    del crowd.live[0]
+    merges = crowd.run(30)
+    assert lost(merges) == expected >= culprits(merges) and bool(culprits(merges)) == bool(expected)
+    assert merges[-1].job.partial and all(merged.verdict.abort_in_s is None for merged in merges)
+
+
+def test_no_node_is_taken_for_the_stores_until_those_before_it_are_seen(tmp_path):
+    crowd = Crowd(tmp_path)
+    crowd.store.clear()
+    crowd.live = [Node(n, tmp_path, 1, FakeOutside(crowd.clock, crowd.store, True), PER_NODE) for n in (2, 3)]
+    crowd.run(6)
+    assert (state := crowd.live[1].exchange.view.leader_state).verdict and not state.store_ranks
+    crowd.live += [
+        Node(n, tmp_path, 1, FakeOutside(crowd.clock, crowd.store, True), PER_NODE) for n in (0, 1)
+    ]
+    crowd.run(8)
+    assert {rank.rank for rank in crowd.live[1].exchange.view.leader_state.store_ranks} == ranks_of(0)
+
+
+@pytest.mark.parametrize(("every_s", "delay_s"), [(0.5, 0), (4, 1), (9, 0), (9, 3)])
+def test_a_rank_on_another_node_never_seems_to_have_been_still_for_longer_than_it_was(
+    every_s, delay_s, tmp_path
+):
+    crowd = Crowd(tmp_path, 2).hang(3)
+    crowd.changes[3] = lambda age_s: {"idle_s": age_s % every_s, "working": age_s > every_s}
+    # Its node writes to a store of its own, from which the leader's gets each value later.
+    own, on_the_way = copy.copy(crowd.store), []
+    crowd.nodes[1].link.store.store = own
+    seen, verdicts, sent = [], [], None
+    for tick in range(160):
+        on_the_way.append({key: value for key, value in own.items() if key.endswith("-2")})
+        crowd.store.update(on_the_way[max(0, tick - round(delay_s / TICK_S))])
+        own.update({key: value for key, value in crowd.store.items() if not key.endswith("-2")})
+        merges = crowd.run(TICK_S)
+        verdicts += [merged.verdict for merged in merges]
+        seen += [rank for merged in merges for rank in merged.job.ranks if rank.rank == 3]
+        sent = own["fr_otel/1-abc/report-2"] if tick <= 40 else sent
+
+    assert max(rank.idle_s or 0 for rank in seen) < every_s and all(rank.working for rank in seen[-80:])
+    assert verdicts[-1].awaited == (3,) and not any(verdict.hangs for verdict in verdicts)
+    assert own["fr_otel/1-abc/report-2"] == sent
+
+
+def test_the_leaders_state_stays_small_in_a_large_job():
+    cluster = Cluster(Layout(8, 2, 32), (Fault("sleep", 13),), "nccl")
+    verdict = diagnose(cluster.live())
+    assert verdict.culprits == (13,)
+    assert len(posts.pack(posts.LeaderState(posts.brief(verdict)), compressed=True)) < 2000

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fr_otel.agent.cluster.merge_reports import ReportMerger
+from fr_otel.agent.cluster.merge_reports import Reach, ReportMerger
 from fr_otel.agent.cluster.publisher import Update
 from fr_otel.runfolder.layout import NodeReport
 from tests.diagnosis.live import around, idle
@@ -36,14 +36,14 @@ def leader():
         """Whether it looks anew, once the ranks have waited that long. The threshold is 30 s."""
         liveness.now, before = 1000.0 + waited_s, liveness.looks
         update = Update(NodeReport("a", "a", around(idle(2), waited_s), 0), {})
-        merger.merge(update, None, (), leading=True, reaches_all=True, at_once=False)
+        merger.merge(update, None, Reach(True), leading=True, at_once=False)
         return liveness.looks > before
 
     return SimpleNamespace(liveness=liveness, merges=merges)
 
 
 def test_none_begins_that_would_still_run_at_the_threshold(leader):
-    assert [leader.merges(waited_s) for waited_s in (24, 28.5, 30.1)] == [True, False, True]
+    assert [leader.merges(waited_s) for waited_s in (24, 28.5, 30.4)] == [True, False, True]
 
 
 def test_unread_reports_come_first_but_not_for_ever(leader):
