@@ -175,7 +175,7 @@ def test_a_hang_is_ended_beside_noise_that_was_there_while_the_job_trained(launc
 
 @pytest.mark.extended
 def test_a_job_that_hangs_at_the_same_place_again_is_not_ended_a_second_time(launch):
-    code = HANGS_ONCE.replace("first and rank == 1", "rank == 1")
+    code = HANGS_ONCE.replace("first and rank == 1", "rank == 1").replace("ctypes.PyDLL(None)", "time")
     job = launch(script="script.py", args=[code], ranks=2, env=ABORT, options=["--max-restarts=1"])
     job.wait_for("a restart did not help")
     job.until(lambda: job.metrics().total("fr_collective_pending_seconds") > 4 * STALL_SECONDS, "a long wait")

@@ -7,6 +7,7 @@
 | moving | paused; a stall at half the timeout | a warning at the pause limit; critical as a stall | never |
 """
 
+import os
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -194,10 +195,9 @@ def place_of(indexed: IndexedJob, verdict: Verdict) -> str:
     frames = [frame for rank in ranks for frame in users_frames(rank.stack)[:8]]
     if not frames:
         return ""
-    # A loop that polls is seen at several lines of its function.
-    return " < ".join(
-        [f"step {ranks[0].step} in {frames[0].function}", *(frame.short for frame in frames[1:])]
-    )
+    # A loop that polls is seen at several lines of its function. py-spy adds a method's class.
+    callers = (f"{os.path.basename(frame.file)}:{frame.line}" for frame in frames[1:])
+    return " < ".join((f"step {ranks[0].step} in {frames[0].function.rpartition('.')[2]}", *callers))[:1000]
 
 
 def _abort_in_s(indexed: IndexedJob, verdict: Verdict) -> float | None:

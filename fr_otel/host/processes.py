@@ -90,13 +90,16 @@ def children_by_parent() -> dict[int, list[int]]:
     return found
 
 
-def children_by_rank(launcher_pid: int) -> dict[int, int]:
-    """The pid of each of a launcher's children, by its RANK: the way to a rank that has not said hello."""
-    found = {}
-    for pid in children_by_parent().get(launcher_pid, ()):
-        with contextlib.suppress(KeyError, ValueError):
-            found[int(proc.environment(pid)["RANK"])] = pid
-    return found
+def children_by_rank(
+    launcher_pid: int, known_pids: tuple[int, ...], missing: tuple[int, ...]
+) -> dict[int, int]:
+    """The pids of the ranks that have not said hello, among a launcher's other children."""
+    others = [pid for pid in children_by_parent().get(launcher_pid, ()) if pid not in known_pids]
+    ranks = {pid: proc.environment(pid).get("RANK", "") for pid in others}
+    # /proc lacks the variables that a forked process has set for itself.
+    if len(missing) == 1 and list(ranks.values()) == [""]:
+        return {missing[0]: others[0]}
+    return {int(rank): pid for pid, rank in ranks.items() if rank.isdecimal() and int(rank) in missing}
 
 
 def name_of(pid: int) -> str:

@@ -51,7 +51,9 @@ class LocalRanks:
         self.health = MachineHealth(loop, settings.stall_seconds, first.world_size)
         self._cores = Cores()
         self._observed_at = now
-        self._not_started = NotStarted(loop, settings, first.launcher_pid, self._sampler, self._silent_reader)
+        self._not_started = NotStarted(
+            loop, settings, self._pids_not_started, self._sampler, self._silent_reader
+        )
 
     @property
     def any_left(self) -> bool:
@@ -126,6 +128,11 @@ class LocalRanks:
             ):
                 tracker.fail_alone()
 
+    def _pids_not_started(self) -> dict[int, int]:
+        known = tuple(tracker.hello.pid for tracker in self.trackers.values())
+        missing = tuple(rank for rank in self.expected if rank not in self.trackers)
+        return self._outside.call(children_by_rank, self._first.launcher_pid, known, missing)
+
     def kill(self) -> None:
         """SIGKILL, which a rank that is stopped or holds the GIL cannot put off."""
         processes = [tracker.process for tracker in self.trackers.values() if tracker.process]
@@ -133,10 +140,7 @@ class LocalRanks:
         if self._in_process:
             pids = [os.getpid()]
         elif self._not_started.pids:
-            found = self._outside.call(children_by_rank, self._first.launcher_pid)
-            pids += (
-                pid for rank, pid in found.items() if rank in self.expected and rank not in self.trackers
-            )
+            pids += self._pids_not_started().values()
         for pid in pids:
             self._outside.call(kill, pid)
 

@@ -66,6 +66,7 @@ class Movement:
         self._store_port = store_port
         self._began_at = began_at
         self._steps = False
+        self._trained_share = 1.0
         self._last: _Sample | None = None
         self._thread_moved_at = self._woke_at = self._old_until = -math.inf
         self._usual = Used({}, {})
@@ -141,6 +142,7 @@ class Movement:
         life_s = max(1.0, sample.at - self._began_at)
         # A helper that began just before the last op, such as a saver, was not there while the job trained.
         self._old_until = self.moved_at - min(max(0.3, (self.moved_at - self._began_at) / 4), 300.0)
+        self._trained_share = life_s / (life_s + 3 * (sample.at - self.moved_at))
         found = (sample.usage.connections or {}).items()
         self._usual = Used(
             {}, {name: (c.sent_bytes / life_s, c.received_bytes / life_s) for name, c in found}
@@ -187,7 +189,7 @@ class Movement:
             for name, (sent, received) in part.connections.items():
                 earlier = connections.get(name, (0.0, 0.0))
                 connections[name] = earlier[0] + sent, earlier[1] + received
-        earlier = self._transferring
+        before = self._transferring
         self._transferring = frozenset(
             n for n, c in used.tasks.items() if max(c.read_bytes, c.written_bytes) > 0
         )
@@ -199,9 +201,10 @@ class Movement:
             sample.at - self._intervals[0][0],
             self._stall_s,
             self._usual,
+            self._trained_share,
             sample.trainer,
             waits_for_helpers or in_distributed(stack),
-            earlier & self._transferring,
+            before & self._transferring,
         )
 
     def _weigh(self, last: _Sample, sample: _Sample, used: Used, woke: bool) -> None:
@@ -216,8 +219,8 @@ class Movement:
             self._thread_moved_at = sample.at
         ours = (sample.trainer.id, *signs.own_threads)
         helpers = [task for task in sample.usage.tasks if task.id not in ours]
-        found = chain(transfers(helpers, recent), () if on_gpu else work_of_helpers(helpers, recent))
-        if work := next(found, None) or work:
+        of_helpers = () if on_gpu or own else work_of_helpers(helpers, recent)
+        if work := next(chain(transfers(helpers, recent), of_helpers), None) or work:
             self.moved_at, self.work = sample.at, work
             self._intervals.clear()
 

@@ -1,11 +1,12 @@
 """The node's ranks that have yet to reach init_process_group, and so have no hook to speak for them."""
 
+from collections.abc import Callable
+
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.ranks.movement import Movement, Signs
 from fr_otel.agent.ranks.sample_idle_ranks import IdleSampler
 from fr_otel.agent.ranks.silent_ranks import SilentRankReader
 from fr_otel.config import Settings
-from fr_otel.host.processes import children_by_rank
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import RankSnapshot, RankState
 
@@ -19,15 +20,14 @@ class NotStarted:
         self,
         loop: Loop,
         settings: Settings,
-        launcher_pid: int,
+        find_pids: Callable[[], dict[int, int]],
         sampler: IdleSampler,
         reader: SilentRankReader,
     ) -> None:
         self.began_at = loop.outside.now()
         self.pids: dict[int, int] | None = None
-        self._outside = loop.outside
         self._settings = settings
-        self._launcher_pid = launcher_pid
+        self._find_pids = find_pids
         self._sampler = sampler
         self._reader = reader
         self._stacks: dict[int, tuple[Frame, ...]] = {}
@@ -40,7 +40,7 @@ class NotStarted:
         settings, waited_s = self._settings, now - self.began_at
         left_s = settings.init_limit_s - waited_s
         if self.pids is None and left_s < settings.stall_seconds + _SPY_BEFORE_S:
-            self.pids = self._outside.call(children_by_rank, self._launcher_pid)
+            self.pids = self._find_pids()
         pid, stack = (self.pids or {}).get(rank), self._stacks.get(rank, ())
         source = "py-spy" if stack else None
         found = RankSnapshot(

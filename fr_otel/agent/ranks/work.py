@@ -38,6 +38,8 @@ class Recent(NamedTuple):
     window_s: float
     # The average rates until the job stopped training. What began later is not in here.
     usual: Used
+    # The averages also cover the wait's first seconds. At least this share of them is from before it.
+    trained_share: float
     trainer: Task
     # The training thread may be waiting for any helper, and not only for those that its call shows.
     waits_for_helpers: bool
@@ -138,12 +140,15 @@ def transfers(helpers: list[Task], recent: Recent) -> Iterator[str]:
     awaited = {
         name for task in (trainer, *(waiters if recent.waits_for_helpers else ())) for name in task.waits_on
     }
-    new_children = [task for task in helpers if task.id not in recent.usual.tasks]
-    near = {*usage.holds, *(name for task in new_children for name in task.holds)}
+    new = [task for task in helpers if task.id not in recent.usual.tasks]
+    near = {*usage.holds, *(name for task in new for name in task.holds)}
+    # The kernel does not say how old a connection is, and whatever is newly awake may have opened it.
+    is_awake = any(task.id in recent.used.tasks for task in (trainer, *new))
+    share = recent.trained_share if is_awake else 1.0
     by_amount = sorted(recent.used.connections.items(), key=lambda item: -sum(item[1]))
     for name, (sent, received) in by_amount:
         connection = (usage.connections or {}).get(name)
-        usual = 0.0 if name in awaited else sum(recent.usual.connections.get(name, ()))
+        usual = 0.0 if name in awaited else share * sum(recent.usual.connections.get(name, ()))
         least = 0.0 if name in near or name in awaited else _LEAST_BYTES
         if connection and not _is_background(sent + received, usual, least, _MOST_LIGHT_BYTES, recent):
             if sent > received:

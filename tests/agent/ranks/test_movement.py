@@ -63,6 +63,10 @@ CASES = {
         "start(lambda: write(50_000), 0.1); train(); queue.Queue().get()",
         "another of its threads writes",
     ),
+    "a new thread sends a little": (
+        "train(); s = connect(b's'); start(lambda: s.send(bytes(999)), 0.1); queue.Queue().get()",
+        "it sends",
+    ),
     "sleeps": ("train(); time.sleep(600)", None),
     "polls a file": ("train(); loop(lambda: os.path.exists('done'), 0.05)", None),
     "retries and logs": ("train(); loop(lambda: write(100), 0.2)", None),
