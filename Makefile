@@ -11,7 +11,7 @@ STANDIN := standin=$$($(CUDA_PYTHON) -m tests.gpu.standin) && LD_PRELOAD=$$stand
 GPU_TESTS = JOB_BACKEND=nccl $(CUDA_PYTHON) -m pytest --numprocesses 6 --dist loadgroup tests/gpu $(ARGS)
 GPU_BENCHMARK = JOB_BACKEND=nccl $(CUDA_PYTHON) -m benchmarks.nccl $(ARGS)
 
-.PHONY: demo test test-all test-matrix test-nccl test-gpu lint generate bench bench-nccl bench-gpu servers
+.PHONY: demo test test-all test-install test-matrix test-nccl test-gpu lint generate bench bench-nccl bench-gpu servers
 
 demo: .venv/has-product
 	$(BIN)/fr-otel demo
@@ -22,6 +22,9 @@ test: servers
 test-all: servers
 	$(BIN)/python -m tests.harness.fetch_servers --extended
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder -m '' $(ARGS)
+
+test-install: .venv/has-tools
+	$(BIN)/python -m pytest -m '' tests/test_install.py $(ARGS)
 
 test-matrix: servers
 	$(BIN)/python -m tests.matrix $(ARGS)
@@ -58,7 +61,7 @@ servers: .venv/has-tools
 .venv/has-product: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) '$(TORCH)'
-	$(PIP) --editable '.[stacks]' numpy
+	$(PIP) --editable . numpy
 	touch $@
 
 .venv/has-tools: .venv/has-product
@@ -67,5 +70,5 @@ servers: .venv/has-tools
 
 .venv-cuda/has-tools: pyproject.toml
 	test -x $(CUDA_PYTHON) || $(PYTHON) -m venv .venv-cuda
-	$(CUDA_PYTHON) $(INSTALL) '$(CUDA_TORCH)' --editable '.[stacks]' numpy pytest pytest-timeout pytest-xdist pyyaml
+	$(CUDA_PYTHON) $(INSTALL) '$(CUDA_TORCH)' --editable . numpy pytest pytest-timeout pytest-xdist pyyaml
 	touch $@

@@ -16,14 +16,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 RELEASES = ("2.8.0", "2.9.1", "2.11.0", "2.13.0", "2.14.1", "2.16.0")
-TOOLS = ("numpy", "py-spy", "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "pyyaml", "tabulate")
+TOOLS = (
+    "numpy pytest pytest-timeout pytest-xdist hypothesis pyyaml tabulate opentelemetry-exporter-otlp".split()
+)
 # Only these files have such tests. The others need tools that these environments lack.
 MARKED = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.release" in path.read_text()]
 
 
 def floors():
     required = (ROOT / "pyproject.toml").read_text().partition("\ndependencies = [")[2].partition("]")[0]
-    return [f"{name}=={floor}" for name, floor in re.findall(r'"(\S+)>=(\S+)"', required)]
+    return [f"{name}=={floor}" for name, floor in re.findall(r'"([\w.-]+)>=([\d.]+)', required)]
 
 
 def environments():

@@ -3,9 +3,8 @@ FROM pytorch/pytorch:2.13.0-cuda12.6-cudnn9-runtime
 
 COPY pyproject.toml README.md LICENSE /opt/fr-otel/
 COPY fr_otel /opt/fr-otel/fr_otel
-# `stacks` is py-spy, which reads the stack of a rank that holds the GIL.
 # This image keeps torch in the system's Python, which pip guards.
-RUN python -m pip install --no-cache-dir --break-system-packages '/opt/fr-otel[stacks]'
+RUN python -m pip install --no-cache-dir --break-system-packages /opt/fr-otel
 
 WORKDIR /workspace
 COPY deploy/example/train.py deploy/example/until-scraped.sh ./

@@ -150,7 +150,7 @@ def throttle_reasons(gpu_uuid: str, wait_s: float = 1.0) -> tuple[str, ...]:
             handle = nvml.nvmlDeviceGetHandleByUUID(_nvml_uuid(gpu_uuid))
             try:
                 bits = nvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
-            except nvml.NVMLError_FunctionNotFound:  # drivers before 535
+            except (nvml.NVMLError_FunctionNotFound, AttributeError):  # releases before 535
                 bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
             yield from dict.fromkeys(reason for bit, reason in _THROTTLE_REASONS.items() if bits & bit)
 

@@ -71,7 +71,6 @@ def test_each_examples_ranks_are_watched_scraped_and_readable(path):
     assert env.get("OTEL_EXPORTER_PROMETHEUS_PORT", "9464") in (scraped, "metadata.labels['fr-otel/port']")
     assert not (pod["spec"].get("hostNetwork") and "ports" in container)
     assert container["securityContext"]["capabilities"] == {"add": ["SYS_PTRACE"]}
-    assert "fr-otel[stacks]" in (REPO / "deploy/example/Dockerfile").read_text()
 
 
 def test_the_built_in_kinds_fit_the_api_schema(objects, tmp_path):
