@@ -21,6 +21,7 @@ From the agent:
     refresh    dump now
     stacks     send the rings with their stacks
     ask        something that `fr-otel inspect` wants
+    ptracer    the agent's pid, which the rank is to allow to read it
     ack        the rank need not wait any longer
 """
 

@@ -12,7 +12,7 @@ from fr_otel.agent.loop import Loop
 from fr_otel.agent.node import Node
 from fr_otel.agent.ranks.hello import Hello, read_hello
 from fr_otel.agent.ranks.tracker import RankTracker
-from fr_otel.host.processes import Process
+from fr_otel.host.processes import Process, forbids_ptrace
 
 _READ_BYTES = 1 << 20
 
@@ -25,6 +25,7 @@ class Connection:
         self.decoder = wire.Decoder()
         self.tracker: RankTracker | None = None
         self._unsent = b""
+        self._ptrace_is_settled = False
         self._last_op: int | None = None
 
     def receive(self) -> bytes:
@@ -35,6 +36,16 @@ class Connection:
             self.take_last_op()
             self._last_op = descriptor
         return data
+
+    def ask_for_ptrace(self) -> None:
+        """Asks once, and only if the right is lacking after the rank's first op.
+
+        A process has one such permission. MPI and UCX give it to everyone as they start, and need it to stay.
+        """
+        if not self._ptrace_is_settled and self.process and self.tracker and self.tracker.op_log.history:
+            self._ptrace_is_settled = True
+            if forbids_ptrace(self.process.pid):
+                self.send({"type": "ptracer", "pid": os.getpid()})
 
     def take_last_op(self) -> bytes:
         descriptor, self._last_op = self._last_op, None
@@ -108,6 +119,7 @@ class Server:
         for message, blob in frames:
             with self._loop.failures.guard("receive"):
                 self._dispatch(connection, message, blob)
+        connection.ask_for_ptrace()
         if not data:
             self._loop.forget(connection.socket)
             connection.socket.close()

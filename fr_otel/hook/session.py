@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fr_otel.config import Settings
-from fr_otel.hook import graphs, sites
+from fr_otel.hook import graphs, ptracer, sites
 from fr_otel.hook.answers import Answers
 from fr_otel.hook.calls import Calls
 from fr_otel.hook.groups import Groups
@@ -56,6 +56,7 @@ class Session:
         self._commands: dict[str, Callable[[Message], None]] = {
             "refresh": lambda _: self._refresh(),
             "stacks": lambda _: None if self._byes else self.reporter.send_stacks(),
+            "ptracer": lambda message: ptracer.allow(message["pid"]),
             "ask": self.answers.ask,
             "ack": lambda _: setattr(self, "_acked", True),
         }

@@ -77,6 +77,15 @@ class Process:
             os.close(self.descriptor)
 
 
+def forbids_ptrace(pid: int) -> bool:
+    """Opening a process's memory needs the same right as py-spy does."""
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
 def kill(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signal.SIGKILL)

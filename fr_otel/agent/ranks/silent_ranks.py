@@ -18,7 +18,7 @@ from fr_otel.recorder.context import frames
 T = TypeVar("T")
 
 _EVERY_S = 2.0
-_NO_PY_SPY = "its stack needs py-spy: install fr-otel's `stacks` extra"
+_NO_PY_SPY = "its stack needs py-spy: pip install py-spy"
 _PY_SPY_FAILED = "py-spy could not read its stack; that needs the right to ptrace (CAP_SYS_PTRACE)"
 
 

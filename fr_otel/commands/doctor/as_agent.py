@@ -101,14 +101,16 @@ def _endpoint(settings: config.Settings) -> Finding:
 
 def _stacks() -> Finding:
     from fr_otel.agent.ranks.silent_ranks import find_py_spy, spy_on
+    from fr_otel.hook import ptracer
 
     lacking = "a rank that holds the GIL or is stopped is named without its stack"
     if find_py_spy() is None:
         fix = f"`{sys.executable} -m pip install py-spy`"
         return Finding("py-spy", Status.WARN, f"not installed: {lacking}", fix)
-    # py-spy is this process's child, so it needs the same right that it needs for a rank.
+    # As a rank does. py-spy is this process's child, as it is the agent's.
+    ptracer.allow(os.getpid())
     if isinstance(spy_on(os.getpid()), str):
-        fix = "give the container CAP_SYS_PTRACE, or set the sysctl kernel.yama.ptrace_scope to 0"
+        fix = "give the container CAP_SYS_PTRACE, or set the sysctl kernel.yama.ptrace_scope to 1"
         return Finding("py-spy", Status.WARN, f"it cannot read a process: {lacking}", fix)
     return Finding("py-spy", Status.OK, "it can read the stack of a rank that holds the GIL")
 
