@@ -174,6 +174,13 @@ class Settings:
         "Record an untimed CUDA event before each NCCL op and around each graph replay, to show in a stall "
         "whose GPU has not reached it.",
     )
+    ras: bool = _setting(
+        "FR_OTEL_RAS",
+        parsers.switch,
+        True,
+        "Ask NCCL's status service, RAS, about the whole job: once for each stall, from the node of rank 0, "
+        "and in `fr-otel attach`.",
+    )
     worker_server: bool = _setting(
         "FR_OTEL_WORKER_SERVER",
         parsers.switch,

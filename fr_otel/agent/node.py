@@ -180,6 +180,8 @@ class Node:
         news = False
         with guard("tell"):
             news = settled and incidents.tell(job, findings, now, last)
+        with guard("ranks"):
+            ranks.nccl_status.follow(incidents.told, findings.job, ranks.trackers.values())
         with guard("other"):
             news |= self._follow_abort(job, findings, news, now)
         with guard("save"):

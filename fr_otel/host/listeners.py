@@ -11,14 +11,18 @@ from fr_otel.host import proc
 _LISTENING = "0A"
 
 
-def listeners(port: int, pids: Collection[int]) -> dict[int, str]:
-    """Those of `pids` that listen on the port, each with the address at which it is reached."""
+def sole_listeners(port: int, pids: Collection[int]) -> dict[int, str]:
+    """Those of `pids` that listen on the port, each with the address at which it is reached.
+
+    Empty if another process listens there too, since the kernel could then give a connection to that one.
+    """
     sockets = {}
     for row, loopback in _listening(port):
         address = _address(row[1].partition(":")[0])
         sockets[f"socket:[{row[9]}]"] = loopback if address.is_unspecified else str(address)
     links = ((pid, proc.link(pid, "fd", fd)) for pid in pids if sockets for fd in proc.numbers(pid, "fd"))
-    return {pid: sockets[link] for pid, link in links if link in sockets}
+    held = [(pid, link) for pid, link in links if link in sockets]
+    return {pid: sockets[link] for pid, link in held} if {link for _, link in held} == set(sockets) else {}
 
 
 def users_listening(port: int) -> set[int]:

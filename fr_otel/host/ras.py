@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from fr_otel.host import proc
-from fr_otel.host.listeners import listeners
+from fr_otel.host.listeners import sole_listeners
 from fr_otel.model.health import HealthSignal
 from fr_otel.text import printable
 
@@ -20,8 +20,7 @@ from fr_otel.text import printable
 _PEER_TIMEOUT_S = 2
 WAIT_S = 8.0
 _DEFAULT_PORT = 28028
-# All processes of a user share the port, and the kernel picks one for each connection. It may pick one that
-# is stopped, or one of another job.
+# The job's processes share the port, and the kernel picks one for each connection. It may pick a stopped one.
 _TRIES = 6
 _GREETING_S = 1.0
 _MOST_BYTES = 64 << 20
@@ -92,22 +91,30 @@ class RasReport:
 def ask_ras(pids: Collection[int], wait_s: float = WAIT_S) -> RasReport | None:
     """NCCL's report on the job that these local processes belong to, or None.
 
-    No connection is made unless one of them listens on RAS's port, which only a job on NCCL does.
+    The question is put once at most. No connection is made unless they alone listen on RAS's port, which a
+    user's jobs on one host share.
     """
     deadline = time.monotonic() + wait_s
     port = _port(pids)
-    if not (listening := listeners(port, pids)):
+    if not (listening := sole_listeners(port, pids)):
         return None
     for _ in range(_TRIES):
+        asked = False
         try:
-            report = parse_report(_fetch((min(listening.values()), port), deadline))
-        except OSError:
-            continue
-        except ValueError:
-            return None
-        if _is_about(report, set(pids), set(listening)):
-            return report
+            with socket.create_connection((min(listening.values()), port), _GREETING_S) as connection:
+                _greet(connection, deadline)
+                asked = True
+                return parse_report(_status(connection, deadline))
+        except (OSError, ValueError) as error:
+            if asked or isinstance(error, ValueError):
+                break
     return None
+
+
+def ras_signals(pids: Collection[int], world_size: int | None) -> tuple[HealthSignal, ...]:
+    """Blocks for up to WAIT_S. Only with `world_size` do the signals have ranks."""
+    report = ask_ras(pids)
+    return tuple(report.signals(world_size)) if report else ()
 
 
 def _port(pids: Collection[int]) -> int:
@@ -118,34 +125,28 @@ def _port(pids: Collection[int]) -> int:
     return int(port[1]) if port else _DEFAULT_PORT
 
 
-def _is_about(report: RasReport, pids: set[int], listening: set[int]) -> bool:
-    """One pid in common is not enough: another job can have that number on another host."""
-    by_host = defaultdict(set)
-    for communicator in report.communicators:
-        for member in communicator.members:
-            by_host[member.host].add(member.pid)
-    return any(there <= pids or listening <= there for there in by_host.values())
+def _left_s(deadline: float) -> float:
+    if (left := deadline - time.monotonic()) <= 0:
+        raise TimeoutError
+    return left
 
 
-def _fetch(address: tuple[str, int], deadline: float) -> bytes:
-    def left_s(most: float = float("inf")) -> float:
-        if (left := deadline - time.monotonic()) <= 0:
-            raise TimeoutError
-        return min(left, most)
+def _greet(connection: socket.socket, deadline: float) -> None:
+    for command in ("SET FORMAT json", f"TIMEOUT {_PEER_TIMEOUT_S}"):
+        connection.settimeout(min(_left_s(deadline), _GREETING_S))
+        connection.sendall(f"{command}\n".encode())
+        if not connection.recv(4096).startswith(b"OK"):
+            raise ValueError(f"RAS refuses {command}")
 
-    with socket.create_connection(address, left_s(_GREETING_S)) as connection:
-        for command in ("SET FORMAT json", f"TIMEOUT {_PEER_TIMEOUT_S}"):
-            connection.settimeout(left_s(_GREETING_S))
-            connection.sendall(f"{command}\n".encode())
-            if not connection.recv(4096).startswith(b"OK"):
-                raise ValueError(f"RAS refuses {command}")
-        connection.sendall(b"STATUS\n")
-        answer = bytearray()
-        while len(answer) <= _MOST_BYTES:
-            connection.settimeout(left_s())
-            if not (chunk := connection.recv(1 << 20)):
-                return bytes(answer)
-            answer += chunk
+
+def _status(connection: socket.socket, deadline: float) -> bytes:
+    connection.sendall(b"STATUS\n")
+    answer = bytearray()
+    while len(answer) <= _MOST_BYTES:
+        connection.settimeout(_left_s(deadline))
+        if not (chunk := connection.recv(1 << 20)):
+            return bytes(answer)
+        answer += chunk
     raise ValueError("RAS's report is too long")
 
 

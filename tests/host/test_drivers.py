@@ -25,7 +25,7 @@ def sysfs(tmp_path):
 def begin(sysfs):
     def begin():
         monitor = HealthMonitor(sysfs=sysfs, driver_wait_s=60)
-        assert monitor.read([], []) == ()
+        assert monitor.read([]) == ()
         return monitor
 
     return begin
@@ -40,7 +40,7 @@ def set_port(sysfs, device, state, downs):
 
 
 def texts(monitor, gpus=(GPU0, GPU1)):
-    return [signal.text for signal in monitor.read(gpus, [])]
+    return [signal.text for signal in monitor.read(gpus)]
 
 
 def test_a_new_xid_names_its_gpu_at_every_reading_and_an_old_one_does_not(driver, begin):
@@ -50,14 +50,14 @@ def test_a_new_xid_names_its_gpu_at_every_reading_and_an_old_one_does_not(driver
     driver.raise_xid(1, 79)
     as_torch_spells_it = GPU1.removeprefix("GPU-")
     for _ in range(2):
-        assert monitor.read([GPU0, as_torch_spells_it], []) == (
-            HealthSignal("gpu", "GPU 1 reported Xid 79 (it fell off the bus)", as_torch_spells_it),
+        assert monitor.read([GPU0, as_torch_spells_it]) == (
+            HealthSignal("gpu", "GPU 1 reported Xid 79 (it fell off the bus) 2 times", as_torch_spells_it),
         )
 
 
 def test_an_applications_xid_and_another_jobs_gpu_are_no_fault(driver, begin):
     monitor = begin()
-    for xid in (13, 31, 43, 45, 109):
+    for xid in (13, 31, 43, 45, 63):
         driver.raise_xid(0, xid)
     driver.raise_xid(1, 79)
     driver.gpus[1].error = pynvml.NVML_ERROR_GPU_IS_LOST
@@ -95,7 +95,7 @@ def test_ports_are_read_without_nvml(driver, begin, sysfs, monkeypatch, lacking)
     set_port(sysfs, "mlx5_0", "4: ACTIVE", 0)
     monitor = begin()
     set_port(sysfs, "mlx5_0", "1: DOWN", 1)
-    assert [signal.kind for signal in monitor.read([GPU0], [])] == ["network"]
+    assert [signal.kind for signal in monitor.read([GPU0])] == ["network"]
     assert throttle_reasons(GPU0, 60) == ()
 
 
@@ -146,7 +146,7 @@ def test_what_was_found_before_a_call_hung_is_kept_and_one_thread_is_spent(drive
     hanging_file.unlink()
     os.mkfifo(hanging_file)
     wait_until(lambda: len(texts(monitor)) == 2 and driver["calls_hanging"], "both signals")
-    assert [signal.kind for signal in monitor.read([GPU0], [])] == ["gpu", "network"]
+    assert [signal.kind for signal in monitor.read([GPU0])] == ["gpu", "network"]
     assert driver["calls_hanging"] == 1
     hanging_file.write_text("4: ACTIVE\n")
 

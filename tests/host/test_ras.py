@@ -3,13 +3,15 @@
 import contextlib
 import json
 import os
+import socket
 import socketserver
+import subprocess
+import sys
 import threading
 
 import pytest
 
 from fr_otel.host import ras
-from fr_otel.host.health import HealthMonitor
 from fr_otel.model.health import HealthSignal
 
 ME = os.getpid()
@@ -47,7 +49,6 @@ OURS = report(
         missing(3, "10.0.0.2", 72),
     ],
 )
-ANOTHER_JOBS = report([present(0, "10.0.0.1", 5), missing(1, "10.0.0.2", 6)])
 SILENCE = None
 
 
@@ -68,7 +69,10 @@ class Handler(socketserver.StreamRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as server:
+        server.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        server.server_bind()
+        server.server_activate()
         server.connections, server.answers, server.commands = 0, [OURS], (b"SET FORMAT json", b"TIMEOUT ")
         monkeypatch.setenv("NCCL_RAS_ADDR", f"localhost:{server.server_address[1]}")
         monkeypatch.setattr(ras, "_GREETING_S", 60)
@@ -77,9 +81,8 @@ def server(monkeypatch):
         server.shutdown()
 
 
-def test_silent_and_failed_processes_are_named_by_their_global_ranks(server, tmp_path):
-    monitor = HealthMonitor(sysfs=tmp_path, ras_wait_s=60)
-    assert monitor.read([], [ME], world_size=4) == (
+def test_silent_and_failed_processes_are_named_by_their_global_ranks(server):
+    assert ras.ras_signals([ME], world_size=4) == (
         HealthSignal("ras", "NCCL reports a remote or network error in pid 71 on 10.0.0.2", ranks=(2,)),
         HealthSignal("ras", "NCCL reports no answer from pid 72 on 10.0.0.2", ranks=(3,)),
     )
@@ -100,11 +103,14 @@ def test_no_connection_is_made_for_processes_that_do_not_run_ras(server):
     assert server.connections == 0
 
 
-def test_another_jobs_answer_on_the_shared_port_does_not_count(server):
-    server.answers = [ANOTHER_JOBS]
-    assert ras.ask_ras([ME], 60) is None
-    server.answers = [ANOTHER_JOBS, OURS]
+def test_no_connection_is_made_while_another_job_shares_the_port(server):
     assert ras.ask_ras([ME], 60).communicators[1].members[0] == ras.Member(0, "10.0.0.1", ME, launched=7)
+    code = f"import socket; s = socket.create_server({server.server_address}, reuse_port=True); input('\\n')"
+    with subprocess.Popen([sys.executable, "-uc", code], stdin=-1, stdout=-1) as other:
+        assert other.stdout.readline()
+        assert ras.ask_ras([ME], 60) is None
+        other.stdin.write(b"\n")
+    assert server.connections == 1
 
 
 def test_a_process_that_never_answers_is_given_up(server):

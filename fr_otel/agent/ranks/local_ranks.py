@@ -8,6 +8,7 @@ from fr_otel.agent.loop import Loop
 from fr_otel.agent.ranks.departures import Departures
 from fr_otel.agent.ranks.hello import Hello
 from fr_otel.agent.ranks.machine_health import MachineHealth
+from fr_otel.agent.ranks.nccl_status import NcclStatus
 from fr_otel.agent.ranks.not_started import NotStarted
 from fr_otel.agent.ranks.sample_idle_ranks import IdleSampler
 from fr_otel.agent.ranks.silent_ranks import SilentRankReader
@@ -48,7 +49,8 @@ class LocalRanks:
         self._on_death = on_death
         self._silent_reader = SilentRankReader(loop, settings.stall_seconds)
         self._sampler = IdleSampler(loop, settings.stall_seconds)
-        self.health = MachineHealth(loop, settings.stall_seconds, first.world_size)
+        self.health = MachineHealth(loop, settings.stall_seconds)
+        self.nccl_status = NcclStatus(loop, settings.ras)
         self._cores = Cores()
         self._observed_at = now
         self._not_started = NotStarted(
@@ -153,7 +155,8 @@ class LocalRanks:
                 tracker.collect(now)
                 if all_left or not (tracker.departure and tracker.departure.reason == "stop"):
                     snapshot = tracker.snapshot(host, agent, now)
-                    health = self.health.health_of(tracker, is_first=not found)
+                    # What RAS says is about the whole job, so one rank carries it.
+                    health = self.health.health_of(tracker) + (() if found else self.nccl_status.signals)
                     found.append(replace(snapshot, health=health) if health else snapshot)
         left_out = any(w.departure and w.departure.reason == "stop" for w in self.trackers.values())
         # A rank whose snapshot has failed must not pass for one that has gone silent.

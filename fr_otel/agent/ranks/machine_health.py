@@ -1,4 +1,4 @@
-"""Decides when to read the health of the node's GPUs and network, and keeps what was found."""
+"""Decides when to read the health of the node's GPUs and network, and which signals bear on an incident."""
 
 import math
 from collections.abc import Collection
@@ -11,26 +11,35 @@ from fr_otel.model.health import HealthSignal
 from fr_otel.model.snapshot import RankState
 
 _AFTER_CRASH_S = 0.5
+# The drivers do not say when something happened, so they are also read while the job runs well.
+_CALM_EVERY_S = 20.0
+# A signal is no cause of a later incident once a rank has gone on for this long after it.
+_OUTLIVED_S = 60.0
 
 
 class MachineHealth:
-    """Holds the latest signals, and when the next reading is due. Only the loop's thread calls it."""
+    """Holds the latest signals, each with when it was first seen. Only the loop's thread calls it."""
 
-    def __init__(self, loop: Loop, stall_s: float, world_size: int) -> None:
-        self.health: tuple[HealthSignal, ...] = ()
+    def __init__(self, loop: Loop, stall_s: float) -> None:
         self._loop = loop
         self._after_s = max(1.0, stall_s / 3)
         self._every_s = min(10.0, max(1.0, stall_s / 4))
-        self._world_size = world_size
         self._monitor: HealthMonitor | None = None
-        self._health_due_at = self._awaited_until = 0.0
+        self._first_seen_at: dict[HealthSignal, float] = {}
+        self._in_trouble = False
+        # When the last reading began, and when it ended, which is infinity while it is under way.
+        self._began_at = self._read_at = -math.inf
+        self._crashed_at: float | None = None
 
     def awaits_health(self, now: float) -> bool:
-        return self._health_due_at == math.inf and now < self._awaited_until
+        """Whether a crash's message should wait for the reading that is under way."""
+        crashed_at = self._crashed_at
+        return self._read_at == math.inf and crashed_at is not None and now < crashed_at + _AFTER_CRASH_S
 
     def read(self, trackers: Collection[RankTracker], now: float) -> None:
         def keep(found: tuple[HealthSignal, ...] | None) -> None:
-            self.health, self._health_due_at = found or (), self._loop.outside.now() + self._every_s
+            self._read_at = self._loop.outside.now()
+            self._first_seen_at = {signal: self._first_seen_at.get(signal, now) for signal in found or ()}
 
         gpus = [tracker.gpu for tracker in trackers if tracker.gpu]
         if not gpus:
@@ -38,23 +47,21 @@ class MachineHealth:
         self._monitor = monitor = self._monitor or self._loop.outside.call(HealthMonitor)
         waits = any((record.age_s or 0) >= self._after_s for t in trackers for record, _ in t.open[:1])
         crashed = any(tracker.state is RankState.CRASHED for tracker in trackers)
-        if not (waits or crashed):
-            self.health = ()
-        elif now >= self._health_due_at:
-            self._health_due_at = math.inf
-            # After a crash there is no time to wait for RAS.
-            pids = [] if crashed else [tracker.hello.pid for tracker in trackers if not tracker.departure]
-            self._awaited_until = (
-                now + _AFTER_CRASH_S if crashed and not self._awaited_until else self._awaited_until
-            )
-            self._loop.in_background(
-                lambda: self._loop.outside.call(monitor.read, gpus, pids, self._world_size), keep
-            )
+        self._in_trouble = waits or crashed
+        every_s = self._every_s if self._in_trouble else _CALM_EVERY_S
+        if crashed and self._crashed_at is None:
+            self._crashed_at = now
+        if self._crashed_at is not None and self._began_at < self._crashed_at:
+            every_s = 0.0
+        if now >= self._read_at + every_s:
+            self._began_at, self._read_at = now, math.inf
+            self._loop.in_background(lambda: self._loop.outside.call(monitor.read, gpus), keep)
 
-    def health_of(self, tracker: RankTracker, is_first: bool) -> tuple[HealthSignal, ...]:
-        """What RAS says is about the whole job, so one rank of the node carries it."""
+    def health_of(self, tracker: RankTracker) -> tuple[HealthSignal, ...]:
         return tuple(
             replace(signal, gpu=None)
-            for signal in self.health
-            if (is_first if signal.kind == "ras" else signal.gpu in (None, tracker.gpu))
+            for signal, seen_at in self._first_seen_at.items()
+            if self._in_trouble
+            and signal.gpu in (None, tracker.gpu)
+            and tracker.progress_at < seen_at + _OUTLIVED_S
         )

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from fr_otel import config
 from fr_otel.agent.ranks.silent_ranks import find_py_spy
 from fr_otel.agent.ranks.source_blocks import blocks_around
 from fr_otel.commands.attach import nccl_counts
@@ -104,7 +105,7 @@ class _Observation:
 
     def _ask_ras(self, pids: list[int], interval_s: float) -> None:
         began = time.monotonic()
-        for _ in range(2):
+        for _ in range(2 if config.load(os.environ)[0].ras else 0):
             if (report := ask_ras(pids, _RAS_S)) is None:
                 return
             self.reports.append(report)

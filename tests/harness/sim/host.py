@@ -98,6 +98,9 @@ class Host:
     def read(self, *_):
         return ()
 
+    def ras_signals(self, *_):
+        return ()
+
     def throttle_reasons(self, gpu):
         return ()
 
