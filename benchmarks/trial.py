@@ -38,7 +38,8 @@ def run(path, logs):
         output = job.output
         job.close()
     (logs / f"{path.stem}.log").write_text(output)
-    told = list(filter(None, map(read_summary, re.findall(r"fr-otel: summary +(.*)", output))))
+    summaries = re.findall(r"fr-otel: summary +\[(.*)]", output)
+    told = [verdict for text in summaries if (verdict := read_summary(text.replace(" ", "")))]
     ended, named = "fr-otel: ABORT" in output, {rank for verdict in told for rank in verdict.culprits}
     # The culprit of a still wait is the awaited rank, even if that wait would have ended.
     answers = {
