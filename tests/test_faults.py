@@ -46,6 +46,15 @@ def test_the_log_and_the_live_and_ended_folder_name_the_rank_at_fault(launch, ca
     assert outcome.messages == 1 or case.nodes > 1 or SPREAD_OUT, outcome.text
 
 
+@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.extended)])
+def test_when_every_rank_raises_none_is_ever_named(launch, nodes):
+    job = launch(fault="exception", culprit=list("0123"), ranks=4, nodes=nodes)
+    job.wait()
+    job.wait_for("fr-otel: summary ")
+    assert "failed in the same way" in job.output and "fr-otel: culprit" not in job.output, job.output
+    assert verdict_of(job.dir).culprits == ()
+
+
 def test_a_stall_is_told_once_and_cleared_once_and_the_command_agrees(launch):
     job = launch("ddp", fault="sleep", culprit=1)
 

@@ -15,7 +15,6 @@ from typing import TypeVar
 
 from fr_otel import runtime, wire
 from fr_otel.agent.loop import Loop
-from fr_otel.agent.ranks.silent_ranks import spy_on
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.model.inspection import (
     CARD_SUFFIX,
@@ -33,6 +32,7 @@ from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.recorder.context import frames
 from fr_otel.runfolder import codec, files
 from fr_otel.scrub import scrub, scrubbed
+from fr_otel.sources.stacks.spy import spy_on
 
 T = TypeVar("T")
 Answer = tuple[wire.Message, bytes]

@@ -1,9 +1,11 @@
 """From the ends of the chains to a verdict. The firmest kind of evidence wins."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
+from fr_otel.diagnosis.elimination import Guess, by_elimination, in_different_ops
 from fr_otel.diagnosis.graph import Chains, Node
-from fr_otel.diagnosis.indexed_job import DEAD, STARTING, IndexedJob, last_state
+from fr_otel.diagnosis.indexed_job import DEAD, last_state
 from fr_otel.diagnosis.ops import Op
 from fr_otel.diagnosis.stacks import seen_blocked
 from fr_otel.model.record import UNKNOWN_OP, Kind, Stage, Status
@@ -29,6 +31,7 @@ def verdict_on(
     stalls, waits_for = chains.towards(culprits if causes is None else causes)
     waiting = chains.waiting() - (set() if kind is VerdictKind.DEADLOCK else set(culprits))
     sure = sure and not indexed.remembered and not indexed.job.estimated
+    sure = sure and (indexed.on_record or kind is VerdictKind.CRASHED)
     return Verdict(
         kind,
         Confidence.CERTAIN if sure else Confidence.INFERRED,
@@ -47,6 +50,8 @@ def blame(chains: Chains) -> Verdict | None:
     """None where the ranks that were waited for are on their way again."""
     if chains.ends:
         return _ranks_that_wait_for_nobody(chains, chains.ends)
+    if parted := in_different_ops(chains.indexed):
+        return _as_guessed(chains, parted, chains.ops)
     dead_ends = [op for op in chains.dead_ends() if not _just_filled(chains, op)]
     unseen = chains.unseen()
     cycles = chains.cycles()
@@ -58,7 +63,9 @@ def blame(chains: Chains) -> Verdict | None:
         return _all_waiting(chains, full)
     if not dead_ends and not unseen:
         return None
-    return _out_of_sight(chains, unseen, dead_ends) if unseen else _unrecorded(chains, dead_ends)
+    if unseen and chains.indexed.on_record:
+        return _out_of_sight(chains, unseen, dead_ends)
+    return _as_guessed(chains, by_elimination(chains), dead_ends or chains.ops)
 
 
 def _just_filled(chains: Chains, op: Op) -> bool:
@@ -287,25 +294,20 @@ def _out_of_sight(chains: Chains, unseen: list[int], dead_ends: list[Op]) -> Ver
     return verdict_on(chains, VerdictKind.UNKNOWN, sure=False, causes=causes, suspects=unseen, reason=reason)
 
 
-def _unrecorded(chains: Chains, dead_ends: list[Op]) -> Verdict:
-    """Ranks wait and the data does not say for whom. If just one rank is not waiting, it can only be that."""
-    indexed = chains.indexed
-    free = [rank for rank in indexed.ranks if rank not in chains.waits.of and indexed.seen(rank)]
-    halted = [rank for rank in free if _halted(indexed, rank)]
-    if halted or (len(free) == 1 and not indexed.missing and not indexed.moving(free[0])):
-        culprits = halted or free
-        silent = any(last_state(indexed.ranks[rank]) in _UNRESPONSIVE for rank in culprits)
-        kind = VerdictKind.UNRESPONSIVE if silent else VerdictKind.ABSENT
-        reason = "the data does not say whom the others wait for, but no other rank can be the cause"
-        return verdict_on(
-            chains, kind, culprits, sure=False, causes=dead_ends, reason="" if halted else reason
-        )
-    suspects = [*free, *(() if indexed.job.partial else indexed.missing)]
-    reason = "the data does not say which ranks the op needs"
-    return verdict_on(
-        chains, VerdictKind.UNKNOWN, sure=False, causes=dead_ends, suspects=suspects, reason=reason
+def _as_guessed(chains: Chains, guess: Guess, ops: list[Op]) -> Verdict:
+    named = guess.kind is not VerdictKind.UNKNOWN
+    verdict = verdict_on(
+        chains,
+        guess.kind,
+        guess.ranks if named else (),
+        sure=False,
+        causes=ops,
+        suspects=() if named else guess.ranks,
+        reason=guess.reason,
+        awaited=guess.awaited or None,
     )
-
-
-def _halted(indexed: IndexedJob, rank: int) -> bool:
-    return last_state(indexed.ranks[rank]) in (*_UNRESPONSIVE, *STARTING)
+    if guess.kind in (VerdictKind.ABSENT, VerdictKind.UNRESPONSIVE) and not guess.awaited:
+        # The way there is not known, so each rank is shown to wait for the end of it.
+        links = tuple((rank, verdict.culprits[0]) for rank in verdict.waiting)
+        verdict = replace(verdict, waits_for=links if len(verdict.culprits) == 1 else ())
+    return replace(verdict, cause=guess.cause)

@@ -6,8 +6,6 @@ from fr_otel.diagnosis.blame import blame, verdict_on
 from fr_otel.diagnosis.divergence import with_odd_one_out
 from fr_otel.diagnosis.endings import Endings, aborted_by_its_gpu, read_endings
 from fr_otel.diagnosis.explain import with_cause
-from fr_otel.diagnosis.from_a_log import from_a_log
-from fr_otel.diagnosis.from_stacks import from_stacks
 from fr_otel.diagnosis.graph import Chains
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import judge
@@ -15,9 +13,11 @@ from fr_otel.diagnosis.mismatch import Disagreement, Mismatches, in_pair
 from fr_otel.diagnosis.no_stall import without_a_stall
 from fr_otel.diagnosis.ops import Op
 from fr_otel.diagnosis.reported import prefer_reported
+from fr_otel.diagnosis.told import prefer_told
 from fr_otel.diagnosis.waits import Waits
+from fr_otel.diagnosis.without_records import nothing_waits, with_unplaced
 from fr_otel.model.record import Kind, Record, Status
-from fr_otel.model.snapshot import Job, RankSnapshot, RankState, Source
+from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.model.verdict import Verdict, VerdictKind
 from fr_otel.performance.stragglers import with_stragglers
 
@@ -29,9 +29,7 @@ def diagnose(job: Job, stragglers: bool = True) -> Verdict:
         return prefer_reported(job, diagnose(replace(job, reported=None), stragglers), job.reported)
     indexed = IndexedJob(job)
     verdict = with_odd_one_out(indexed, judge(indexed, _who_is_awaited(indexed, stragglers)))
-    if job.source is not Source.RECORDS:
-        return (from_a_log if job.source is Source.LOG else from_stacks)(indexed, verdict)
-    return with_cause(indexed, verdict)
+    return prefer_told(job, with_cause(indexed, with_unplaced(verdict, job.failure)))
 
 
 def _who_is_awaited(indexed: IndexedJob, stragglers: bool) -> Verdict:
@@ -51,6 +49,8 @@ def _who_is_awaited(indexed: IndexedJob, stragglers: bool) -> Verdict:
         chains = Chains(waits, broken)
         if verdict := _mismatch(chains, None, endings) or _broken(chains, endings):
             return verdict
+    if not (indexed.on_record or endings.all_killed):
+        return nothing_waits(indexed)
     verdict = without_a_stall(waits, endings)
     return (
         with_stragglers(indexed, verdict) if stragglers and verdict.kind is VerdictKind.HEALTHY else verdict
@@ -123,7 +123,7 @@ def _broken(chains: Chains, endings: Endings) -> Verdict | None:
     if lost:
         return verdict_on(chains, VerdictKind.UNRESPONSIVE, set(lost), sure=False, causes=chains.ops)
     reason = "ranks died inside an op, where a peer or the network may be the cause"
-    if indexed.job.partial:
+    if indexed.job.partial and indexed.on_record:
         reason += "; only this node is seen"
     return verdict_on(
         chains,
@@ -185,13 +185,21 @@ def _mismatch(chains: Chains, other: Verdict | None, endings: Endings) -> Verdic
             return other is not None or bool(endings.victims)
         return found.since == 0 and (bool(endings.first) or bool(set(found.odd) & set(other.culprits)))
 
-    if chains.indexed.job.estimated:
+    indexed = chains.indexed
+    if indexed.job.estimated:
         return None
     found = sorted(filter(explains, _disagreements(chains, endings)), key=lambda d: (not d.sure, not d.odd))
     if not found:
         return None
     best = found[0]
     culprits = {rank for d in found if d.sure == best.sure for rank in d.odd}
+    # A few lines of a large job's log make no majority.
+    if (
+        not indexed.on_record
+        and indexed.missing
+        and 2 * len(best.mismatch.sides[-1].ranks) < indexed.world_size
+    ):
+        culprits = set()
     sides = {rank for side in best.mismatch.sides for rank in side.ranks}
     at = best.mismatch.sides[0].record
     causes = [op for op in chains.ops if any(r.group == at.group for r in list(op.waiting.values())[:1])]

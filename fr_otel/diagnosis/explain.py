@@ -9,6 +9,7 @@ from fr_otel.diagnosis.error_causes import cause_in
 from fr_otel.diagnosis.errors import first_line
 from fr_otel.diagnosis.indexed_job import IndexedJob, last_state
 from fr_otel.diagnosis.stacks import is_leaving, users_frames
+from fr_otel.diagnosis.without_records import how_to_see_more
 from fr_otel.model.lost_time import Place
 from fr_otel.model.record import Kind, Status
 from fr_otel.model.snapshot import Ending, RankSnapshot, RankState
@@ -41,6 +42,10 @@ _SHARED = {
 _STORE_GONE = (
     "read that node's log, since a launcher also ends when one of its ranks fails; "
     "if the host or pod is down, restart without it"
+)
+_SET_UP = (
+    "suspect the set-up: run again with NCCL_DEBUG=INFO, try nccl-tests on these hosts, "
+    "and try NCCL_P2P_DISABLE=1, another NCCL_SOCKET_IFNAME or other hosts"
 )
 _HOLDS_THE_GIL = "find why the call at the top of the culprit's stack does not return; it keeps the GIL"
 _STILL_WORKS = f"it is still computing, so look for a loop that never ends; {_DECLARE}"
@@ -174,7 +179,19 @@ def _without_culprit(indexed: IndexedJob, verdict: Verdict) -> Verdict:
     errors += (raised(rank.handling, "is still handling") for rank in ranks if rank.handling)
     if any(rank.ending and rank.ending.out_of_memory for rank in ranks):
         errors.append(cause("out_of_memory", "their cgroup counts a kill for lack of memory"))
+    if not verdict.stalls and all(rank.stack_unchanged_s and what_holds(rank) for rank in ranks):
+        errors += map(what_holds, ranks)
     return replace(verdict, cause=_commonest(errors) or _unknown(indexed, verdict))
+
+
+def _nothing_has_worked(indexed: IndexedJob, verdict: Verdict) -> bool:
+    finished = (r.seq for rank in indexed.ranks.values() for r in rank.records if r.status is Status.DONE)
+    numbers = {stall.record.seq for stall in verdict.stalls if stall.record.kind is Kind.COLLECTIVE}
+    # A log does not show what has finished in other groups.
+    in_a_subgroup = not indexed.on_record and any(
+        indexed.view(stall.record.group).desc not in ("", "default_pg") for stall in verdict.stalls
+    )
+    return numbers - {0} == {1} and not any(finished) and not in_a_subgroup
 
 
 def _unknown(indexed: IndexedJob, verdict: Verdict) -> Cause:
@@ -182,6 +199,12 @@ def _unknown(indexed: IndexedJob, verdict: Verdict) -> Cause:
     said = [signal.text for rank in indexed.ranks.values() for signal in rank.health if signal.kind == "ras"]
     evidence = next(filter(None, (*map(child_awaited, ranks), *said)), "")
     named = verdict.culprits or verdict.suspects
+    on_gloo = any(indexed.backend(stall.record) == "gloo" for stall in verdict.stalls)
+    if not (verdict.culprits or on_gloo) and _nothing_has_worked(indexed, verdict):
+        return Cause(evidence="this is the very first collective, so none has ever worked", advice=_SET_UP)
+    by_a_signal = verdict.kind in (VerdictKind.CRASHED, VerdictKind.UNRESPONSIVE) and verdict.culprits
+    if not (indexed.on_record or by_a_signal):
+        return Cause(evidence=evidence, advice=how_to_see_more(indexed, verdict))
     if indexed.from_files and named and indexed.ranks.keys().isdisjoint(named):
         return Cause(advice="give these ranks' dumps too if their host has any; if not, check that host")
     if indexed.remembered and verdict.kind is VerdictKind.UNKNOWN:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fr_otel.model.record import CONNECT, Kind, Record, Stage, Status
-from fr_otel.model.snapshot import Excuse, GroupView, Job, RankSnapshot, RankState
+from fr_otel.model.snapshot import Excuse, GroupView, Job, RankSnapshot, RankState, Source
 
 DEAD = (RankState.ENDED, RankState.CANCELLED, RankState.CRASHED)
 STARTING = (RankState.NOT_STARTED, RankState.INITIALIZING)
@@ -31,11 +31,19 @@ def waited_s(rank: RankSnapshot, record: Record) -> float | None:
     return min(known, default=None)
 
 
+def has_timed_out(rank: RankSnapshot, record: Record) -> bool:
+    """Whether the rank has reported that itself, which shows that it did wait in the op."""
+    limit_s = record.timeout_s or (record.age_s if record.error else None)
+    return rank.state is RankState.DUMPED and limit_s is not None and (record.age_s or 0.0) >= limit_s
+
+
 class IndexedJob:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.ranks = {rank.rank: rank for rank in sorted(job.ranks, key=lambda rank: rank.rank)}
         self.from_files = any(rank.state is RankState.DUMPED for rank in job.ranks)
+        # Otherwise the ops are known only from a log's lines or from stacks, and any may have been missed.
+        self.on_record = job.source is Source.RECORDS
         self.skew_s = min(_SKEW_S, job.limits.stall_s / 2)
         self.world_size = max(job.world_size or 0, max(self.ranks, default=-1) + 1)
         self.remembered = self._revive_last_reports()

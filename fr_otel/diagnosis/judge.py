@@ -55,7 +55,7 @@ def judge(indexed: IndexedJob, finding: Verdict) -> Verdict:
     finding = _with_faulty_machines(indexed, finding)
     times = wait_times(indexed, finding)
     verdict = replace(finding, proof=_proof(indexed, finding), waited_s=times.longest_s)
-    if indexed.from_files or indexed.job.source is not Source.RECORDS:
+    if indexed.from_files or indexed.job.source is Source.LOG:
         return verdict
     if verdict.proof:
         verdict = replace(verdict, severity=Severity.CRITICAL if verdict.hangs else None)
@@ -105,7 +105,7 @@ def _proof(indexed: IndexedJob, finding: Verdict) -> Proof | None:
     for rank in needed:
         if rank.state in ended:
             return Proof.EXITED
-        if rank.state is RankState.LOST and not rank.excuse:
+        if rank.state is RankState.LOST and not rank.excuse and indexed.on_record:
             return Proof.NODE_LOST
     faults = {signal.kind for rank in needed if not rank.working for signal in rank.health}
     if "gpu" in faults:
@@ -146,6 +146,9 @@ def _shows_movement(indexed: IndexedJob, finding: Verdict, number: int) -> bool:
     rank, head = indexed.ranks[number], indexed.head(number)
     if rank.state is RankState.NOT_STARTED:
         return rank.pid is not None
+    # Of a rank on another host, `attach` knows only NCCL's counts.
+    if not (indexed.on_record or rank.stack):
+        return False
     # Without marks, a GPU that computes looks like one that is inside the op.
     return not (finding.kind is VerdictKind.ALL_WAITING and head and head.stage is None)
 
@@ -171,7 +174,7 @@ def _by_movement(indexed: IndexedJob, finding: Verdict, times: WaitTimes) -> Ver
     is_long = waited >= limits.pause_s
     if times.past_half_the_timeout and not excuse:
         return replace(verdict, severity=Severity.CRITICAL)
-    out_of_sight = indexed.job.partial and len(awaited) < max(1, len(finding.awaited))
+    out_of_sight = indexed.on_record and indexed.job.partial and len(awaited) < max(1, len(finding.awaited))
     is_usual = still_s is not None and still_s < limits.still_limit_s
     if activity is Activity.MOVING or out_of_sight or is_usual:
         return replace(

@@ -73,6 +73,11 @@ def without_ours(stack: Sequence[Frame]) -> list[Frame]:
     return [frame for frame in stack if not _OURS.search(frame.file)]
 
 
+def place_in_code(stack: Sequence[Frame]) -> tuple[tuple[str, int], ...]:
+    """Equal for ranks at the same place, though their hosts may have the code under different paths."""
+    return tuple((frame.function, frame.line) for frame in without_ours(stack))
+
+
 def issues_an_op(stack: Sequence[Frame]) -> bool:
     return any(frame.file.endswith("distributed_c10d.py") for frame in stack[:4])
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fr_otel.diagnosis.endings import Endings, failed_ops, raised_by_an_op, timed_out
-from fr_otel.diagnosis.indexed_job import DEAD, STARTING, IndexedJob, last_state, waited_s
+from fr_otel.diagnosis.indexed_job import DEAD, STARTING, IndexedJob, has_timed_out, last_state, waited_s
 from fr_otel.diagnosis.ops import INIT, NEEDS_EVERYONE, Op, Ops
 from fr_otel.diagnosis.stacks import blocking_call, seen_blocked
 from fr_otel.model.record import REPLAY, UNKNOWN_OP, Kind, Record, Stage, Status
@@ -122,7 +122,7 @@ class Waits:
             wait = self._wait(rank, self.ops.of(rank.rank, record), record)
             if self._outdated(rank, wait) or not self._believed(rank, wait):
                 continue
-            if self._left_behind(wait):
+            if self._left_behind(wait) and not has_timed_out(rank, record):
                 if self.indexed.backend(record) != "gloo":
                     self.frozen.add(rank.rank)
                     return []

@@ -68,7 +68,9 @@ def evidence(indexed: IndexedJob, verdict: Verdict) -> str:
         parts = [f"stacks of {sum(bool(rank.stack) for rank in job.ranks)} of {size} ranks"]
         if counted := sum(any(view.counted for view in rank.groups) for rank in job.ranks):
             parts.append(f"NCCL's counts of {counted}")
-    if verdict.missing:
+    if job.source is Source.LOG and not indexed.ranks:
+        parts = []
+    elif verdict.missing:
         parts.append(f"nothing from {wording.ranks(verdict.missing)}")
     if verdict.confidence is Confidence.INFERRED and verdict.culprits:
         parts.append("the blame is inferred")

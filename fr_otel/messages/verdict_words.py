@@ -122,8 +122,10 @@ def _situation(indexed: IndexedJob, verdict: Verdict) -> str:
         return f"{wording.ranks(verdict.culprits)} failed first" if verdict.culprits else _FAILED
     if verdict.kind is VerdictKind.STRAGGLER:
         return straggler_words.situation(indexed, verdict)
-    if indexed.job.source is Source.STACKS:
+    if indexed.job.source is Source.STACKS and verdict.kind is not VerdictKind.PAUSED:
         return unprepared.situation(indexed, verdict)
+    if indexed.job.source is Source.LOG and not (verdict.stalls or verdict.mismatch):
+        return "the log names no rank" if indexed.job.failure or indexed.ranks else "the log shows no failure"
     if not verdict.stalls:
         if verdict.kind is VerdictKind.UNKNOWN or verdict.mismatch:
             return "the data cannot tell how the job is" if verdict.mismatch is None else "ranks disagree"
@@ -179,7 +181,8 @@ def _standstill(indexed: IndexedJob, verdict: Verdict) -> str:
 def _why(cause: Cause | None) -> str | None:
     if cause is None or not cause.evidence:
         return None
-    return printable(f"{cause.name.replace('_', ' ')}: {cause.evidence}", 600)
+    name = "" if cause.name == Cause().name else f"{cause.name.replace('_', ' ')}: "
+    return printable(name + cause.evidence, 600)
 
 
 def _what(indexed: IndexedJob, verdict: Verdict) -> list[str]:
@@ -211,9 +214,11 @@ def _what(indexed: IndexedJob, verdict: Verdict) -> list[str]:
             rank = min(ended)[1]
             lines.append(f"{wording.who(indexed, rank)} {culprits.how_it_ended(indexed.ranks[rank].ending)}")
     if not verdict.culprits and verdict.stalls:
-        op = wording.op(indexed, verdict.stalls[0].record)
-        inside = {rank for s in verdict.stalls if wording.op(indexed, s.record) == op for rank in s.waiting}
-        lines.append(f"{op} does not finish on {wording.ranks(inside)}")
+        inside: dict[str, set[int]] = {}
+        for stall in verdict.stalls:
+            inside.setdefault(wording.op(indexed, stall.record), set()).update(stall.waiting)
+        shown = list(inside.items())[: 1 if indexed.on_record else _MOST_SHOWN]
+        lines += [f"{op} does not finish on {wording.ranks(ranks)}" for op, ranks in shown]
     return lines
 
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from fr_otel.model.errors import InputError
-from fr_otel.model.snapshot import Job
+from fr_otel.model.snapshot import Job, Source
 from fr_otel.runfolder import files, layout
 from fr_otel.runfolder.finder import Attempt, attempts_in, beside_newest
 from fr_otel.runfolder.reader import read_attempt
 from fr_otel.sources import attempts
 from fr_otel.sources.inputs import Inputs
+from fr_otel.sources.stacks.waits import with_waits
 from fr_otel.text import printable
 
 
@@ -61,4 +62,5 @@ def read_saved_run(
             message = message.replace(str(folder), f"{printable(name)} of {inputs.shown}")
             message = message.replace(str(folder.parent), inputs.shown)
         raise InputError(message) from None
+    job = with_waits(job) if job.source is Source.STACKS else job
     return replace(job, location=inputs.location) if len(folders) > len(inputs.attempts) else job

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.outside import Outside
 from fr_otel.agent.ranks.movement import Movement, Signs, sample_after_s, sample_every_s
-from fr_otel.agent.ranks.silent_ranks import spy_on
 from fr_otel.agent.ranks.source_blocks import blocks_around
 from fr_otel.agent.ranks.standstill import Surroundings
 from fr_otel.agent.ranks.tracker import RankTracker
@@ -17,6 +16,7 @@ from fr_otel.host import processes
 from fr_otel.host.usage import Usage, usage
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Child
+from fr_otel.sources.stacks.spy import spy_on
 
 _MOST_CHILDREN = 8
 _LONGEST_DELAY_S = 6.0

@@ -1,10 +1,5 @@
 """Reading a rank whose hook cannot answer: its recorder through torch's own server, its stack with py-spy."""
 
-import json
-import os
-import shutil
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,35 +8,11 @@ from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.host.worker_server import ask_worker_server
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import RankState
-from fr_otel.recorder.context import frames
+from fr_otel.sources.stacks.spy import spy_on
 
 T = TypeVar("T")
 
 _EVERY_S = 2.0
-_NO_PY_SPY = "its stack needs py-spy: pip install py-spy"
-_PY_SPY_FAILED = "py-spy could not read its stack; that needs the right to ptrace (CAP_SYS_PTRACE)"
-
-
-def find_py_spy() -> str | None:
-    return shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
-
-
-def spy_on(pid: int) -> tuple[Frame, ...] | str:
-    """The stack of the thread that holds the GIL, or else of the main one; or why there is none."""
-    program = find_py_spy()
-    if program is None:
-        return _NO_PY_SPY
-    # --nonblocking only reads the process's memory. Without it py-spy stops the process, and resumes it.
-    command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
-    try:
-        threads = json.loads(subprocess.run(command, capture_output=True, timeout=10, check=True).stdout)
-        threads = [
-            t for t in threads if t["frames"] and not (t.get("thread_name") or "").startswith("fr-otel")
-        ]
-        thread = max(threads, key=lambda t: (t["owns_gil"], t.get("thread_name") == "MainThread"))
-        return frames((f["name"], f["filename"], f["line"]) for f in thread["frames"][:100])
-    except (OSError, subprocess.SubprocessError, ValueError, KeyError, TypeError):
-        return _PY_SPY_FAILED
 
 
 class SilentRankReader:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fr_otel.commands.attach.discovery import Process
-from fr_otel.commands.attach.spy import Look
+from fr_otel.sources.stacks.spy import Look
 from fr_otel.text import MOST_RANKS
 
 _GUESSED = "the ranks' numbers could not be read, so they are counted in the order of the pids: go by the pid"

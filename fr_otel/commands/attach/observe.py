@@ -1,6 +1,7 @@
 """Looks at a job's local ranks twice, and makes a Job of what it saw."""
 
 import linecache
+import math
 import os
 import re
 import socket
@@ -12,24 +13,27 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from fr_otel import config
-from fr_otel.agent.ranks.silent_ranks import find_py_spy
+from fr_otel.agent.ranks.movement import Movement, Signs
 from fr_otel.agent.ranks.source_blocks import blocks_around
-from fr_otel.commands.attach import nccl_counts
 from fr_otel.commands.attach.discovery import LocalJob, Process
 from fr_otel.commands.attach.numbering import number
-from fr_otel.commands.attach.spy import Look, how_to_get_ptrace, look_at
-from fr_otel.diagnosis.from_stacks import waits_for_others
-from fr_otel.diagnosis.stacks import blocking_call, in_distributed, users_frames
+from fr_otel.diagnosis.stacks import in_distributed, users_frames
 from fr_otel.host import processes
 from fr_otel.host.ras import RasReport, ask_ras
+from fr_otel.host.usage import Usage, usage
 from fr_otel.model.errors import InputError
-from fr_otel.model.record import UNKNOWN_GROUP, Frame, Record, Status
+from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Block, Child, GroupView, Job, Limits, RankSnapshot, RankState, Source
+from fr_otel.sources.stacks import nccl_counts
+from fr_otel.sources.stacks.spy import Look, find_py_spy, how_to_get_ptrace, look_at
+from fr_otel.sources.stacks.waits import with_waits
 
 T = TypeVar("T")
 
 _MOST_CHILDREN = 16
 _LOOK_S, _RAS_S, _SOURCE_S = 6.0, 4.0, 1.0
+# Over less than this, one slice of CPU time would pass for work.
+_LEAST_WINDOW_S = 2.0
 # gloo's thread may wake a few times for other reasons. In a job that runs, it does with every op.
 _FEW_SLEEPS = 4
 # Calls that have no Python frame of their own.
@@ -82,7 +86,7 @@ def _moved(first: Look, last: Look, backend: str) -> bool:
 
 
 class _Observation:
-    """Two looks at every rank and its children, and NCCL's report at each."""
+    """Two looks at every rank and its children, with what each rank has used and NCCL's report."""
 
     def __init__(self, job: LocalJob, interval_s: float) -> None:
         program = find_py_spy()
@@ -98,10 +102,30 @@ class _Observation:
         self.first = _look_at_all(program, pids)
         if all(self.first[pid].denied for pid in job.pids):
             raise InputError(how_to_get_ptrace(program, job.pids[0], job.processes[0].uid))
-        time.sleep(max(0.0, began + interval_s - time.monotonic()))
+        self._samples = [self._sample(job.pids)]
+        time.sleep(interval_s)
+        self._samples.append(self._sample(job.pids))
         self.between_s = time.monotonic() - began
         self.last = _look_at_all(program, (pid for pid in pids if self.first[pid].stack or pid in job.pids))
         asking.join(max(0.0, began + 2 * _RAS_S + interval_s / 2 - time.monotonic()))
+
+    def _sample(self, pids: list[int]) -> dict[int, tuple[Usage | None, float]]:
+        return {pid: (usage(pid, self.first[pid].thread or pid), time.monotonic()) for pid in pids}
+
+    def with_movement(self, snapshot: RankSnapshot, pid: int, store_port: int | None) -> RankSnapshot:
+        """As the agent tells it. A rank that has come to another function of the user's has moved too."""
+        first, last = self.first[pid], self.look(pid)
+        (_, began), (_, ended) = samples = [sample[pid] for sample in self._samples]
+        movement = Movement(max(ended - began, _LEAST_WINDOW_S), store_port, began)
+        ran_at = ended if (first.stack, first.variables) != (last.stack, last.variables) else -math.inf
+        for used, at in samples:
+            movement.see(used, Signs(last.thread or pid, stack=last.stack, ran_python_at=ran_at), at)
+        callers = [[frame.function for frame in users_frames(look.stack)] for look in (first, last)]
+        if not movement.work and first.stack and callers[0] != callers[1]:
+            movement.work = "it has gone on to another function"
+        if movement.work:
+            return movement.added_to(snapshot, 0.0)
+        return replace(movement.added_to(snapshot, math.inf), idle_s=self.between_s)
 
     def _ask_ras(self, pids: list[int], interval_s: float) -> None:
         began = time.monotonic()
@@ -135,7 +159,7 @@ def _snapshot(process: Process, rank: int, seen: _Observation, source: _SourceLi
         )
         for one in seen.children[pid]
     )
-    return RankSnapshot(
+    snapshot = RankSnapshot(
         rank,
         RankState.STOPPED if kernel.state in ("T", "t") else RankState.RUNNING,
         host,
@@ -153,20 +177,8 @@ def _snapshot(process: Process, rank: int, seen: _Observation, source: _SourceLi
         kernel=kernel,
         children=tuple(children),
     )
-
-
-def _with_open_op(rank: RankSnapshot) -> RankSnapshot:
-    """The op that its stack shows, for timelines and traces. It has lasted at least as long as was seen."""
-    if not (rank.stack_unchanged_s and waits_for_others(rank)):
-        return rank
-    start_ns, site = (
-        time.time_ns() - int(rank.stack_unchanged_s * 1e9),
-        next(iter(users_frames(rank.stack)), None),
-    )
-    op = Record(
-        UNKNOWN_GROUP, blocking_call(rank.stack) or "", 0, status=Status.OPEN, start_ns=start_ns, site=site
-    )
-    return replace(rank, records=(op._replace(age_s=rank.stack_unchanged_s),))
+    port = process.environ.get("MASTER_PORT", "")
+    return seen.with_movement(snapshot, pid, int(port) if port.isdecimal() else None)
 
 
 def _gone(job: LocalJob, ranks: Iterable[int]) -> list[RankSnapshot]:
@@ -194,9 +206,7 @@ def observe(job: LocalJob, interval_s: float) -> Job:
     }
     sources = _all_at_once(tasks, _SOURCE_S, width=1)
     ranks = [
-        _with_open_op(
-            _snapshot(process, numbers.ranks[process.pid], seen, sources.get(process.pid, _SourceLines()))
-        )
+        _snapshot(process, numbers.ranks[process.pid], seen, sources.get(process.pid, _SourceLines()))
         for process in job.processes
     ]
     if numbers.ranks == {process.pid: process.place.rank for process in job.processes}:
@@ -208,7 +218,7 @@ def observe(job: LocalJob, interval_s: float) -> Job:
         notes.append("NCCL's RAS gave no report on the other nodes; that needs NCCL 2.28.7 or later")
     # An op that stood still between the two looks counts as stuck.
     limits = Limits(stall_s=seen.between_s / 2, init_s=seen.between_s / 2)
-    return Job(
+    seen_job = Job(
         tuple(sorted(ranks, key=lambda rank: rank.rank)),
         size,
         job.processes[0].place.job_id,
@@ -217,3 +227,4 @@ def observe(job: LocalJob, interval_s: float) -> Job:
         notes=tuple(notes),
         source=Source.STACKS,
     )
+    return with_waits(seen_job)

@@ -100,8 +100,8 @@ def _endpoint(settings: config.Settings) -> Finding:
 
 
 def _stacks() -> Finding:
-    from fr_otel.agent.ranks.silent_ranks import find_py_spy, spy_on
     from fr_otel.hook import ptracer
+    from fr_otel.sources.stacks.spy import find_py_spy, spy_on
 
     lacking = "a rank that holds the GIL or is stopped is named without its stack"
     if find_py_spy() is None:

@@ -25,6 +25,7 @@ from fr_otel.sources.logs.events import (
 )
 from fr_otel.sources.logs.own_messages import last_told, without_summary
 from fr_otel.sources.logs.rank_states import Attempt
+from fr_otel.sources.stacks.waits import with_waits
 from fr_otel.text import MOST_RANKS
 
 _QUOTES_FOR_EACH, _MOST_UNNAMED = 3, 6
@@ -128,7 +129,7 @@ def build_job(events: Sequence[Event], stated_ranks: int, world_size: int | None
     failure = unplaced.first_cause(before, stop, bool(attempt.first_timeout))
     if not (failure or any(rank.records or rank.ending for rank in seen)):
         failure = unplaced.effect(events, stop)
-    return Job(
+    job = Job(
         seen,
         size,
         # Two ranks that happen to be the first of many are no rare excerpt.
@@ -139,3 +140,5 @@ def build_job(events: Sequence[Event], stated_ranks: int, world_size: int | None
         told=told,
         failure=failure,
     )
+    # Where nothing has failed or timed out, py-spy's text or a Ctrl-C may show where the ranks stood.
+    return job if any(rank.records or rank.ending for rank in seen) else with_waits(job)

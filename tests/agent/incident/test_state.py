@@ -41,6 +41,14 @@ def wait(seconds, still_s, begins_at=0):
         yield begins_at + seconds + after, replace(JOB, limits=LIMITS), HEALTHY
 
 
+def test_the_first_rank_to_raise_is_cleared_of_blame_when_the_others_raise_the_same():
+    first, alike = (
+        Verdict(VerdictKind.CRASHED, culprits=(0,)),
+        Verdict(VerdictKind.CRASHED, failed_alike=(0, 1)),
+    )
+    assert told(first, *[alike] * 12) == {0.0: [Effect.TELL], 3.5: [Effect.TELL]}
+
+
 def test_a_steady_stall_is_told_once_and_so_is_its_end():
     assert told(*[absent(1)] * 6, *[HEALTHY] * 6) == {1.0: [Effect.TELL], 4.0: [Effect.CLEAR]}
 

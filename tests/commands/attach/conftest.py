@@ -1,7 +1,8 @@
 import pytest
 
-from fr_otel.commands.attach import observe, spy
+from fr_otel.commands.attach import observe
 from fr_otel.host import ras
+from fr_otel.sources.stacks import spy
 
 
 @pytest.fixture(autouse=True)

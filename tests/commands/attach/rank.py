@@ -19,6 +19,10 @@ def load_batch():
     time.sleep(600)
 
 
+def compute():
+    sum(range(10**13))
+
+
 def serve_ras():
     """Answers as NCCL does, with the report that the test has written."""
     connection, _ = server.accept()

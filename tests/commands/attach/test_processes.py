@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from fr_otel.agent.ranks.silent_ranks import find_py_spy, spy_on
 from fr_otel.commands.attach import observe
 from fr_otel.commands.cli.main import main
+from fr_otel.sources.stacks.spy import find_py_spy, spy_on
 from tests.harness.waiting import free_port, wait_until
 from tests.host.test_ras import missing, present, report
 
@@ -68,6 +68,13 @@ def test_the_rank_that_differs_is_named_and_a_stopped_one_stays_stopped(start, r
     found = run("attach", ranks[0].pid)
     assert (found["verdict"], found["culprits"]) == ("unresponsive", [2])
     assert Path(f"/proc/{ranks[2].pid}/stat").read_text().rpartition(") ")[2][0] == "T"
+
+
+def test_a_rank_that_computes_is_awaited_and_not_blamed(start, run):
+    ranks = start({0: WAIT, 1: "compute", 2: WAIT}, 3, free_port())
+    found = run("attach", ranks[0].pid)
+    assert (found["verdict"], found["culprits"], found["awaited"]) == ("paused", [], [1])
+    assert found["activity"] == "moving" and "it computes" in found["message"]
 
 
 def test_a_rank_that_has_left_is_named(start, run):

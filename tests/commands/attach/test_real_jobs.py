@@ -68,7 +68,7 @@ def test_ranks_without_any_variable_are_found_and_numbered(launch):
 @pytest.mark.extended
 def test_the_log_of_a_job_that_had_fr_otel_gives_its_verdict_again(launch):
     job = launch(fault="sleep", culprit=1, ranks=3)
-    job.wait_for("fr-otel: evidence ")
+    job.wait_for(r"verdict=absent.*\n")
     assert logs.answer(job.log.read_bytes()) == ("absent", [1])
 
 

@@ -124,7 +124,7 @@ def test_a_checkpoints_failure_belongs_to_the_rank_that_it_names():
             traceback(1, "RuntimeError: Detected mismatch between collectives on ranks. Rank 1 is running"),
             [],
             "op_mismatch",
-            "ranks disagree",
+            "Detected mismatch",
         ),
         (
             logs.crash(2, "RuntimeError: DataLoader worker (pid 9) is killed by signal: Bus error."),

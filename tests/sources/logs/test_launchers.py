@@ -47,6 +47,22 @@ def test_an_error_after_the_timeout_is_not_where_the_rank_waited():
     assert found["culprits"] == [0] and "model.py" not in found["message"]
 
 
+def test_ranks_that_were_aborted_after_a_timeout_are_no_suspects():
+    found = told([*timeout(0), *summary(dict.fromkeys(range(4), -6))])
+    assert (found["culprits"], found["suspects"], found["waiting"]) == ([], [], [0, 1, 2, 3])
+
+
+def test_ranks_that_time_out_in_different_ops_have_parted_and_neither_is_named():
+    found = told([*timeout(0, 7), *timeout(1, 9, op="BROADCAST", group=(1, "undefined"))])
+    assert (found["verdict"], found["culprits"], found["cause"]) == ("unknown", [], "op_mismatch")
+    assert "all_reduce #7" in found["message"] and "broadcast #9" in found["message"]
+
+
+def test_a_timeout_in_the_very_first_collective_points_at_the_set_up():
+    assert "NCCL_DEBUG=INFO" in told(each(range(4), lambda rank: timeout(rank, 1)))["advice"]
+    assert "NCCL_DEBUG=INFO" not in told(each(range(4), lambda rank: timeout(rank, 2)))["advice"]
+
+
 def test_one_rank_does_not_wait_for_itself():
     found = told([*timeout(0), *summary({0: -6})])
     assert (found["verdict"], found["world_size"], found["suspects"]) == ("unknown", 2, [1])

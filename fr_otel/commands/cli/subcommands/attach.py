@@ -57,4 +57,4 @@ def run(args: argparse.Namespace) -> int:
         job = save(job, local, args.save)
     verdict = diagnose(job)
     print(json.dumps(as_json(job, verdict)) if args.json else explain(job, verdict).text())
-    return 1 if verdict.alarming else 0
+    return 1

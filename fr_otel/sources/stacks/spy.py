@@ -1,10 +1,13 @@
-"""One look at a process through py-spy, which only reads its memory and never stops it."""
+"""A look at a process through py-spy, which only reads its memory and never stops it."""
 
 import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fr_otel.host import proc
@@ -12,11 +15,13 @@ from fr_otel.model.record import Frame
 from fr_otel.recorder.context import frames
 from fr_otel.scrub import scrubbed
 
-_TIMEOUT_S = 4.0
+_TIMEOUT_S = 10.0
 _TRIES = 3
 _MOST_FRAMES = 100
 # The outermost frame of a script, of `python -m`, and of a process that was forked from a thread.
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap")
+_NO_PY_SPY = "its stack needs py-spy: pip install py-spy"
+_FAILED = "py-spy could not read its stack; that needs the right to ptrace (CAP_SYS_PTRACE)"
 _DENIED = re.compile(r"Permission [Dd]enied|not permitted|os error (1|13)\)")
 
 
@@ -60,8 +65,13 @@ def _number(stack: list[Any], *names: str) -> int | None:
     return None
 
 
-def _parse(pid: int, output: bytes) -> Look:
-    thread = max((one for one in json.loads(output) if one["frames"]), key=_trains)
+def _holds_the_gil(thread: Any) -> tuple[bool, int]:
+    return thread["owns_gil"], thread.get("thread_name") == "MainThread"
+
+
+def _parse(pid: int, output: bytes, best: Callable[[Any], tuple[bool, int]]) -> Look:
+    threads = (one for one in json.loads(output) if not (one.get("thread_name") or "").startswith("fr-otel"))
+    thread = max((one for one in threads if one["frames"]), key=best)
     stack = thread["frames"]
     # In another pid namespace, the thread's number is not the one that /proc has here.
     number = thread.get("os_thread_id")
@@ -79,12 +89,25 @@ def _parse(pid: int, output: bytes) -> Look:
     )
 
 
-def look_at(program: str, pid: int) -> Look:
-    """A process that runs can change under the reader, so a failure is tried again."""
+def find_py_spy() -> str | None:
+    return shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
+
+
+def spy_on(pid: int) -> tuple[Frame, ...] | str:
+    """The stack of the thread that holds the GIL, or else of the main one; or why there is none."""
+    program = find_py_spy()
+    return (look_at(program, pid, trains=False).stack or _FAILED) if program else _NO_PY_SPY
+
+
+def look_at(program: str, pid: int, trains: bool = True) -> Look:
+    """Reads the thread that trains, with its variables, or else the one that holds the GIL.
+
+    A process that runs can change under the reader, so a failure is tried again.
+    """
     error = ""
     for attempt in range(_TRIES):
         command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
-        command += ["--locals"] if attempt < _TRIES - 1 else []
+        command += ["--locals"] if trains and attempt < _TRIES - 1 else []
         try:
             done = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_S, check=False)
         except subprocess.TimeoutExpired:
@@ -92,7 +115,7 @@ def look_at(program: str, pid: int) -> Look:
         except OSError as failure:
             return Look(error=f"py-spy did not start (error {failure.errno})")
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            return _parse(pid, done.stdout)
+            return _parse(pid, done.stdout, _trains if trains else _holds_the_gil)
         error = " ".join(done.stderr.decode(errors="replace").split()) or "it runs no Python code"
         if _DENIED.search(error):
             break

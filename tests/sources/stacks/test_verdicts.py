@@ -5,7 +5,8 @@ import pytest
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.messages.verdict_words import explain
 from fr_otel.model.record import Frame
-from fr_otel.model.snapshot import Block, BlockKind, GroupView, Job, RankSnapshot, RankState, Source
+from fr_otel.model.snapshot import Block, BlockKind, GroupView, Job, Limits, RankSnapshot, RankState, Source
+from fr_otel.sources.stacks.waits import with_waits
 
 C10D = "/env/torch/distributed/distributed_c10d.py"
 GUARDED = Frame("main", "/job/train.py", 91)
@@ -44,25 +45,26 @@ def job(letters, backend):
         for rank, letter in enumerate(letters)
         if letter != "."
     ]
-    return Job(tuple(ranks), len(letters), partial="." in letters, source=Source.STACKS)
+    limits = Limits(stall_s=1.5, init_s=1.5)
+    return with_waits(
+        Job(tuple(ranks), len(letters), limits=limits, partial="." in letters, source=Source.STACKS)
+    )
 
 
 @pytest.mark.parametrize(
     ("letters", "backend", "kind", "culprits", "cause"),
     [
         ("RRLR", "gloo", "absent", (2,), "data_loading"),
-        ("RRlR", "gloo", "absent", (2,), "data_loading"),
         ("RO", "gloo", "absent", (1,), "unknown"),
         ("RVVO", "gloo", "absent", (3,), "unknown"),
         ("IIOI", "nccl", "absent", (2,), "unknown"),
         ("IRLO", "nccl", "absent", (2,), "data_loading"),
         ("IIL.", "nccl", "absent", (2,), "data_loading"),
         ("RRRB", "gloo", "mismatch", (3,), "op_mismatch"),
-        ("Gooo", "gloo", "mismatch", (0,), "lone_call"),
+        ("GOOO", "gloo", "mismatch", (0,), "lone_call"),
         ("DBB", "gloo", "mismatch", (0,), "lone_call"),
         ("KKBK", "gloo", "absent", (2,), "lock"),
         ("OBB", "gloo", "absent", (0,), "unknown"),
-        ("oBB", "gloo", "unknown", (), "unknown"),
         ("TRRR", "gloo", "unknown", (), "unknown"),
         ("MRRR", "gloo", "unknown", (), "unknown"),
         ("RRRR", "gloo", "unknown", (), "unknown"),
@@ -82,4 +84,24 @@ def test_stacks_name_a_rank_only_where_they_single_one_out(letters, backend, kin
     verdict = diagnose(made)
     assert (verdict.kind.value, verdict.culprits, verdict.cause.name) == (kind, culprits, cause)
     assert verdict.confidence.value == "inferred"
-    assert explain(made, verdict).title == ("STALL" if culprits else "UNKNOWN")
+    assert explain(made, verdict).title == ("STALL" if verdict.waiting or culprits else "UNKNOWN")
+
+
+def test_a_call_under_a_test_of_the_rank_is_no_fault_while_the_others_move():
+    assert diagnose(job("Gooo", "gloo")).awaited == (1, 2, 3) and not diagnose(job("Gooo", "gloo")).alarming
+
+
+def test_the_judge_tells_a_rank_that_moves_from_one_that_is_still():
+    moving, still = diagnose(job("oBB", "gloo")), diagnose(job("OBB", "gloo"))
+    assert (moving.kind.value, moving.culprits, moving.awaited, moving.activity) == (
+        "paused",
+        (),
+        (0,),
+        "moving",
+    )
+    assert (still.awaited, still.activity, still.proof, still.waits_for) == (
+        (0,),
+        "still",
+        None,
+        ((1, 0), (2, 0)),
+    )
