@@ -97,6 +97,10 @@ _FREE_THE_GPU = (
     "free that GPU: nvidia-smi lists its processes. If they are ranks of this job, "
     "call torch.cuda.set_device(local_rank) first, and load with map_location"
 )
+_ONE_TENSOR = (
+    "check that tensor's shape; inside all_gather_object or broadcast_object_list, "
+    "such a size means that the ranks have issued different ops"
+)
 # The share of a GPU from which other processes count as the cause.
 _CROWDED = 0.25
 
@@ -106,9 +110,18 @@ def _gib(pattern: str, text: str) -> list[float]:
     return [float(number) * _GIB[unit] for number, unit in found if re.fullmatch(r"\d+(\.\d+)?", number)]
 
 
-def _held_by_others(text: str) -> Cause | None:
-    """torch's error lists who has the GPU's memory. In a container it lists its own process as another."""
+def _gpu_memory(text: str) -> Cause | None:
+    """The cases in which a somewhat smaller batch does not help."""
     total = sum(_gib("total capac(?:it|t)y of {}", text)[:1] or _gib("{} total capacity", text)[:1])
+    asked = sum(_gib("Tried to allocate {}", text)[:1])
+    if 0 < total < asked:
+        evidence = f"one tensor needs {asked:.0f} GiB, and the whole GPU has {total:.0f} GiB"
+        return cause("out_of_memory", evidence, advice=_ONE_TENSOR)
+    return _held_by_others(text, total)
+
+
+def _held_by_others(text: str, total: float) -> Cause | None:
+    """torch's error lists who has the GPU's memory. In a container it lists its own process as another."""
     listed = sorted(_gib(r"Process \d+ has {} memory", text))
     own = _gib("this process has {}", text)
     allocated = sum(_gib("{} (?:is allocated by PyTorch|reserved in total)", text)[:1])
@@ -130,8 +143,8 @@ def _held_by_others(text: str) -> Cause | None:
 def cause_in(text: str, evidence: str | None = None) -> Cause | None:
     """None where it is an error like any other. The evidence is by default the words that matched."""
     text = text[:4000]
-    if "total capac" in text and (crowded := _held_by_others(text)):
-        return crowded
+    if "total capac" in text and (full := _gpu_memory(text)):
+        return full
     for row in _ROWS:
         if found := re.search(row.pattern, text):
             line = first_line(re.split(r"\n|\\n", text[: found.start()])[-1][-150:] + text[found.start() :])

@@ -23,7 +23,7 @@ _SOCKETS_WORDS = re.compile(r"Connection(closed|reset)bypeer|SocketTimeout|Broke
 _IN_TORCH = re.compile(r"(^|/)torch/(distributed|autograd|futures|nn/parallel)/")
 _OURS = re.compile(r"(^|/)fr_otel/")
 # An op passes these on, but no peer and no network brings them about.
-_FROM_ITS_GPU = re.compile(r"CUDAerror(?!.*peerGPU)|unhandledcudaerror|Cudafailure")
+_FROM_ITS_GPU = re.compile(r"(CUDA|HIP)error(?!.*peerGPU)|unhandledcudaerror|Cudafailure")
 _MISUSE = re.compile(
     r"ncclInvalid(Usage|Argument)|,invalid(usage|argument)|DuplicateGPU|failedto(listen|bind)"
 )

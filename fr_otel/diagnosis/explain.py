@@ -11,7 +11,7 @@ from fr_otel.diagnosis.indexed_job import IndexedJob, last_state
 from fr_otel.diagnosis.stacks import is_leaving, users_frames
 from fr_otel.diagnosis.without_records import how_to_see_more
 from fr_otel.model.lost_time import Place
-from fr_otel.model.record import Kind, Status
+from fr_otel.model.record import UNNAMED_GROUP, Kind, Status
 from fr_otel.model.snapshot import Ending, RankSnapshot, RankState
 from fr_otel.model.verdict import Cause, Domain, Proof, Verdict, VerdictKind
 from fr_otel.text import duration
@@ -189,7 +189,8 @@ def _nothing_has_worked(indexed: IndexedJob, verdict: Verdict) -> bool:
     numbers = {stall.record.seq for stall in verdict.stalls if stall.record.kind is Kind.COLLECTIVE}
     # A log does not show what has finished in other groups.
     in_a_subgroup = not indexed.on_record and any(
-        indexed.view(stall.record.group).desc not in ("", "default_pg") for stall in verdict.stalls
+        indexed.view(stall.record.group).desc not in ("", "default_pg", UNNAMED_GROUP)
+        for stall in verdict.stalls
     )
     return numbers - {0} == {1} and not any(finished) and not in_a_subgroup
 

@@ -125,7 +125,11 @@ def _situation(indexed: IndexedJob, verdict: Verdict) -> str:
     if indexed.job.source is Source.STACKS and verdict.kind is not VerdictKind.PAUSED:
         return unprepared.situation(indexed, verdict)
     if indexed.job.source is Source.LOG and not (verdict.stalls or verdict.mismatch):
-        return "the log names no rank" if indexed.job.failure or indexed.ranks else "the log shows no failure"
+        return (
+            "the log does not show what went wrong"
+            if indexed.job.failure or indexed.ranks
+            else "the log shows no failure"
+        )
     if not verdict.stalls:
         if verdict.kind is VerdictKind.UNKNOWN or verdict.mismatch:
             return "the data cannot tell how the job is" if verdict.mismatch is None else "ranks disagree"

@@ -10,6 +10,8 @@ from typing import NamedTuple
 UNKNOWN_OP = "unknown"
 # The group of an op that only a stack shows.
 UNKNOWN_GROUP = "(unknown)"
+# The description of a group that a log's line leaves out.
+UNNAMED_GROUP = "an unnamed group"
 # Waits that the recorder has no entry for: a first send or recv that needs the whole group's communicator,
 # the split of a communicator, and the replay of a CUDA graph.
 CONNECT, SPLIT, REPLAY = "connect", "split", "graph_replay"

@@ -76,6 +76,7 @@ OWN = "Of the allocated memory {} GiB is allocated by PyTorch"
     [
         (f"{FULL}Process 7 has 60.00 GiB memory in use. Including all, this process has 19.90 GiB", True),
         (f"{FULL}Process 7 has 500.00 MiB memory in use. Including all, this process has 79.00 GiB", False),
+        (f"Tried to allocate 184.00 GiB. {FULL}", True),
         # In a container torch does not know its own pid.
         (f"{FULL}Process 7 has 79.90 GiB memory in use. {OWN.format(70)}", False),
         (
@@ -92,6 +93,6 @@ OWN = "Of the allocated memory {} GiB is allocated by PyTorch"
         ),
     ],
 )
-def test_a_smaller_batch_is_not_advised_where_other_processes_hold_the_gpu(text, crowded):
+def test_a_smaller_batch_is_not_advised_where_it_cannot_help(text, crowded):
     found = cause_in(text)
     assert found.name == "out_of_memory" and ("smaller batch" not in found.advice) is crowded

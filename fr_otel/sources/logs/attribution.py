@@ -4,6 +4,7 @@ import re
 import signal
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 
 from fr_otel.diagnosis.errors import is_cancel
 from fr_otel.sources.logs.blocked_calls import late_for_barrier
@@ -53,7 +54,7 @@ def _ranks_in_names(events: Sequence[Event]) -> dict[str, int]:
 
 
 def with_closed_ranks(events: Sequence[Event]) -> list[Event]:
-    """Turns torchrun's lines on the processes that it ends into their exits.
+    """Turns a launcher's lines on the processes that it ends into their exits.
 
     It starts its ranks in order, so their pids rise. The ranks whose pids it does give must bear that out.
     """
@@ -69,7 +70,12 @@ def with_closed_ranks(events: Sequence[Event]) -> list[Event]:
             reports.append((event, waiting.pop((event.file, event.writer, event.launcher), []), summary))
         elif isinstance(event, Exited) and event.pid and event.rank is not None:
             summaries.get((event.file, event.writer), []).append(event)
+    # DeepSpeed's lines give no rank to check that by, so they are used only where one node has all the ranks.
+    listed = [closed for (*_, launcher), closed in waiting.items() if launcher is None]
+    highest = max((max(e.rank or 0, getattr(e, "position", 0) or 0) for e in events), default=0)
     exits: dict[int, Exited] = {}
+    if len(listed) == 1 and highest < len(listed[0]) == len({one.pid for one in listed[0]}):
+        exits = {id(one): _ended(one, rank, rank, None) for rank, one in enumerate(listed[0])}
     for failed, closed, summary in reports:
         known = {one.pid or 0: one for one in (failed, *summary)}
         places = {pid: place for place, pid in enumerate(sorted({*known, *(one.pid for one in closed)}))}
@@ -78,17 +84,14 @@ def with_closed_ranks(events: Sequence[Event]) -> list[Event]:
         offsets = {(one.rank or 0) - (one.local_rank or 0) for one in summary}
         for one in closed:
             if one.pid not in known and len(offsets) <= 1:
-                exits[id(one)] = Exited(
-                    line=one.line,
-                    text=one.text,
-                    file=one.file,
-                    rank=places[one.pid] + min(offsets) if offsets else None,
-                    local_rank=places[one.pid],
-                    code=-signal.SIGTERM,
-                    pid=one.pid,
-                    host=summary[0].host if summary else None,
-                )
+                rank = places[one.pid] + min(offsets) if offsets else None
+                exits[id(one)] = _ended(one, rank, places[one.pid], summary[0].host if summary else None)
     return [exits.get(id(event), event) for event in events]
+
+
+def _ended(closed: Closed, rank: int | None, local_rank: int, host: str | None) -> Exited:
+    ended = Exited(line=closed.line, text=closed.text, file=closed.file, code=-signal.SIGTERM, pid=closed.pid)
+    return replace(ended, rank=rank, local_rank=local_rank, host=host)
 
 
 def _tasks_are_ranks(events: Sequence[Event]) -> bool:

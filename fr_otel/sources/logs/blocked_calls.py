@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from fr_otel.diagnosis.stacks import users_frames
-from fr_otel.model.record import UNKNOWN_GROUP, UNKNOWN_OP, Payload, Record, Stage, Status
+from fr_otel.model.record import UNKNOWN_GROUP, UNKNOWN_OP, UNNAMED_GROUP, Payload, Record, Stage, Status
 from fr_otel.model.snapshot import GroupView
 from fr_otel.recorder.entries import op_name
 from fr_otel.sources.logs.events import Event, InGroup, Progress, Raised, Timeout
@@ -73,6 +73,11 @@ class Waits:
             seq = event.seq if isinstance(event, Timeout) else getattr(event, "failed", None)
             if seq is not None and (event.guid or event.local_id):
                 tagged.setdefault((rank, seq), event)
+        # A rank whose next line is missing was in the default group's op of that number, if it can have been.
+        in_default = {seq: tag for (_, seq), tag in tagged.items() if tag.is_default}
+        for rank, event in lines:
+            if isinstance(event, Timeout) and event.position == rank and event.seq in in_default:
+                tagged.setdefault((rank, event.seq), in_default[event.seq])
         timeouts: dict[tuple[int, str], tuple[Timeout, InGroup]] = {}
         for rank, event in sorted(lines, key=lambda line: getattr(line[1], "repeated", False)):
             if isinstance(event, Timeout):
@@ -108,7 +113,9 @@ class Waits:
     def _view(self, rank: int, key: str, tag: InGroup, entered: int) -> None:
         self.views[rank][key] = GroupView(
             key,
-            "default_pg" if key == DEFAULT else tag.desc,
+            "default_pg"
+            if key == DEFAULT
+            else tag.desc or ("" if tag.guid or tag.local_id else UNNAMED_GROUP),
             "nccl",
             self._world if key in self._whole else None,
             None if key in self._unnumbered else entered,

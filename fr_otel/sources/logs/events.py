@@ -140,10 +140,11 @@ class Exited(Event):
 
 @dataclass(slots=True, kw_only=True)
 class Closed(Event):
-    """torchrun ends a process that still runs. The line gives only its pid."""
+    """A launcher ends a process. The line gives only its pid."""
 
     pid: int
-    launcher: int
+    # The pid of the torchrun, which ends only those that still run. None for DeepSpeed, which lists them all.
+    launcher: int | None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -18,13 +18,13 @@ from fr_otel.sources.logs.events import (
     stamp_in,
 )
 from fr_otel.sources.logs.lines import Line
-from fr_otel.sources.logs.tracebacks import Tracebacks
+from fr_otel.sources.logs.tracebacks import OF_A_PYTHON_CHILD, Tracebacks
 from fr_otel.text import printable
 
 _OURS = "fr-otel: "
 _FAILED = re.compile(r"failed \(exitcode: (-?\d{1,4})\) local_rank: (\d{1,4}) \(pid: (\d{1,9})\)")
 _LAUNCHER = re.compile(r"\d\d:\d\d:\d\d\.\d+ (\d{1,20}) ")
-_CLOSING = re.compile(r"Sending process (\d{1,9}) closing signal SIGTERM")
+_CLOSING = re.compile(r"Sending process (\d{1,9}) closing signal SIGTERM|\] Killing subprocess (\d{1,9})")
 _DEATH_SIGNAL = re.compile(
     r"(?:Received|SignalException: Process \d{1,9} got signal:) "
     r"(?:(\d\d?)|Signals\.(\w{1,10}))(?= death|\s*$)"
@@ -47,10 +47,10 @@ _LIGHTNING = re.compile(
 )
 # The command in this line is the last that was started, and not the one that failed.
 _DEEPSPEED = re.compile(r"exits with return code = (-?\d{1,4})")
+# What is left of torchrun's line where it was cut or reworded.
+_FAILED_SOMEHOW = re.compile(r"failed \(exitcode: (-?\d{1,4})\)")
 # torch.distributed.launch before torchrun, `accelerate launch`, and any other parent of a Python process.
-_PARENT = re.compile(
-    r"CalledProcessError: Command .{0,3000}?(?:exit status (\d{1,3})|died with <Signals\.\w+: (\d\d?)>)"
-)
+_PARENT = re.compile(rf"{OF_A_PYTHON_CHILD}.{{0,3000}}?(?:exit status (\d{{1,3}})|died with <\S+: (\d\d?)>)")
 _SHELL = re.compile(
     r"line \d{1,6}: +\d{1,9} (Killed|Segmentation fault|Bus error|Aborted) "
     r"|Fatal Python error: (Seg.{15}|Bus error)"
@@ -59,7 +59,9 @@ _SHELL = re.compile(
 _LAST_WORDS = re.compile(
     r"(?i)\berror\b|Error\b|\bfatal|\babort|\bassert|\bfailed|not found|No such|invalid|corrupt"
 )
-_NOT_LAST_WORDS = re.compile(r"(?i)elastic|launch\.py|srun:|slurmstepd|warn|^\s|^\[?W\d|CalledProcessError")
+_NOT_LAST_WORDS = re.compile(
+    r"(?i)elastic|launch\.py|srun:|slurmstepd|warn|^\s|^\[?W\d|CalledProcessError| FAILED$"
+)
 _LINES_BEFORE = 40
 _SRUN_SIGNALS = {
     "Killed": signal.SIGKILL,
@@ -85,7 +87,7 @@ _REMARK = re.compile(r"NCCL WARN|oom[-_]kill event|gloo::EnforceNotMet")
 _ANY = re.compile(
     r" : |exitcode|Unable to|srun: |terminated with|Setting OMP|restart worker|elastic_operator"
     r"|size|SIZE|n[rR]anks|peer ranks|WARN|CANCELLED|oom| signal|EnforceNotMet"
-    r"|with PID|return code|MEMBER|CalledProcess|: line |Fatal Python"
+    r"|with PID|return code|Killing|MEMBER|CalledProcess|: line |Fatal Python"
 )
 
 
@@ -101,7 +103,7 @@ def _end(text: str, number: int) -> Exited | Stopped | None:
         return exited(code=-int(found[3]), rank=int(found[1]), host=printable(found[2]))
     if found := _LIGHTNING.search(text):
         return exited(code=int(found[3]), local_rank=int(found[1]), pid=int(found[2]))
-    if found := _DEEPSPEED.search(text):
+    if found := _DEEPSPEED.search(text) or _FAILED_SOMEHOW.search(text):
         return exited(code=int(found[1]))
     if found := _PARENT.search(text):
         return exited(code=int(found[1] or -int(found[2])))
@@ -156,9 +158,8 @@ class Launchers:
             return event
         if found := _CLOSING.search(text):
             launcher = _LAUNCHER.search(text)
-            return Closed(
-                line=number, text="", pid=int(found[1]), launcher=int(launcher[1]) if launcher else 0
-            )
+            by = None if found[2] else int(launcher[1]) if launcher else 0
+            return Closed(line=number, text="", pid=int(found[1] or found[2]), launcher=by)
         if found := _FORCED.search(text):
             self._forced.add(int(found[1]))
         elif end := _end(text, number):

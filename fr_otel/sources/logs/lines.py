@@ -39,6 +39,7 @@ _PREFIX = re.compile(
         )
     )
 )
+_TEE = re.compile(r"\[default(\d{1,4})\]:")
 # Some terminals show a `[` too many.
 _RANK = re.compile(r"\[rank(\d{1,7})\[?\]:( ?)")
 _BEGINS_A_LINE = re.compile(
@@ -142,10 +143,16 @@ def _line(number: int, text: str) -> Line:
             writer += f"{prefix[kind]} "
             task = int(prefix[kind]) if kind in ("task", "mpi") else task
             local_rank = int(prefix[kind]) if kind in ("local", "vllm") else local_rank
+    # A progress bar has no line end, so another rank's line can follow it.
+    if local_rank is not None and (glued := list(_TEE.finditer(text, start))):
+        writer = writer.replace(f"{local_rank} ", f"{glued[-1][1]} ")
+        local_rank, start = int(glued[-1][1]), glued[-1].end()
     whole = scrub(text[start:])
     # The last one counts: a launcher's own `[rank0]:` is the local rank, and a progress bar has no line end.
     if ranks := list(_RANK.finditer(whole)):
         last = ranks[-1]
+        if len(ranks) > 1 and ranks[-2].end() == last.start():
+            local_rank = int(ranks[-2][1])
         return Line(number, whole[last.end() :], int(last[1]), writer, task, local_rank, whole, bool(last[2]))
     return Line(number, whole, None, writer, task, local_rank, whole)
 

@@ -40,10 +40,13 @@ _OF_A_TASK = re.compile(
 )
 _REPEATED = re.compile(r"\[repeated \d+x across cluster\]")
 # An exception that nothing in C++ has caught. The watchdog's own are read with its other lines.
-_NATIVE = re.compile(r"\s*what\(\): +(?!\[(?:Rank|PG)|CUDA error|NCCL)(\S.{11,})")
+_NATIVE = re.compile(r"\s*what\(\): +(?!\[(?:Rank|PG)|CUDA error|HIP error|NCCL)(\S.{11,})")
 # These only report the failure of another process.
+OF_A_PYTHON_CHILD = (
+    r"CalledProcessError: Command \W{1,4}[^\s',]{0,300}(?:python|torchrun|deepspeed|accelerate)[\d.]*[' ]"
+)
 _REPORTS = re.compile(
-    r"ChildFailedError|ProcessExitedException|ProcessRaisedException|CalledProcessError|CheckpointException"
+    rf"ChildFailedError|Process(Exited|Raised)Exception|CheckpointException|{OF_A_PYTHON_CHILD}"
 )
 # Every rank prints the traceback of the rank whose part of a checkpoint has failed.
 _OF_RANK = re.compile(r"call last\): \(RANK (\d{1,7})\)")
@@ -152,7 +155,7 @@ class Tracebacks:
         writer.rows.clear()
         writer.open, writer.chained, writer.named = max(0, writer.open - 1), bool(task), None
         writer.ignored = writer.at_top = False
-        if ignored or _REPORTS.search(raised.exception[:200]):
+        if ignored or _REPORTS.search(raised.exception[:400]):
             writer.last = None
             return None
         if earlier:

@@ -8,6 +8,7 @@ from fr_otel.diagnosis.errors import first_line, is_cancel, kind_of
 from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.model.log import Failure
 from fr_otel.sources.logs.events import Event, Exited, Raised, Remark, Stopped, Timeout
+from fr_otel.text import ranks_in_words
 
 _NOT_WHOSE = "the log does not say which rank this was"
 _MAYBE_LOGGED = "the log ends with this error, which may only have been logged"
@@ -25,8 +26,10 @@ def kill_for_memory(events: Sequence[Event]) -> str:
 
 def _exit(event: Exited, events: Sequence[Event], reason: str = _NOT_WHOSE) -> Failure:
     who = "a process" if event.local_rank is None else f"the process of local rank {event.local_rank}"
+    same = {e.rank for e in events if isinstance(e, Exited) and e.code == event.code and e.rank is not None}
+    who, host = (who, event.host) if event.rank is None else (ranks_in_words(same), None)
     how = f"died of {event.signal}" if event.code < 0 else f"exited with status {event.code}"
-    seen = f"{who}{f' on {event.host}' if event.host else ''} {how}"
+    seen = f"{who}{f' on {host}' if host else ''} {how}"
     if event.signal == "SIGKILL" and (line := kill_for_memory(events)):
         return Failure(reason, f"{seen}, for lack of memory", line)
     words = next((e.last_words.text for e in events if isinstance(e, Exited) and e.last_words), "")
@@ -107,7 +110,8 @@ def effect(events: Sequence[Event], stop: Stopped | None) -> Failure | None:
     exits = [event for event in events if isinstance(event, Exited) and event.failed]
     if exits:
         aborted = "NCCL's watchdog also aborts a rank that only waited, and no line says why this one was"
-        return _exit(exits[0], events, aborted if exits[0].signal == "SIGABRT" else _NOT_WHOSE)
+        reason = _NOT_WHOSE if exits[0].rank is None else "the log lacks the lines that say why they failed"
+        return _exit(exits[0], events, aborted if exits[0].signal == "SIGABRT" else reason)
     if raised and raised[-1].near_the_end:
         return _raised(raised[-1], raised, _MAYBE_LOGGED, crashed=False)
     if stop and stop.signal:

@@ -23,7 +23,8 @@ from fr_otel.sources.logs.lines import Line, Squeezed
 
 _N = r"-?\d{1,20}"
 _TIMEOUT = re.compile(
-    rf"Watchdogcaughtcollectiveoperationtimeout:WorkNCCL\(SeqNum=(?P<seq>{_N}),OpType=(?P<op>\w{{1,40}}),"
+    rf"Watchdogcaughtcollectiveoperationtimeout:WorkNCCL\((?:SeqNum=(?P<seq>{_N}),)?"
+    rf"OpType=(?P<op>\w{{1,40}}),"
     rf"(?:NumelIn=(?P<input>{_N}),NumelOut=(?P<output>{_N}),)?"
     rf"(?:Timeout\(ms\)=(?P<timeout>{_N})\)(?:ranfor(?P<ran>{_N})mil(?:lisecondsbeforetimingout)?)?)?"
 )
@@ -44,7 +45,7 @@ _SIGNAL = re.compile(
     rf"(?:(?P<own>thislocalrank)|rank(?P<reporter>\d{{1,7}})|anotherrank)[^\[]{{0,120}}?[Ll]{_COUNTERS}"
 )
 _ERROR = re.compile(
-    r"watchdogthreadterminatedwithexception:(?=CUDA|NCCL)|what\(\):(?=CUDAerror|NCCLerror)"
+    r"watchdogthreadterminatedwithexception:(?=CUDA|NCCL|HIP)|what\(\):(?=(?:CUDA|NCCL|HIP)error)"
     r"|CollectiveWorkNCCL\([^\[]{0,200}?\)raisedthefollowingasyncexception:(?=NCCLerror)"
 )
 _BEFORE_ERROR = re.compile(r"^.*(?:(?:with|async) exception|what\(\)): *")
@@ -88,7 +89,7 @@ def _event(found: re.Match[str], line: int, text: str) -> Event:
         return Timeout(
             line=line,
             text=text,
-            seq=_count(found["seq"]),
+            seq=_count(found["seq"] or "0"),
             op=found["op"],
             elements=(_count(found["input"]), _count(found["output"])) if found["input"] else None,
             timeout_s=timeout_s or None,

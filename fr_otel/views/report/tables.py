@@ -73,8 +73,9 @@ def _places(view: Overview, key: str) -> str:
             at.setdefault(entered, []).append(rank)
     if view.job.estimated or not any(at):
         return ""
+    size = len(view.indexed.members(key)) if view.indexed.knows_members(key) else None
     places = [
-        f"#{seq}: {'all' if len(ranks) == len(view.indexed.members(key)) else wording.ranks(ranks)}"
+        f"#{seq}: {'all' if len(ranks) == size else wording.ranks(ranks)}"
         for seq, ranks in sorted(at.items())
     ]
     if len(places) > _MOST_PLACES:

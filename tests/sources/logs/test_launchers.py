@@ -36,8 +36,31 @@ def test_closing_lines_give_no_ranks_where_a_rank_has_left_earlier():
     assert answer([*each((2, 3), timeout), *closing(1, 2), *summary({3: -6})]) == ("unknown", [])
 
 
-def test_a_rank_whose_lines_were_filtered_out_is_not_named():
-    shown = [f"[default0]:{line}" for line in timeout(0)]
+def test_deepspeed_ends_the_one_rank_that_did_not_time_out():
+    ends = [
+        *(f"[INFO] [launch.py:319:sigkill_handler] Killing subprocess {70 + r}" for r in range(4)),
+        f"{DEEPSPEED}-6",
+    ]
+    assert answer([*each((1, 2, 3), timeout), *ends]) == ("absent", [0])
+    assert answer([*each((5, 6, 7), timeout), *ends]) == ("unknown", [])
+    assert answer([*traceback(2, "ValueError: x"), *ends]) == ("crashed", [2])
+    assert answer(ends) == ("crashed", [])
+
+
+def test_a_timeout_without_a_number_is_a_wait_too():
+    old = [line.replace("SeqNum=91, ", "") for line in each((1, 2), lambda r: timeout(r, release=(2, 1)))]
+    assert answer([*old, *closing(0, 2), *summary({1: -6})]) == ("absent", [0])
+
+
+def test_the_failure_of_a_child_that_is_no_python_is_its_parents_own_error():
+    error = "subprocess.CalledProcessError: Command '['ninja', '-v']' returned non-zero exit status 1."
+    assert answer([*bare(error, CAUGHT), *STEPS]) == ("unknown", [])
+    assert answer(traceback(1, error)) == ("crashed", [1])
+
+
+@pytest.mark.parametrize("prefix", ["[default0]:", "[rank0]:"])
+def test_a_rank_whose_lines_were_filtered_out_is_not_named(prefix):
+    shown = [prefix + line for line in timeout(0)]
     assert answer([*shown, *closing(1), *summary({0: -6})]) == ("unknown", [])
 
 
@@ -61,6 +84,25 @@ def test_ranks_that_time_out_in_different_ops_have_parted_and_neither_is_named()
 def test_a_timeout_in_the_very_first_collective_points_at_the_set_up():
     assert "NCCL_DEBUG=INFO" in told(each(range(4), lambda rank: timeout(rank, 1)))["advice"]
     assert "NCCL_DEBUG=INFO" not in told(each(range(4), lambda rank: timeout(rank, 2)))["advice"]
+
+
+def test_a_timeout_that_lacks_its_groups_line_joins_the_default_groups_op():
+    assert answer([*timeout(0), *each((1, 2, 3), lambda rank: timeout(rank)[:1])]) == ("all_waiting", [])
+
+
+def test_a_line_that_is_glued_to_another_ranks_progress_bar_is_not_that_ranks():
+    (line,) = timeout(2, release=(2, 1))
+    assert told([f"[default0]:Map:  8%|▊  | 7/96[default2]:{line}"])["waiting"] == [2]
+
+
+def test_a_summary_alone_lists_the_ranks_that_failed_and_blames_none():
+    found = told(summary({0: 1, 3: 1})[1:])
+    assert (found["culprits"], found["evidence"]["cause"]) == ([], "ranks 0,3 exited with status 1")
+
+
+def test_the_ranks_that_are_named_by_elimination_are_at_the_end_of_inferred_waits():
+    found = told([*each((0, 1, 2), lambda r: timeout(r, group=(r + 1, "tp"), position=0)), *logs.signal(3)])
+    assert (found["awaited"], found["evidence"]["waits_for"]) == ([3], [[0, 3], [1, 3], [2, 3]])
 
 
 def test_one_rank_does_not_wait_for_itself():
@@ -126,6 +168,8 @@ PARENT = "subprocess.CalledProcessError: Command '['python', 'a.py']' "
     [
         ([f"{DEEPSPEED}1"], "unknown", "exited with status 1"),
         (["malloc(): corrupted top size", f"{DEEPSPEED}-6"], "unknown", "corrupted top size"),
+        (["api: [ERROR] failed (exitcode: -9) for the binary at"], "unknown", "SIGKILL"),
+        (["  what():  HIP error: invalid device function"], "exception", "HIP error"),
         ([f"{DEEPSPEED}-7"], "unknown", "/dev/shm"),
         ([*bare("ValueError: x", CAUGHT), f"{DEEPSPEED}1"], "exception", "ValueError: x"),
         (bare(f"{PARENT}died with <Signals.SIGKILL: 9>."), "unknown", "dmesg"),
