@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from tests.harness.logs import encoded, nccl_hang
+from tests.harness.logs import encoded, nccl_hang, traceback
 
 HANG = encoded(nccl_hang())
 TRAINING = b"".join(
@@ -20,6 +20,7 @@ FILLINGS = {
     "training's own lines": TRAINING,
     "one line of progress bars": "\r 41%|████▏     | 410/1000 [10:02<14:27,  1.47s/it]".encode() * 20_000,
     "nothing but earlier hangs": HANG * 100,
+    "tracebacks with no rank": encoded(traceback(None, "OSError: [Errno 104] retrying the read")) * 1000,
     "one line of near misses": b"[rank1]:[E ProcessGroupNCCL.cpp:1] [PG ID 0 [Rank 1] Watchdog caught "
     * 10_000,
 }
