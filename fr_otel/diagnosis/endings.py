@@ -187,7 +187,10 @@ def _with_the_same(
         began_ns = min(_at(indexed.ranks[rank]) for rank in same)
         # Another error that came before theirs may be what brought it about.
         earlier = [rank.rank for rank in first if rank.rank not in same and _at(rank) < began_ns]
-        return replace(endings, first=tuple(sorted(earlier or same)), alike=not earlier)
+        # So may a GPU that reports a fault.
+        faulty = {rank for rank in same if any(signal.kind == "gpu" for signal in indexed.ranks[rank].health)}
+        origin = earlier or (faulty if faulty < same else ())
+        return replace(endings, first=tuple(sorted(origin or same)), alike=not origin)
     named = {rank for group in leading for rank in group}
     unsettled = bool(indexed.missing) or any(rank.state not in DEAD for rank in others)
     may_follow = unsettled and not got_past and any(map(_exception, first))

@@ -163,14 +163,11 @@ def _of_all_alike(indexed: IndexedJob, verdict: Verdict) -> Cause:
     if found is None:
         signal = ranks[0].ending and ranks[0].ending.signal
         return Cause(advice=AFTER_SIGNAL.get(signal or "", "read their last lines, which should say why"))
-    advice = (
-        _SHARED.get(found.name)
-        if found.name in _SHARED and found == cause(found.name, found.evidence)
-        else None
-    )
-    return replace(
-        found, evidence=found.evidence.replace("it raised", "each raised", 1), advice=advice or found.advice
-    )
+    if found.name in _SHARED and found == cause(found.name, found.evidence):
+        found = replace(found, advice=_SHARED[found.name])
+    # Nothing says that another machine would do better.
+    domain = Domain.UNKNOWN if found.domain in (Domain.MACHINE, Domain.NETWORK) else found.domain
+    return replace(found, domain=domain, evidence=found.evidence.replace("it raised", "each raised", 1))
 
 
 def _without_culprit(indexed: IndexedJob, verdict: Verdict) -> Verdict:

@@ -1,11 +1,14 @@
 """Whose error it is: an op's, one rank's or the whole job's."""
 
+from dataclasses import replace
+
 import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.diagnosis.error_causes import cause_in
 from fr_otel.diagnosis.errors import is_from_an_op
 from fr_otel.messages.as_json import as_json
+from fr_otel.model.health import HealthSignal
 from fr_otel.model.record import Frame
 from tests.diagnosis.live import BLOCKED, LOADING, PEER_GONE, answer, ended, idle, job, waiting
 
@@ -51,6 +54,7 @@ def test_ranks_that_raise_the_same_are_not_at_fault_if_none_gets_past_it(count, 
     made = job(*(raises(rank, text) for rank in range(count)), *cancelled)
     found = as_json(made, diagnose(made))
     assert (found["verdict"], found["culprits"], found["hosts"]) == ("crashed", [], [])
+    assert found["domain"] != "machine"
     assert "culprit" not in found["message"] and text[:20] in found["message"]
 
 
@@ -60,6 +64,12 @@ def test_a_few_that_raise_what_the_others_got_past_are_all_named():
 
 def test_another_error_before_the_common_one_is_the_cause():
     assert answer(job(raises(0, "OSError: gone"), raises(1), raises(2), raises(3))) == ("crashed", [0])
+
+
+def test_a_gpu_that_reports_a_fault_is_the_cause_of_a_common_error():
+    ranks = [raises(rank, "RuntimeError: CUDA error: launch failure") for rank in range(4)]
+    ranks[2] = replace(ranks[2], health=(HealthSignal("gpu", "GPU 2 has Xid 79"),))
+    assert answer(job(*ranks)) == ("crashed", [2])
 
 
 def test_the_first_to_raise_is_not_certain_while_the_others_may_follow():
