@@ -15,7 +15,6 @@ RUNS = (
     "history",
     "logs",
     "alerts",
-    "rules",
     "accuracy",
     "causes",
     "restart",

@@ -11,7 +11,7 @@ from typing import Any
 FOLDER = Path(__file__).parent
 NAMES = ("runs", "run")
 
-_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
+_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{(\w+)\}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,16 +32,25 @@ def load(name: str) -> Any:
 
 def fill(text: str, variables: Mapping[str, object]) -> str:
     """Raises KeyError for a variable that is not given."""
-    return _VARIABLE.sub(lambda match: str(variables[match[1]]), text)
+    return _VARIABLE.sub(lambda match: str(variables[match[1] or match[2]]), text)
 
 
 def interpolated(
-    *, attempt: str, agent: str, ranks: str, digits: int | str, range_s: int = 1800, scrape_s: int = 15
+    *,
+    attempt: str,
+    agent: str,
+    ranks: str,
+    digits: int | str,
+    range_s: int = 1800,
+    scrape_s: int = 15,
+    **filters: str,
 ) -> Iterator[Query]:
     """`ranks` is a pattern for the ranks of the node `agent`, as in `0|1|2|3`. `digits` is the variable of
-    that name: 0 up to 20 ranks, 1 up to 200, 2 up to 2,000, 3 up to 20,000.
+    that name: 0 up to 20 ranks, 1 up to 200, 2 up to 2,000, 3 up to 20,000. `filters` are patterns for
+    `owner`, `namespace` and `cluster`.
     """
     chosen = {"attempt": attempt, "agent": agent, "ranks": ranks, "digits": digits, "__range": f"{range_s}s"}
+    chosen |= {"owner": ".*", "namespace": ".*", "cluster": ".*", **filters}
     for name in NAMES:
         for panel in load(name)["panels"]:
             # Without a limit Grafana takes the panel's width in pixels.

@@ -53,6 +53,13 @@ class Settings:
         "The run's name. Two jobs that run at once need different names.",
         "the scheduler's job id, else an id that the ranks agree on",
     )
+    owner: str | None = _setting(
+        "FR_OTEL_OWNER",
+        lambda text: printable(text, 100),
+        None,
+        "Whose job it is: the label `owner` of its metrics and alerts.",
+        "`owner` in `OTEL_RESOURCE_ATTRIBUTES`, else the pod's label, else Slurm's or PBS's account or user",
+    )
     dir: str | None = _setting(
         "FR_OTEL_DIR",
         parsers.folder,

@@ -1,7 +1,8 @@
+from tests.alerts.scenes import scene
 from tests.harness.jobs import aborts, launch
 from tests.harness.otlp import receiver
 
-__all__ = ["aborts", "launch", "receiver"]
+__all__ = ["aborts", "launch", "receiver", "scene"]
 
 
 def pytest_collection_modifyitems(items):

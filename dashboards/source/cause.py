@@ -4,14 +4,11 @@ from grafana_foundation_sdk.builders import table
 
 from dashboards.source import states
 from dashboards.source.panels import About, Column, listing
-from dashboards.source.promql import ATTEMPT, THIS_RUN, block, by, first_of, relabel, with_labels
-
-_CAUSE = "verdict, cause, domain, advice"
+from dashboards.source.promql import ATTEMPT, THIS_RUN, block, by, relabel
 
 
 def why() -> table.Panel:
-    cause = THIS_RUN.last_said("fr_verdict_cause", _CAUSE)
-    culprits = THIS_RUN.last_said("fr_verdict_culprit_info", "rank, host, pod_name, place")
+    told = THIS_RUN.in_state(f"{states.INCIDENTS}|slow")
     return listing(
         About(
             "Why, and what to do",
@@ -20,7 +17,7 @@ def why() -> table.Panel:
             "The agents report no incident",
         ),
         (24, 5),
-        [first_of(with_labels(culprits, _CAUSE, cause, on=ATTEMPT), cause, on=ATTEMPT)],
+        [f"topk by ({ATTEMPT}, rank) (1, {told})"],
         [
             Column("verdict", "Verdict", 120),
             Column("cause", "Cause", 140),

@@ -33,9 +33,13 @@ def data_source(name: str, label: str, plugin: str) -> dashboard.DatasourceVaria
     return dashboard.DatasourceVariable(name).label(label).type(plugin).current(default)
 
 
-def run_url(run: str, attempt: str, agent: str = "") -> str:
-    """The arguments name Grafana's variables that hold these."""
-    chosen = {"run": run, "attempt": attempt, "agent": agent}
+def run_url(attempt: str, agent: str = "") -> str:
+    """The arguments name Grafana's variables that hold these.
+
+    Grafana decodes a data link once, so a run's name with `+`, `&` or `#` cannot be in it. The dashboard
+    finds the run from the attempt in `linked`.
+    """
+    chosen = {"linked": attempt, "attempt": attempt, "agent": agent}
     settings = "".join(
         f"var-{name}=${{{source}:percentencode}}&" for name, source in chosen.items() if source
     )

@@ -23,42 +23,49 @@ MOST_OPS = 20
 _STATE = About(
     "State",
     "The state that the alerts go by. Blocked: ranks wait for the one named. Stuck: they wait, and no rank "
-    "can be named. Paused: no progress, but nobody waits, or the wait was announced.",
+    "can be named. Paused: no progress, but what is awaited still moves, or the wait was announced.",
 )
 _AT_FAULT = About(
     "At fault",
     "The rank that the others wait for, that failed first or that disagrees; or else the straggler. "
     "Never a rank that only waits.",
 )
+_AWAITED = About(
+    "Awaited",
+    "The ranks at the end of the chain of waiting, while the run is paused or stuck. They need not be at "
+    "fault. Ranks that stand out says where they are in the code.",
+    "–",
+)
 _PROGRESS = About("Since progress", "Time since any rank issued or finished an op.", "–")
 _TIMEOUT = About("Time to timeout", "In a stall, the time until torch gives the op up and ends the job.", "–")
-_REPORTING = About("Ranks reporting", "Ranks with fresh data or a known end, of the world size.")
+_REPORTING = About("Ranks reporting", "Ranks with fresh data, of the world size.")
 _HISTORY = About("State over time", "The run's state. It is blank where there was no data.")
 
 
 def _at_fault() -> str:
     """One series however many are named. Its value picks the colour: 2 for a fault, 1 for a straggler."""
     blamed = states.culprits_or_stragglers(THIS_RUN)
-    others = f'count_values("others", count{block(blamed)} - 1)'
+    others = f'count_values("others", max{block(states.count_of_culprits(THIS_RUN))} - 1)'
     one = f"{states.named(top(1, blamed))}\n* on () group_left (others) {others}"
     grave = f"1 + (count{block(states.culprits(THIS_RUN))} > bool 0 or vector(0))"
     worded = joined(relabel(one, "more", " and $1 more", "others", "([1-9].*)"), "who", "", "who", "more")
-    known = THIS_RUN("attempt:fr_state", 'state!="stale"') + f" or {THIS_RUN.live_agents}"
-    nobody = relabel(f"0 * group({known})", "who", "Nobody is named")
+    nobody = relabel(f"0 * group({THIS_RUN.live_agents})", "who", "Nobody is named")
     return first_of(f"{worded}\n* on () group_left () ({grave})", nobody, on="")
 
 
 def summary() -> list[stat.Panel | statetimeline.Panel]:
     state = states.run_state(THIS_RUN)
     reporting = states.ranks_reporting(THIS_RUN)
+    awaited = relabel(states.awaited(THIS_RUN), "who", "rank $1", "ranks")
     return [
-        figure(_STATE, 6, state, scale=RUN),
-        figure(_AT_FAULT, 8, _at_fault(), text="who", colours=[(1, "orange"), (2, "red")]),
+        figure(_STATE, 5, state, scale=RUN),
+        figure(_AT_FAULT, 6, _at_fault(), text="who", colours=[(1, "orange"), (2, "red")]),
+        figure(_AWAITED, 4, awaited, text="who", colours=[(1, states.AMBER)]),
         figure(_PROGRESS, 3, states.since_progress(THIS_RUN), unit="s"),
         figure(
             _TIMEOUT, 3, states.time_to_timeout(THIS_RUN), unit="s", colours=[(0, "red"), (300, "orange")]
         ),
-        figure(_REPORTING, 4, reporting, text="reporting", colours=[(0, "purple"), (1, "green")]),
+        figure(_REPORTING, 3, reporting, text="reporting", colours=[(0, "purple"), (1, states.GREY)]),
         timeline(_HISTORY, (24, 4), RUN, {"{{run}}": state}),
     ]
 

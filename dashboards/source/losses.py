@@ -3,14 +3,14 @@
 from grafana_foundation_sdk.builders import stat, table
 
 from dashboards.source.panels import About, Column, figure, listing
-from dashboards.source.promql import ATTEMPT, block, by, top
+from dashboards.source.promql import ATTEMPT, EVERY_RUN, block, by, top
 
 MOST_ROWS = 50
 
 
 def _added(counter: str, labels: str) -> str:
     """Not `increase`, which misses a series that begins at 1 or is scraped only once, as after a crash."""
-    per = f"{ATTEMPT}, {labels}"
+    per, counter = f"{ATTEMPT}, owner, {labels}", EVERY_RUN(counter)
     last = by("max", per, f"max_over_time({counter}[$__range])")
     return f"{last}\n- {by('max', per, f'{counter} offset $__range')}\nor {last}"
 
@@ -18,7 +18,7 @@ def _added(counter: str, labels: str) -> str:
 def panels() -> list[stat.Panel | table.Panel]:
     hours = block(_added("fr_hung_rank_seconds_total", "agent")) + " / 3600"
     incidents = _added("fr_incidents_total", "agent, verdict, cause, domain")
-    nothing = "0 * count(last_over_time(fr_agent_heartbeat_time_seconds[$__range]))"
+    nothing = f"0 * count(last_over_time({EVERY_RUN('fr_agent_heartbeat_time_seconds')}[$__range]))"
     lost = "The hours that ranks stood still in hangs, added up over the ranks. Restarts are not included."
     counted = "The hangs and crashes in the time range, each counted once for its job."
     none = "None recorded in this time range"
@@ -28,8 +28,8 @@ def panels() -> list[stat.Panel | table.Panel]:
         listing(
             About("Lost time by run", lost, none),
             (12, 8),
-            [top(MOST_ROWS, by("sum", "run", hours) + " > 0")],
-            [Column("run", "Run"), Column("Value", "GPU-hours", 130, "short")],
+            [top(MOST_ROWS, by("sum", "run, owner", hours) + " > 0")],
+            [Column("run", "Run"), Column("owner", "Owner"), Column("Value", "GPU-hours", 130, "short")],
             worst="GPU-hours",
         ),
         listing(

@@ -4,7 +4,7 @@ from grafana_foundation_sdk.builders import timeseries
 
 from dashboards.source import states
 from dashboards.source.panels import About, graph
-from dashboards.source.promql import THIS_RUN, block, by, first_of, over_the_range, top
+from dashboards.source.promql import THIS_RUN, block, by, over_the_range, top
 
 MOST_NAMED = 5
 
@@ -16,16 +16,13 @@ def _per_rank(part: str, whole: str) -> str:
 
 
 def _stragglers() -> timeseries.Panel:
-    ratio = THIS_RUN("rank:fr_straggler_ratio")
-    sums = (over_the_range("sum_over_time", each) for each in (ratio, THIS_RUN("fr_straggler_cost_ratio")))
-    chosen = top(MOST_NAMED, by("max", "rank", "\nor ".join(sums)) + " > 0")
-    # An agent knows the cost best, but only the rules compare nodes that share no folder.
-    costs = by("max", "rank, host", first_of(states.straggler_costs(THIS_RUN), ratio, on="rank"))
+    ever = over_the_range("sum_over_time", THIS_RUN("fr_straggler_cost_ratio"))
+    chosen = top(MOST_NAMED, by("max", "rank", ever) + " > 0")
+    costs = by("max", "rank, host", states.straggler_costs(THIS_RUN))
     about = About(
         "Who makes others wait",
-        "The share of the job's time that a rank costs, for the five costliest. A rank that is late "
-        "because it waited elsewhere is not shown. A bump a minute wide is one hiccup; a line that stays up "
-        "is a straggler.",
+        "The share of the job's time that a straggler costs, for the five costliest that the agents have "
+        "named. A rank that is late because it waited elsewhere is not shown.",
         "No late rank is reported",
     )
     return graph(about, 12, "percentunit", {"{{who}}": states.named(f"{costs}\nand on (rank) {chosen}")})

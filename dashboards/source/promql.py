@@ -10,6 +10,8 @@ import textwrap
 from dataclasses import dataclass
 
 ATTEMPT = "run, attempt"
+# The labels by which the dashboard of all runs is filtered. A series that lacks one passes under "All".
+FILTERS = ("owner", "namespace", "cluster")
 # Holds two scrapes a minute apart. Grafana's own window follows the data source's settings, and may hold one.
 SLOW_WINDOW = "150s"
 
@@ -31,18 +33,9 @@ class Scope:
         """For what may be served once, as a rank's ending is."""
         return f"last_over_time({self(metric, *more)}[10m]) > 0"
 
-    def last_said(self, metric: str, labels: str, *more: str) -> str:
-        """What is in an attempt's report now, or was in its last one if that is under ten minutes old."""
-
-        def last_seen(expr: str) -> str:
-            return f"last_over_time((time() * {expr})[10m:$__interval])"
-
-        heartbeat = by("group", ATTEMPT, self("fr_agent_heartbeat_time_seconds"))
-        said = by("group", f"{ATTEMPT}, {labels}", f"{self(metric, *more)} > 0")
-        last = f"{last_seen(said)}\n== on ({ATTEMPT}) group_left () {last_seen(heartbeat)}"
-        return by(
-            "group", f"{ATTEMPT}, {labels}", f"{said}\nor {block(last)}\nunless on ({ATTEMPT}) {heartbeat}"
-        )
+    def in_state(self, states: str, *more: str) -> str:
+        """The agents whose last word, within ten minutes, was one of these states of the job."""
+        return self.lately("fr_job_state", f'state=~"{states}"', *more)
 
     @property
     def live_agents(self) -> str:
@@ -51,18 +44,8 @@ class Scope:
     def while_live(self, expr: str) -> str:
         return f"{block(expr)}\nand on ({ATTEMPT}) {self.live_agents}"
 
-    def before_rules(self, expr: str) -> str:
-        """For the agents' verdict, which yields to rules.yml only where they cannot reach each other."""
-        met = f"max_over_time({self('fr_verdict_whole_job')}[10m]) > 0"
-        apart = f"{self('attempt:fr_state')} unless on ({ATTEMPT}) {met}"
-        return f"{block(expr)}\nunless on ({ATTEMPT}) {block(apart)}"
 
-    def without_rules(self, expr: str) -> str:
-        """For a Prometheus that has not loaded rules.yml."""
-        return f"{self.while_live(expr)}\nunless on ({ATTEMPT}) {self('attempt:fr_state')}"
-
-
-EVERY_RUN = Scope()
+EVERY_RUN = Scope(tuple(f'{label}=~"${label}"' for label in FILTERS))
 # Never `run="$run"`: Grafana cannot quote every name for PromQL. An attempt's id is our own text, and unique.
 THIS_RUN = Scope(('attempt=~"$attempt"',))
 # The metrics with most series are read for one node, so that their cost does not grow with the job.

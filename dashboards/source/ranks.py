@@ -13,7 +13,6 @@ from dashboards.source.promql import (
     by,
     first_of,
     joined,
-    over_the_range,
     relabel,
     top,
     with_labels,
@@ -30,15 +29,15 @@ _WORLD_SIZE = f"max(max_over_time({THIS_RUN('fr_world_size')}[$__range]))"
 DIGITS = f"abs(ceil(log10(clamp_min({_WORLD_SIZE} / {MOST_ROWS}, 1)))) or vector(0)"
 
 _THRESHOLD = f"scalar(max({THIS_RUN('fr_stall_threshold_seconds')}))"
-_CULPRITS = THIS_RUN("rank:fr_culprit")
-_NAMED = THIS_RUN("fr_verdict_culprit", 'verdict!="straggler"')
-_BLAMED = (
-    f"{at_any_time_in_step(_CULPRITS)}\n"
-    f"or {at_any_time_in_step(THIS_RUN('fr_verdict_culprit_info'))}\n"
-    f"and on (rank) {at_any_time_in_step(_NAMED)}"
-)
+_BLAMED = at_any_time_in_step(THIS_RUN("fr_job_state", f'state=~"{states.INCIDENTS}"', 'rank!=""'))
+_WAITS = THIS_RUN("fr_pending_op_seconds", 'idle="false"') + f" > {_THRESHOLD}"
+# The ranks of a cycle are all awaited, but they are shown as waiting.
+_AWAITED = THIS_RUN.while_live(f"{THIS_RUN('fr_rank_awaited_info')} > 0 unless on (rank) {_WAITS}")
 _STRAGGLERS = states.stragglers(THIS_RUN)
-_LOST = THIS_RUN("rank:fr_state", 'state="lost"')
+_LOST = (
+    THIS_RUN.lately("fr_rank_state", 'state!~"ended|cancelled|crashed"')
+    + f"\nunless on (agent) ({THIS_RUN.live_agents} or {THIS_RUN.lately('fr_attempt_end_time_seconds')})"
+)
 _ENDED = THIS_RUN.lately("fr_rank_state", 'state=~"ended|cancelled|crashed"')
 _EXCUSES = THIS_RUN.while_live(f"{THIS_RUN('fr_rank_excuse_remaining_seconds')} > 0")
 
@@ -52,8 +51,7 @@ def _crashed() -> str:
 
 
 def _status() -> str:
-    """Each rank's code on the scale. Green takes a live agent; the rules add what spans nodes."""
-    ages = THIS_RUN("fr_pending_op_seconds", 'idle="false"')
+    """Each rank's code on the scale. Green takes a live agent."""
     terms = {
         "at fault": _BLAMED,
         "crashed": _crashed(),
@@ -61,7 +59,8 @@ def _status() -> str:
         "no data": _LOST,
         "not started": _in_state("not_started"),
         "slow": _STRAGGLERS,
-        "waiting": THIS_RUN.while_live(f"{ages} > {_THRESHOLD}"),
+        "waiting": THIS_RUN.while_live(_WAITS),
+        "awaited": f"{_AWAITED}\nunless on (rank) {block(_EXCUSES)}",
         "excused": _EXCUSES,
         "no progress": THIS_RUN.while_live(f"{THIS_RUN('fr_rank_quiet_seconds')} > {_THRESHOLD}"),
         "starting": _in_state("initializing"),
@@ -81,8 +80,7 @@ def _blocks() -> str:
 
 
 def _named_rows() -> str:
-    ever = f"{over_the_range('count_over_time', _CULPRITS)}\nor {states.ever_straggled(THIS_RUN)}"
-    ever += f"\nor {over_the_range('sum_over_time', _NAMED)} > 0"
+    ever = states.ever_in_state(THIS_RUN, f"{states.INCIDENTS}|slow", 'rank!=""')
     chosen = top(MOST_NAMED, by("sum", "rank", ever))
     blame = RANK.worst("rank, host", {"at fault": _BLAMED, "slow": _STRAGGLERS})
     return states.named(f"{block(blame)}\nand on (rank) {chosen}")
@@ -109,7 +107,7 @@ def standing_out() -> table.Panel:
     halted = relabel(
         detail(_in_state("silent|stopped"), "state"), "detail", "holds the GIL", "state", "silent"
     )
-    culprits = detail(states.culprits(THIS_RUN), "finding")
+    culprits = detail(states.culprits(THIS_RUN), "verdict")
     terms = {
         "at fault": first_of(f"{halted}\nand on (rank) {block(culprits)}", culprits, on="rank"),
         "crashed": _crashed(),
@@ -117,27 +115,14 @@ def standing_out() -> table.Panel:
         "no data": relabel(_LOST, "detail", "its node is silent"),
         "not started": _in_state("not_started"),
         "slow": relabel(_STRAGGLERS, "detail", "straggler"),
+        "awaited": f"{detail(_AWAITED, 'place')}\nunless on (rank) {block(_EXCUSES)}",
         "excused": joined(_EXCUSES, "detail", ": ", "kind", "reason"),
     }
     found = RANK.worst("rank", terms, keep="detail")
-    known = (THIS_RUN("rank:fr_state"), f"{THIS_RUN('fr_rank_state')} > 0", _ENDED)
+    known = (f"{THIS_RUN('fr_rank_state')} > 0", _ENDED, _LOST, states.culprits(THIS_RUN))
     # Keeps the row of a rank that lacks a column. One that another node's agent speaks of may lack them all.
-    anyone = "\nor ".join(
-        (
-            *known,
-            _CULPRITS,
-            THIS_RUN.lately("fr_verdict_culprit"),
-            THIS_RUN("fr_rank_excuse_remaining_seconds"),
-        )
-    )
-    rows = with_labels(
-        top(MOST_LISTED, found),
-        "host, agent",
-        *known,
-        THIS_RUN.lately("fr_verdict_culprit_info"),
-        anyone,
-        on="rank",
-    )
+    anyone = "\nor ".join(map(block, known))
+    rows = with_labels(top(MOST_LISTED, found), "host, agent", *known, on="rank")
     ends = f"last_over_time({THIS_RUN('fr_rank_end_time_seconds')}[10m]) > 0"
     ends = relabel(ends, "end", "exit $1", "exit_code", "(.+)")
     for label in ("signal", "exception"):
@@ -146,7 +131,7 @@ def standing_out() -> table.Panel:
     rows = with_labels(
         rows, "pid", as_label("pid", f"{THIS_RUN('fr_rank_pid')} > 0", "rank"), anyone, on="rank"
     )
-    node = ("Show this node's traffic and wait counters", run_url("run", "attempt", "__data.fields.Node"))
+    node = ("Show this node's traffic and wait counters", run_url("attempt", "__data.fields.Node"))
     return listing(
         About(
             "Ranks that stand out",

@@ -32,7 +32,7 @@ def _variables() -> list[dashboard.QueryVariable]:
         "digits", "Digits that a row of the grid spans", f"query_result({ranks.DIGITS})", r"/\} (\d) /"
     )
     return [
-        _variable("run", "Run", "label_values(fr_agent_heartbeat_time_seconds, run)"),
+        _variable("run", "Run", 'label_values(fr_agent_heartbeat_time_seconds{attempt=~"${linked}.*"}, run)'),
         attempt,
         agent,
         its_ranks.hide(model.VariableHide.HIDE_VARIABLE),
@@ -42,7 +42,9 @@ def _variables() -> list[dashboard.QueryVariable]:
 
 def build() -> dashboard.Dashboard:
     board = frame(RUN_UID, "One attempt of one training run: what is wrong, on which rank, in which op.")
-    board.refresh("30s").variables([data_source("datasource", "Metrics", "prometheus"), *_variables()])
+    linked = dashboard.TextBoxVariable("linked").label("The attempt that a link has led to").default_value("")
+    source = data_source("datasource", "Metrics", "prometheus")
+    board.refresh("30s").variables([source, linked.hide(model.VariableHide.HIDE_VARIABLE), *_variables()])
     rows: dict[str, Sequence[Builder[model.Panel]]] = {
         "Is it stuck, slow or paused?": incident.summary(),
         "Why?": [cause.why(), cause.gpus()],

@@ -20,6 +20,7 @@ from dashboards.source.promql import (
 )
 
 GREY = "#6e7079"
+AMBER = "#ffbf00"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,8 @@ class Scale:
 
 NOT_KNOWN = "not known"
 KILLED = "hung, then killed"
+# The values of `state` on fr_job_state for a hang or a crash.
+INCIDENTS = "stalled|killed|crashed"
 RUN = Scale(
     {
         "restarted": GREY,
@@ -48,11 +51,10 @@ RUN = Scale(
         "cancelled": GREY,
         "running": "green",
         "starting": "blue",
-        "paused": "blue",
+        "paused": AMBER,
         "slow": "orange",
         NOT_KNOWN: "purple",
         "no fresh data": "purple",
-        "ranks missing": "red",
         "stuck": "red",
         "blocked by a rank": "red",
         "mismatch": "red",
@@ -60,17 +62,16 @@ RUN = Scale(
         "crashed": "dark-red",
     }
 )
-# The values of `state` on attempt:fr_state that are shown in other words.
-RULE_STATES = {"no fresh data": "stale", "ranks missing": "missing", "blocked by a rank": "blocked"}
 
 RANK = Scale(
     {
         "ended": GREY,
         "running": "green",
         "starting": "light-blue",
-        "no progress": "blue",
-        "excused": "blue",
+        "no progress": "light-yellow",
         "waiting": "yellow",
+        "excused": AMBER,
+        "awaited": AMBER,
         "slow": "orange",
         "not started": "light-purple",
         "no data": "purple",
@@ -81,11 +82,6 @@ RANK = Scale(
 )
 
 
-def _straggler_alert(scope: Scope) -> str:
-    """The alert waits; the recorded ratio also rises for a minute after a single hiccup."""
-    return scope("ALERTS", 'alertname="TrainingStraggler"', 'alertstate="firing"')
-
-
 def straggler_costs(scope: Scope) -> str:
     """Of the ranks that their own agents name, with `host`."""
     rank = f"{ATTEMPT}, rank"
@@ -93,101 +89,80 @@ def straggler_costs(scope: Scope) -> str:
     return with_labels(costs, "host", live_ranks(scope, 'state="running"'), on=rank)
 
 
-def stragglers(scope: Scope) -> str:
-    return by("group", f"{ATTEMPT}, rank, host", f"{_straggler_alert(scope)}\nor {straggler_costs(scope)}")
-
-
-def ever_straggled(scope: Scope) -> str:
-    """The ranks that were named at some time in the range."""
-    named = over_the_range("max_over_time", scope("fr_straggler_cost_ratio"))
-    return f"{over_the_range('count_over_time', _straggler_alert(scope))}\nor {named} > 0"
-
-
-def _verdict(scope: Scope, pattern: str) -> str:
-    said = scope("fr_verdict", f'verdict=~"{pattern}"')
+def _live(scope: Scope, states: str, *more: str) -> str:
+    said = scope("fr_job_state", f'state=~"{states}"', *more)
     return f"{said} > 0 and on ({ATTEMPT}, agent) {scope.live_agents}"
+
+
+def stragglers(scope: Scope) -> str:
+    return by("group", f"{ATTEMPT}, rank, host", _live(scope, "slow"))
+
+
+def ever_in_state(scope: Scope, states: str, *more: str) -> str:
+    """The series of `fr_job_state` that held at some time in the range. Each grows with how long it did."""
+    return over_the_range("sum_over_time", scope("fr_job_state", f'state=~"{states}"', *more)) + " > 0"
 
 
 def _restarted(scope: Scope) -> str:
     start = by("max", ATTEMPT, scope.lately("fr_attempt_start_time_seconds"))
     earlier = f"{start}\n< on (run) group_left () {by('max', 'run', start)}"
-    recorded = scope("attempt:fr_state", 'state="restarted"')
-    return f"{recorded}\nor {earlier}\nunless on ({ATTEMPT}) {scope.live_agents}"
+    return f"{earlier}\nunless on ({ATTEMPT}) {scope.live_agents}"
 
 
-def _trouble(scope: Scope) -> str:
-    """As the agents see it."""
-    hung = scope.last_said("fr_verdict_cause", "verdict", 'verdict!~"crashed|straggler"')
-    killed = scope.lately("fr_rank_state", 'state=~"cancelled|crashed"')
-    goes_on = f"{scope.live_agents} unless on ({ATTEMPT}) {killed}"
-    terms = {
-        "crashed": scope.lately("fr_verdict_cause", 'verdict="crashed"')
-        + f"\nor {_verdict(scope, 'crashed')}",
-        KILLED: f"{hung}\nunless on ({ATTEMPT}) {block(goes_on)}",
-        "mismatch": _verdict(scope, "mismatch"),
-        "blocked by a rank": _verdict(scope, "absent|unresponsive"),
-        "stuck": _verdict(scope, "deadlock|all_waiting|all_stuck"),
-    }
-    return scope.before_rules(RUN.worst(ATTEMPT, terms))
-
-
-def _recorded_state(scope: Scope) -> str:
-    terms = {
-        text: scope("attempt:fr_state", f'state="{RULE_STATES.get(text, text)}"')
-        for text in RUN.colours
-        if text not in ("slow", "restarted", NOT_KNOWN, KILLED)
-    }
-    return RUN.worst(ATTEMPT, terms | {"slow": f"{terms['running']} and on ({ATTEMPT}) {stragglers(scope)}"})
-
-
-def _calm(scope: Scope) -> str:
-    """As the agents see it, the first that holds. An agent that went with no ending is not `cancelled`."""
-    ended = scope.lately("fr_rank_state", 'state="ended"')
-    stopped = scope.lately("fr_rank_state", 'state=~"cancelled|crashed"')
+def run_state(scope: Scope) -> str:
+    """The first of these that holds on any node. An agent that went with no ending is not `cancelled`."""
     silent = (
-        f"{scope.lately('fr_agent_heartbeat_time_seconds')}\n"
-        f"unless on ({ATTEMPT}, agent) ({scope.live_agents} or {stopped})\nunless on ({ATTEMPT}) {ended}"
+        f"{scope.in_state('starting|running|slow|paused|unknown')}\n"
+        f"unless on ({ATTEMPT}, agent) {scope.live_agents}\nunless on ({ATTEMPT}) {scope.in_state('ended')}"
     )
-    size = by("max", ATTEMPT, f"{scope('fr_world_size')} and on ({ATTEMPT}, agent) {scope.live_agents}")
-    works_on = f"{size}\n> {by('count', ATTEMPT, by('group', f'{ATTEMPT}, rank', ended))}"
-    over = f"{ended}\nunless on ({ATTEMPT}) {block(works_on)}"
+    gone = f"{scope.in_state('stalled')} unless on ({ATTEMPT}) {scope.live_agents}"
     terms = {
+        "restarted": _restarted(scope),
+        "crashed": scope.in_state("crashed"),
+        KILLED: f"{scope.in_state('killed')}\nor {gone}",
+        "mismatch": scope.in_state("stalled", 'verdict="mismatch"'),
+        "blocked by a rank": scope.in_state("stalled", 'verdict=~"absent|unresponsive"'),
+        "stuck": scope.in_state("stalled"),
         "no fresh data": silent,
-        "cancelled": stopped,
-        "ended": over,
-        NOT_KNOWN: _verdict(scope, "unknown"),
-        "slow": _verdict(scope, "straggler"),
-        "starting": live_ranks(scope, 'state=~"not_started|initializing"'),
-        "paused": _verdict(scope, "paused"),
-        "running": _verdict(scope, "healthy"),
+        NOT_KNOWN: _live(scope, "unknown"),
+        **{state: _live(scope, state) for state in ("paused", "slow", "starting", "running")},
+        **{state: scope.in_state(state) for state in ("cancelled", "ended")},
     }
     return first_of(*(RUN.worst(ATTEMPT, {state: term}) for state, term in terms.items()), on=ATTEMPT)
 
 
-def run_state(scope: Scope) -> str:
-    restarted = RUN.worst(ATTEMPT, {"restarted": _restarted(scope)})
-    return first_of(restarted, _trouble(scope), _recorded_state(scope), _calm(scope), on=ATTEMPT)
+def since(scope: Scope) -> str:
+    """When the latest state began, in the milliseconds that Grafana takes. With `owner`."""
+    latest = f"topk by ({ATTEMPT}) (1, {scope.lately('fr_job_state')})"
+    return "1000 * " + by("max", f"{ATTEMPT}, owner", latest)
 
 
 def live_ranks(scope: Scope, *matchers: str) -> str:
     return f"{scope('fr_rank_state', *matchers)} > 0 and on ({ATTEMPT}, agent) {scope.live_agents}"
 
 
-def culprits(scope: Scope) -> str:
-    """1 for each rank that the alerts name, with `host` and `finding`."""
+def culprits(scope: Scope, states: str = INCIDENTS) -> str:
+    """1 for each rank that the alerts name, with `host` and `verdict`."""
     rank = f"{ATTEMPT}, rank"
-    said = scope.last_said("fr_verdict_culprit", "rank, verdict", 'verdict!="straggler"')
-    hosts = (scope.lately("fr_verdict_culprit_info"), f"{scope('fr_rank_state')} > 0")
-    by_agents = with_labels(
-        relabel(said, "finding", "$1", "verdict"), "host", *hosts, scope.lately("fr_verdict_culprit"), on=rank
-    )
-    found = first_of(scope.before_rules(by_agents), scope("rank:fr_culprit"), on=ATTEMPT)
-    return by("group", f"{rank}, host, finding", f"topk by ({rank}) {block(f'1, {found}')}")
+    named = scope.in_state(states, 'rank!=""')
+    return by("group", f"{rank}, host, verdict", f"topk by ({rank}) (1, {named})")
 
 
 def culprits_or_stragglers(scope: Scope) -> str:
-    slow = relabel(stragglers(scope), "finding", "straggler")
-    return first_of(culprits(scope), slow, on=ATTEMPT)
+    return culprits(scope, f"{INCIDENTS}|slow")
+
+
+def count_of_culprits(scope: Scope) -> str:
+    """Only the first four have series of their own."""
+    counted = by("max", ATTEMPT, scope("fr_job_ranks", 'role="culprits"') + " > 0")
+    return first_of(counted, by("count", ATTEMPT, culprits_or_stragglers(scope)), on=ATTEMPT)
+
+
+def awaited(scope: Scope) -> str:
+    """How many ranks a paused or stalled job waits for, and which in the label `ranks`."""
+    ranks = scope("fr_job_ranks", 'role="awaited"')
+    waits = f"{ranks} > 0\nand on ({ATTEMPT}, agent) ({_live(scope, 'paused|stalled')})"
+    return by("max", f"{ATTEMPT}, ranks", f"topk by ({ATTEMPT}) {block(f'1, {waits}')}")
 
 
 def named(expr: str) -> str:
@@ -195,14 +170,8 @@ def named(expr: str) -> str:
     return relabel(joined(expr, "who", " on ", "rank", "host"), "who", "rank $1", "who", "(.*?)(?: on )?")
 
 
-def _recorded(scope: Scope, rule: str, otherwise: str) -> str:
-    return first_of(by("max", ATTEMPT, scope(rule)), scope.without_rules(otherwise), on=ATTEMPT)
-
-
 def since_progress(scope: Scope) -> str:
-    return _recorded(
-        scope, "attempt:fr_quiet_seconds", by("min", ATTEMPT, f"{scope('fr_rank_quiet_seconds')} > 0")
-    )
+    return scope.while_live(by("min", ATTEMPT, f"{scope('fr_rank_quiet_seconds')} > 0"))
 
 
 def time_to_timeout(scope: Scope) -> str:
@@ -212,14 +181,13 @@ def time_to_timeout(scope: Scope) -> str:
     left = by(
         "min", ATTEMPT, f"({scope('fr_pending_op_timeout_seconds')} > 0)\n- ignoring (idle) ({stalled})"
     )
-    return "clamp_min" + block(f"{_recorded(scope, 'attempt:fr_time_to_timeout_seconds', left)}, 0")
+    return "clamp_min" + block(f"{scope.while_live(left)}, 0")
 
 
 def ranks_reporting(scope: Scope) -> str:
     """The share of ranks that report, with `7 of 8` in the label `reporting`."""
-    counted = by("count", ATTEMPT, by("group", f"{ATTEMPT}, rank", live_ranks(scope)))
-    seen = _recorded(scope, "attempt:fr_ranks_reporting", counted)
-    size = _recorded(scope, "attempt:fr_world_size", by("max", ATTEMPT, f"{scope('fr_world_size')} > 0"))
+    seen = by("count", ATTEMPT, by("group", f"{ATTEMPT}, rank", live_ranks(scope)))
+    size = by("max", ATTEMPT, f"{scope('fr_world_size')} > 0")
     share = f"{block(seen)}\n/ {block(size)}"
     for label, number in (("seen", seen), ("size", size)):
         share = f"{share}\n* on ({ATTEMPT}) group_left ({label}) {as_label(label, number, ATTEMPT)}"

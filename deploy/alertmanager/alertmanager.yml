@@ -8,7 +8,8 @@ route:
       group_by: [namespace, run]
       # Long enough for the rules to find the cause after they have seen the symptom.
       group_wait: 30s
-      group_interval: 5m
+      # How late a warning's turning critical, or an alert's end, may be told.
+      group_interval: 1m
       repeat_interval: 4h
       # Uncomment the destinations that you have, and put their secrets in the files that are named below.
       routes:
@@ -39,9 +40,10 @@ receivers:
 
           {{ template "escaped" .Annotations.summary }}
           {{ end }}{{ template "escaped" .Annotations.description }}
-          {{ with and (eq .Status "firing") .Annotations.advice }}Next: {{ template "escaped" . }}
+          {{ with .Annotations.impact }}{{ template "escaped" . }}
+          {{ end }}{{ with and (eq .Status "firing") .Annotations.advice }}Next: {{ template "escaped" . }}
           {{ end }}{{ with .Labels.pod }}Pod: {{ template "escaped" . }}
-          {{ end }}{{ with .Labels.owner }}Owner: {{ template "escaped" . }}
+          {{ end }}{{ with and (not .Annotations.impact) .Labels.owner }}Owner: {{ template "escaped" . }}
           {{ end }}<{{ .Annotations.dashboard_url }}|Dashboard>{{ with .Annotations.trace_url }}  <{{ . }}|Trace>{{ end }}  <{{ .Annotations.runbook_url }}|Runbook>
           {{- end }}{{ end }}
 
@@ -59,6 +61,7 @@ receivers:
             {{ range $n, $_ := .Alerts.Firing }}{{ if lt $n 4 }}{{ .Annotations.summary }}. {{ .Annotations.description }}
             {{ end }}{{ end }}
           resolved: ""
+          impact: "{{ (index (or .Alerts.Firing .Alerts) 0).Annotations.impact }}"
           advice: "{{ .CommonAnnotations.advice }}"
           namespace: "{{ .CommonLabels.namespace }}"
           pod: "{{ .CommonLabels.pod }}"
@@ -69,87 +72,53 @@ receivers:
           - {text: Runbook, href: "{{ (index (or .Alerts.Firing .Alerts) 0).Annotations.runbook_url }}"}
 
 inhibit_rules:
-  # ---- For alerts.yml. A loop says more than its latest failure...
+  # A loop says more than its latest failure...
   - source_matchers:
       - alertname = "TrainingJobCrashLooping"
     target_matchers:
       - alertname =~ "Training(JobCrashed|JobSilent|RankCrashed|ExporterStale)"
     equal: [namespace, run]
-  # ...and a hang or a crash more than the silence that goes with it.
+  # ...a hang, a wait or a crash more than what goes with it...
   - source_matchers:
-      - alertname =~ "Training(JobHung|JobCrashed|MachineFault)"
+      - alertname =~ "Training(JobHung|JobWaiting|JobCrashed|MachineFault)"
     target_matchers:
-      - alertname =~ "Training(JobSilent|JobSlow|CollectiveStuck|RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)"
+      - alertname =~ "Training(JobSilent|JobSlow|RankBlocking|RankCrashed|CollectiveMismatch|CollectiveStuck|RanksMissing|RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)"
     equal: [run, attempt]
-
-  # ---- For both files together. The agents' verdict mutes the same finding of rules.yml...
+  # ...and a node that names the culprit more than one that cannot.
   - source_matchers:
       - alertname =~ "Training(JobHung|JobCrashed|MachineFault)"
       - rank != ""
     target_matchers:
-      - alertname =~ "Training(RankBlocking|RankCrashed|CollectiveMismatch|RanksMissing)"
-    equal: [run, attempt]
-  - source_matchers:
       - alertname =~ "Training(JobHung|JobCrashed|MachineFault)"
-    target_matchers:
-      - alertname =~ "Training(RankCrashed|CollectiveMismatch|RanksMissing)"
       - rank = ""
-    equal: [run, attempt]
+    equal: [alertname, run, attempt]
+
+  # ---- The rest is for rules.yml. The default alerts mute their doubles there.
   - source_matchers:
       - alertname = "TrainingJobSlow"
     target_matchers:
       - alertname = "TrainingStraggler"
     equal: [run, attempt]
-  # ...unless only rules.yml can name the rank, or sees the silence sooner.
+  - source_matchers:
+      - alertname = "TrainingJobSilent"
+    target_matchers:
+      - alertname =~ "Training(RanksMissing|ExporterStale)"
+    equal: [run, attempt]
+  # A cause mutes its symptoms.
   - source_matchers:
       - alertname =~ "Training(RankBlocking|RankCrashed|CollectiveMismatch)"
-      - rank != ""
     target_matchers:
-      - alertname =~ "Training(JobHung|JobCrashed)"
-      - rank = ""
+      - alertname =~ "Training(CollectiveStuck|RanksMissing|RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)"
     equal: [run, attempt]
   - source_matchers:
-      - alertname =~ "Training(RanksMissing|ExporterStale)"
-    target_matchers:
-      - alertname = "TrainingJobSilent"
-    equal: [run, attempt]
-
-  # ---- For rules.yml. A cause mutes its symptoms.
-  - source_matchers:
-      - alertname =~ "TrainingRankBlocking|TrainingRankCrashed|TrainingCollectiveMismatch"
-    target_matchers:
       - alertname = "TrainingCollectiveStuck"
-    equal: [run, attempt]
-  - source_matchers:
-      - alertname = "TrainingRanksMissing"
       - severity = "critical"
     target_matchers:
       - alertname = "TrainingCollectiveStuck"
+      - severity = "warning"
     equal: [run, attempt]
-  # A lost node explains why the ranks on the others failed...
   - source_matchers:
-      - alertname = "TrainingRanksMissing"
-      - severity = "critical"
-    target_matchers:
-      - alertname = "TrainingRankCrashed"
-      - rank = ""
-    equal: [run, attempt]
-  # ...but matters less than a rank that is seen to be at fault.
-  - source_matchers:
-      - alertname =~ "TrainingRankBlocking|TrainingRankCrashed|TrainingCollectiveMismatch"
-      - rank != ""
-    target_matchers:
-      - alertname = "TrainingRanksMissing"
-    equal: [run, attempt]
-  # While a job is stuck or down, nothing else about it is news.
-  - source_matchers:
-      - alertname =~ "TrainingRankBlocking|TrainingRankCrashed|TrainingCollectiveMismatch|TrainingCollectiveStuck"
-    target_matchers:
-      - alertname =~ "Training(RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)"
-    equal: [run, attempt]
-  # A stopped rank or a stuck counter says more than the pause that it causes.
-  - source_matchers:
-      - alertname =~ "TrainingRankUnresponsive|TrainingWaitCounterStuck"
+      - alertname =~ "Training(RankUnresponsive|WaitCounterStuck)"
     target_matchers:
       - alertname = "TrainingPaused"
     equal: [run, attempt]

@@ -9,7 +9,7 @@ storage:
 
 rule_files:
   - alerts.yml
-  # For jobs with FR_OTEL_STORE=0:
+  # More alerts, such as TrainingCollectiveStuck:
   # - rules.yml
 
 alerting:

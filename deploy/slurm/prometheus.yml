@@ -1,7 +1,7 @@
 # For a Prometheus that can read the folder which jobs name in FR_OTEL_DISCOVERY_DIR.
 rule_files:
   - ../prometheus/alerts.yml
-  # Only for jobs whose agents cannot reach each other; see docs/alerts.md.
+  # More alerts, which are optional; see docs/alerts.md.
   - ../prometheus/rules.yml
 
 global:
@@ -14,6 +14,8 @@ global:
 scrape_configs:
   - job_name: fr-otel
     scrape_interval: 15s
+    # A job's `owner` is on its series and in its target's entry. Without this there would be a second label.
+    honor_labels: true
     file_sd_configs:
       - files: [/shared/fr-otel/targets/*.json]
         # NFS and Lustre do not tell Prometheus of other machines' changes, and it looks only every 5 min.

@@ -81,7 +81,8 @@ def metrics() -> str:
 # Metrics
 
 Names and labels are the same on `/metrics` and over OTLP. Besides the labels below, every data point has
-`run` and `attempt`: one attempt is one `init_process_group` of one launch. `rank` is the global rank, and
+`run` and `attempt`, and `owner` if the job has one. An attempt is one `init_process_group` of one launch.
+`rank` is the global rank, and
 `agent` is a node. Once a rank has too many groups, ops or counters, the rest are added up under
 `{activity.OVERFLOW}`.
 A pushed gauge that ceases to exist is sent as 0 a few times, because OTLP cannot mark it stale.

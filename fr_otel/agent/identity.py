@@ -11,6 +11,7 @@ from opentelemetry.sdk.resources import Resource
 from fr_otel.agent.outside import Outside
 from fr_otel.agent.ranks.hello import Hello
 from fr_otel.catalog import attributes as names
+from fr_otel.config import Settings
 from fr_otel.export.otlp.signals import make_resource
 from fr_otel.text import printable
 
@@ -18,10 +19,10 @@ _HOLD_S = 5.0
 
 
 class Identity:
-    def __init__(self, first: Hello, stall_s: float, in_process: bool, outside: Outside) -> None:
+    def __init__(self, first: Hello, settings: Settings, in_process: bool, outside: Outside) -> None:
         self._first = first
         self.started_ns = first.since_ns or outside.now_ns()
-        self._hold_until = outside.now() + min(_HOLD_S, stall_s)
+        self._hold_until = outside.now() + min(_HOLD_S, settings.stall_seconds)
         self._agreed: dict[int, tuple[str, str]] = {}
         self.provisional = first.run, first.attempt
         # It is a hash of where the ranks meet, so the next launch would have it too. No other node needs it.
@@ -33,6 +34,7 @@ class Identity:
             "", "", {**known, names.HOST: known.get("k8s.node.name", first.host)}
         ).attributes
         self.host = printable(str(given[names.HOST]), 100)
+        self.owner = settings.owner or printable(str(given.get(names.OWNER, "")), 100) or None
         self.pod = printable(str(given.get("k8s.pod.name", "")), 100) or None
         node = first.node_key[:4] if first.node_rank is None else first.node_rank
         self.agent = f"{self.host}/rank{first.rank}" if in_process else f"{self.host}/{node}"
@@ -61,4 +63,5 @@ class Identity:
             names.NODE_RANK: first.node_rank,
             names.TORCH: first.torch,
         }
-        return make_resource(run, attempt, attributes)
+        owned = Resource({names.OWNER: self.owner} if self.owner else {})
+        return make_resource(run, attempt, attributes).merge(owned)

@@ -38,7 +38,7 @@ class MetricsPort:
         self._handover: socket.socket | None = None
         self._entry: Path | None = None
 
-    def open(self, run: str) -> str:
+    def open(self, run: str, owner: str | None = None) -> str:
         """Returns where the metrics are, in words."""
         host, wanted = self._settings.prometheus_host, self._settings.prometheus_port
         for port in range(wanted, min(65536, wanted + _PORTS_TRIED)):
@@ -59,7 +59,7 @@ class MetricsPort:
             self._entry = entry = Path(
                 self._settings.discovery_dir, f"fr-otel-{file_name(f'{socket.gethostname()}-{port}')}.json"
             )
-            threading.Thread(target=_write_entry, args=(entry, address), daemon=True).start()
+            threading.Thread(target=_write_entry, args=(entry, address, owner), daemon=True).start()
             if is_loopback(host):
                 stderr.say_once(
                     f"FR_OTEL_DISCOVERY_DIR publishes {printable(address)}, which only a Prometheus on this "
@@ -92,7 +92,9 @@ class MetricsPort:
                 samples = [
                     Sample(_GAUGES[name], tuple(labels), value) for name, labels, value in left["samples"]
                 ]
-                self._collector.inherit(Reading(left["run"], left["attempt"], samples, 0, 0))
+                self._collector.inherit(
+                    Reading(left["run"], left["attempt"], samples, 0, 0, left.get("owner", ""))
+                )
         except (OSError, ValueError, KeyError):
             return False
         return True
@@ -120,7 +122,12 @@ class MetricsPort:
                 kept = [
                     (s.metric.name, s.labels, s.value) for s in reading.samples if s.metric.name in _GAUGES
                 ]
-                left = {"run": reading.run, "attempt": reading.attempt, "samples": kept}
+                left = {
+                    "run": reading.run,
+                    "attempt": reading.attempt,
+                    "owner": reading.owner,
+                    "samples": kept,
+                }
             self.close()
             caller.sendall(json.dumps(left).encode())
 
@@ -147,11 +154,12 @@ class MetricsPort:
             remover.join(_HANDOVER_S / 2)
 
 
-def _write_entry(path: Path, address: str) -> None:
+def _write_entry(path: Path, address: str, owner: str | None) -> None:
+    entry = {"targets": [address], **({"labels": {"owner": owner}} if owner else {})}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Prometheus runs as another user, and the entry holds only an address.
-        files.write(path, json.dumps([{"targets": [address]}]).encode(), 0o644)
+        # Prometheus runs as another user, and the entry holds only an address and the owner.
+        files.write(path, json.dumps([entry]).encode(), 0o644)
     except OSError as error:
         stderr.say(f"cannot write to {printable(str(path.parent))} (FR_OTEL_DISCOVERY_DIR): {error.strerror}")
 

@@ -66,14 +66,14 @@ class Node:
         self._endings: object = None
         self._posted = True
         settings = hosting.settings
-        self._identity = identity = Identity(first, settings.stall_seconds, hosting.in_process, loop.outside)
+        self._identity = identity = Identity(first, settings, hosting.in_process, loop.outside)
         self.ranks = LocalRanks(loop, settings, first, hosting.in_process, self._hurry, now)
         self._telemetry = Telemetry(loop, hosting, identity, first, self.ranks)
         number = min(self.ranks.expected, default=first.rank)
         self._others = OtherNodes(loop, settings, number, first.point, self._heard)
         evidence = EvidenceWriter(settings, identity.agent, identity.started_ns, loop.failures)
         self._saver = Saver(evidence, self.ranks.trackers.values(), loop.failures, loop.outside)
-        self._notifier = Notifier(settings, loop.failures)
+        self._notifier = Notifier(settings, identity.owner, loop.failures)
         self._finder = Finder(self._others, loop.failures)
         self._incidents = IncidentReporter(
             self._saver, self._others, self._telemetry, self._notifier, loop.failures, loop.outside
@@ -224,6 +224,7 @@ class Node:
         ends = self.ranks.all_left or any(rank.state is RankState.CRASHED for rank in job.ranks)
         with self._failures.guard("metrics"):
             final = turn.last and (turn.changed or turn.news)
+            self._telemetry.follow_state(job, findings.verdict, incidents.latest)
             self._telemetry.publish_metrics(job, findings.verdict, incidents.samples(job, findings), final)
             if turn.goes_out:
                 self._telemetry.push(now, at_once=turn.news or (turn.changed and ends))
@@ -278,6 +279,7 @@ class Node:
             ),
             partial=len(ranks) < first.world_size,
             location=str(run_folder(settings.evidence_dir, name[0])),
+            owner=identity.owner,
         )
         finished = self.ranks.all_left
         return NodeReport(

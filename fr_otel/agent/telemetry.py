@@ -5,9 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 from fr_otel import stderr
+from fr_otel.agent.cluster.posts import Told
 from fr_otel.agent.hosting import Hosting
 from fr_otel.agent.identity import Identity
 from fr_otel.agent.incident.findings import Findings
+from fr_otel.agent.incident.job_state import JobStateGauges
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.metrics_port import MetricsPort
 from fr_otel.agent.ranks.hello import Hello
@@ -19,7 +21,7 @@ from fr_otel.catalog import attributes as names
 from fr_otel.catalog.metric import Sample
 from fr_otel.export.metrics.scrape import Collector
 from fr_otel.export.metrics.state import agent_samples, rank_samples
-from fr_otel.export.metrics.straggler_samples import pace_samples
+from fr_otel.export.metrics.straggler_samples import straggler_samples
 from fr_otel.export.metrics.totals import Totals, counter_samples
 from fr_otel.export.otlp.encode import Log
 from fr_otel.export.otlp.metrics import Reading
@@ -56,6 +58,7 @@ class Telemetry:
         # None while traces are off, or the run has no name yet.
         self._spans: SpanBuilder | None = None
         self._totals = Totals()
+        self._state = JobStateGauges(identity.agent, self.trace_of)
         self._counting_since_ns = self._outside.now_ns()
         self._pushed_at = 0.0
 
@@ -88,7 +91,7 @@ class Telemetry:
         if self._hosting.collector:
             return "in your registry"
         if "prometheus" in exporters and "none" not in exporters:
-            return self.port.open(run)
+            return self.port.open(run, self._identity.owner)
         return "pushed" if self.otlp.metrics else "off"
 
     def _end_series(self, job: Job) -> None:
@@ -98,7 +101,10 @@ class Telemetry:
             replace(rank, state=RankState.ENDED, ending=ending, groups=(), records=(), counters=())
             for rank in job.ranks
         )
-        reading = self._read(replace(job, ranks=tuple(ranks)), Verdict(VerdictKind.HEALTHY), {}, ())
+        job, verdict = replace(job, ranks=tuple(ranks)), Verdict(VerdictKind.HEALTHY)
+        self.follow_state(job, verdict, None)
+        reading = self._read(job, verdict, {}, ())
+        self._state = JobStateGauges(self._identity.agent, self.trace_of)
         self._collector.inherit(reading)
         if self.otlp.metrics:
             self.otlp.metrics.put(reading, urgent=True)
@@ -162,6 +168,9 @@ class Telemetry:
                 Log(self._outside.now_ns(), severity, "\n".join(lines), attributes, trace_id), True
             )
 
+    def follow_state(self, job: Job, verdict: Verdict, told: Told | None) -> None:
+        self._state.follow(job, verdict, told, self._outside.now_ns() / 1e9)
+
     def publish_metrics(self, job: Job, verdict: Verdict, more: Iterable[Sample], final: bool) -> None:
         """For the next scrape and the next push. The agent stays until a `final` state has been scraped."""
         self._collector.reading = self._read(job, verdict, self._ranks.trackers, more)
@@ -169,7 +178,11 @@ class Telemetry:
             self.port.note_final_state(self._outside.now())
 
     def _read(
-        self, job: Job, verdict: Verdict, trackers: Mapping[int, RankTracker], more: Iterable[Sample]
+        self,
+        job: Job,
+        verdict: Verdict,
+        trackers: Mapping[int, RankTracker],
+        more: Iterable[Sample],
     ) -> Reading:
         def trace_id_of(rank: int, record: Record) -> int | None:
             group = trackers[rank].op_log.groups.by_key.get(record.group) if rank in trackers else None
@@ -179,9 +192,11 @@ class Telemetry:
         # The verdict goes out even if all else fails.
         samples = agent_samples(job, verdict, agent, self._identity.started_ns / 1e9, now_ns / 1e9)
         with guard("metrics"):
-            samples += rank_samples(job, verdict, agent, now_ns / 1e9, trace_id_of)
+            samples += self._state.samples(job, now_ns / 1e9)
         with guard("metrics"):
-            samples += pace_samples(job, verdict, agent=agent)
+            samples += rank_samples(job, verdict, agent, trace_id_of)
+        with guard("metrics"):
+            samples += straggler_samples(job, verdict)
         with guard("metrics"):
             samples += self._totals.samples(agent)
             for rank in job.ranks:
@@ -193,7 +208,9 @@ class Telemetry:
                     Sample(activity.ATTEMPTS_SKIPPED, (str(number),), tracker.hello.skipped_attempts)
                 )
         samples += (*self.otlp.samples(agent), *self._failures.samples(agent), *more)
-        return Reading(job.run or "", job.attempt or "", samples, self._counting_since_ns, now_ns)
+        return Reading(
+            job.run or "", job.attempt or "", samples, self._counting_since_ns, now_ns, job.owner or ""
+        )
 
     def push(self, now: float, at_once: bool) -> None:
         reading, due = (

@@ -119,6 +119,7 @@ WAITING = _declare("fr.waiting", "log", "string", "The ranks that wait for them.
 SERVICE = _declare("service.name", "resource", "string", "`OTEL_SERVICE_NAME`, or else the run's name.")
 INSTANCE = _declare("service.instance.id", "resource", "string", "The agent, as in the `agent` label.")
 HOST = _declare("host.name", "resource", "string", "The agent's host.")
+OWNER = _declare("owner", "resource", "string", "Whose job it is; see `FR_OTEL_OWNER`.")
 RUN = _declare("fr.run", "resource", "string", "The run, as in the `run` label.")
 ATTEMPT = _declare("fr.attempt", "resource", "string", "The attempt, as in the `attempt` label.")
 WORLD_SIZE = _declare("dl.world_size", "resource", "int", "The number of ranks.")

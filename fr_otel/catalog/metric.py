@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-# On every data point, before the metric's own labels.
-RUN_LABELS = ("run", "attempt")
+# On every data point, before the metric's own labels; `owner` only if the job has one.
+RUN_LABELS = ("run", "attempt", "owner")
 
 
 @dataclass(frozen=True, slots=True)

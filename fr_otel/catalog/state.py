@@ -5,13 +5,29 @@ the same as absent: select it with `> 0`. Ages are measured on the rank's own ho
 depends on two nodes' clocks agreeing.
 """
 
+from enum import Enum
+
 from fr_otel.catalog.metric import Metric
 
+
+class JobState(str, Enum):
+    STARTING = "starting"
+    RUNNING = "running"
+    SLOW = "slow"  # the log has named a straggler
+    PAUSED = "paused"  # ranks wait, and what they wait for moves or was declared
+    STALLED = "stalled"  # the log has a STALL that has not cleared
+    KILLED = "killed"  # it was ended, by anyone or by its timeout, while it stalled
+    CRASHED = "crashed"
+    CANCELLED = "cancelled"
+    ENDED = "ended"
+    UNKNOWN = "unknown"
+
+
+# The values of `role`, which are fields of a Verdict.
+ROLES = ("culprits", "awaited", "waiting", "suspects")
 # `peer` of a send or recv whose other end is not known.
 ANY_PEER = "any"
-# `kind` of the excuse of a rank that was itself kept waiting until a moment ago.
-CATCHING_UP = "catching_up"
-# That of a rank that is connecting to its peers within the start-up limit.
+# `kind` of the excuse of a rank that is connecting to its peers within the start-up limit.
 CONNECTING = "connecting"
 
 _AGENT = ("agent",)
@@ -20,7 +36,7 @@ _OP = ("rank", "group", "op", "peer", "route")
 
 WORLD_SIZE = Metric("fr_world_size", "gauge", _AGENT, "How many ranks the job has on all nodes.")
 STALL_THRESHOLD = Metric(
-    "fr_stall_threshold_seconds", "gauge", _AGENT, "`FR_OTEL_STALL_SECONDS`, which the alert rules follow."
+    "fr_stall_threshold_seconds", "gauge", _AGENT, "`FR_OTEL_STALL_SECONDS`, which the alerts follow."
 )
 INIT_THRESHOLD = Metric(
     "fr_init_threshold_seconds",
@@ -37,10 +53,40 @@ HEARTBEAT = Metric(
     _AGENT,
     "When the agent made these samples, by the node's clock. It stands still once the agent is gone.",
 )
+ATTEMPT_END = Metric(
+    "fr_attempt_end_time_seconds",
+    "gauge",
+    _AGENT,
+    "When the first of the node's ranks ended, by the node's clock. Absent until then.",
+)
+JOB_STATE = Metric(
+    "fr_job_state",
+    "gauge",
+    (
+        *("agent", "state", "severity", "verdict", "cause", "domain", "advice", "step", "waiting"),
+        *("trace_id", "rank", "host", "pod_name", "place"),
+    ),
+    "Since when the job has been in its state, by the node's clock; and 0 for "
+    "the states of the 10 minutes before. severity is the alert that a wait deserves, and waiting the "
+    "number of ranks that wait. There is a series for each of the first 4 culprits.",
+)
+JOB_RANKS = Metric(
+    "fr_job_ranks",
+    "gauge",
+    ("agent", "role", "ranks"),
+    "How many ranks have a role in that state: culprits, awaited, waiting or suspects. "
+    "ranks is as in `0-7` or `0-4088:8` (every 8th), and is cut after 1,000 characters.",
+)
+AWAITED = Metric(
+    "fr_rank_awaited_info",
+    "gauge",
+    ("rank", "host", "place"),
+    "1 for each of the first 4 ranks that the job waits for. place is its innermost line of your code.",
+)
 VERDICT = Metric(
     "fr_verdict",
     "gauge",
-    ("agent", "verdict", "confidence"),
+    ("agent", "verdict", "confidence", "proof", "activity"),
     "1 for the verdict on the whole job; or on the agent's own node, if it cannot reach the others.",
 )
 CULPRIT = Metric(
@@ -67,12 +113,6 @@ WHOLE_JOB = Metric(
     "gauge",
     _AGENT,
     "1 if the agent's verdict covers the whole job, and 0 if it cannot reach the other nodes.",
-)
-CANCELLED = Metric(
-    "fr_attempt_cancelled",
-    "gauge",
-    _AGENT,
-    "1 if the node's ranks were told to stop before any of them had failed, else 0.",
 )
 
 STATE = Metric(
@@ -109,16 +149,8 @@ EXCUSE = Metric(
     "fr_rank_excuse_remaining_seconds",
     "gauge",
     ("rank", "agent", "kind", "reason"),
-    "For how much longer the rank may keep others waiting. kind is expected_wait, function, compiling, "
-    "working, usual_wait, connecting or catching_up "
-    "(it has just come out of a long wait, or its GPU is working through queued "
-    "ops). Agents on other nodes repeat an expected wait.",
-)
-STACK = Metric(
-    "fr_rank_in_distributed",
-    "gauge",
-    ("rank", "inside"),
-    "1 for a rank that stands still; inside is true if its stack is in torch.distributed, else false.",
+    "For how much longer a declared wait lets the rank keep others waiting. "
+    "kind is expected_wait, function, compiling or connecting.",
 )
 END_TIME = Metric(
     "fr_rank_end_time_seconds",
@@ -126,12 +158,6 @@ END_TIME = Metric(
     ("rank", "exit_code", "signal", "exception", "from_op", "state_before"),
     "When and how the rank ended, by the node's clock. exception is the type, without its message; "
     "from_op is true if an op raised it.",
-)
-FAILED_FIRST = Metric(
-    "fr_rank_failed_first",
-    "gauge",
-    _RANK,
-    "For a rank that crashed: 1 if it was the first on its host to fail on its own account, else 0.",
 )
 COUNTER_AGE = Metric(
     "fr_wait_counter_active_seconds",
@@ -160,21 +186,6 @@ PENDING = Metric(
     "Age of the rank's oldest unfinished op in the group, idle groups included. On a GPU it counts from "
     "when the last earlier op finished. 0 with none, while NCCL connects within its limit, and for a rank "
     "that has ended or may have moved on.",
-)
-UNFINISHED = Metric(
-    "fr_unfinished_op_sequence",
-    "gauge",
-    ("rank", "group", "op"),
-    "The number of a collective that a rank lists as open without waiting in it: the rank is stopped, "
-    "cannot be read or has died, or its peers have finished the op.",
-)
-
-P2P_SEQUENCE = Metric(
-    "fr_p2p_sequence",
-    "gauge",
-    ("rank", "group", "route"),
-    "The number of the last send or recv with tag 0 that the rank finished, for its 16 latest routes. "
-    "route is `sender>receiver`.",
 )
 
 OP_AGE = Metric(
@@ -210,19 +221,5 @@ FINAL_AGE = Metric(
     "outcome is timed_out, failed or abandoned.",
 )
 FINAL_SEQUENCE = Metric("fr_final_op_sequence", "gauge", _OP, "That op's number, where known.")
-RECENT = Metric(
-    "fr_recent_op_sequence",
-    "gauge",
-    ("rank", "group", "slot", "op", "dtype", "call", "fingerprint"),
-    "The numbers of the 4 collectives up to where a stalled or failed rank stands, in up to 4 groups. "
-    "slot is 0 to 3 in turn. fingerprint is a hash of all that the members must agree on, "
-    "and call one of all but the size.",
-)
-RECENT_SIZE = Metric(
-    "fr_recent_op_elements",
-    "gauge",
-    ("rank", "group", "slot"),
-    "The size of those collectives, where the members must agree on it.",
-)
 
 METRICS = tuple(value for value in list(globals().values()) if isinstance(value, Metric))

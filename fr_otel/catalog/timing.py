@@ -1,28 +1,7 @@
-"""Metrics on who makes others wait. They hold durations only, so nodes' clocks need not agree."""
+"""Metrics on who makes others wait, and what that costs."""
 
 from fr_otel.catalog.metric import Metric
 
-GROUP_WAIT = Metric(
-    "fr_pace_group_wait_seconds_total",
-    "counter",
-    ("rank", "group", "stage", "basis"),
-    "Time that the rank waited for the other members, in its 4 busiest groups whose members do like work. "
-    "Among those of one stage, the lowest rate comes last. stage is first, middle or last for a rank that "
-    "sends or receives, else empty. basis is host, gpu or arrival.",
-)
-WAIT = Metric(
-    "fr_pace_wait_seconds_total",
-    "counter",
-    ("rank", "basis"),
-    "Time that was not the rank's own doing: waits in any group, and the work next to an all_to_all. "
-    "A rank that comes last is the source only if this rate is low too.",
-)
-THRESHOLD = Metric(
-    "fr_pace_threshold_ratio",
-    "gauge",
-    ("rank",),
-    "The least difference between those rates that counts: 0.05, or more where measuring is coarse.",
-)
 COST = Metric(
     "fr_straggler_cost_ratio",
     "gauge",

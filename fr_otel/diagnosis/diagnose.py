@@ -12,7 +12,7 @@ from fr_otel.diagnosis.judge import judge
 from fr_otel.diagnosis.mismatch import Disagreement, Mismatches, in_pair
 from fr_otel.diagnosis.no_stall import without_a_stall
 from fr_otel.diagnosis.ops import Op
-from fr_otel.diagnosis.reported import prefer_reported
+from fr_otel.diagnosis.reported import as_reported
 from fr_otel.diagnosis.told import prefer_told
 from fr_otel.diagnosis.waits import Waits
 from fr_otel.diagnosis.without_records import nothing_waits, with_unplaced
@@ -26,7 +26,7 @@ _NO_CULPRIT = (VerdictKind.ALL_WAITING, VerdictKind.UNKNOWN)
 
 def diagnose(job: Job, stragglers: bool = True) -> Verdict:
     if job.reported:
-        return prefer_reported(job, diagnose(replace(job, reported=None), stragglers), job.reported)
+        return as_reported(job, job.reported)
     indexed = IndexedJob(job)
     verdict = with_odd_one_out(indexed, judge(indexed, _who_is_awaited(indexed, stragglers)))
     return prefer_told(job, with_cause(indexed, with_unplaced(verdict, job.failure)))

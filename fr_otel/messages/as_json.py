@@ -41,6 +41,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
         "longest_still_seconds": job.limits.longest_still_s or None,
         "run": job.run,
         "attempt": job.attempt,
+        "owner": job.owner,
         "world_size": indexed.world_size,
         "message": explain(job, verdict).text(),
         "evidence": {

@@ -202,7 +202,7 @@ def _what(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     if kind is VerdictKind.ALL_WAITING and verdict.culprits:
         return [f"{wording.who_all(indexed, verdict.culprits)}: the host reports a fault while all wait"]
     if kind is VerdictKind.ALL_WAITING:
-        return [_all_waiting(indexed, verdict)]
+        return [_all_waiting(indexed, verdict)] if verdict.stalls else []
     if kind is VerdictKind.STRAGGLER:
         return straggler_words.describe(indexed, verdict)
     if verdict.failed_alike:

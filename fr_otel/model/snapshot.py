@@ -241,20 +241,23 @@ class Limits:
 
 
 class Reported(NamedTuple):
-    """A verdict that came with the data, as the agents' own does with their metrics."""
+    """The verdict of a job's agents, as their metrics have it. A Verdict's enums stand as their values."""
 
-    # The values of a VerdictKind and a Confidence.
     kind: str
     confidence: str
     culprits: tuple[int, ...] = ()
-    # There may be more culprits than these.
-    cut_short: bool = False
+    awaited: tuple[int, ...] = ()
+    waiting: tuple[int, ...] = ()
+    suspects: tuple[int, ...] = ()
+    proof: str = ""
+    activity: str = ""
+    severity: str = ""
+    waited_s: float | None = None
     reason: str = ""
     cause: str = ""
     domain: str = ""
+    evidence: str = ""
     advice: str = ""
-    # Where the culprits are in their code, in words.
-    place: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -283,3 +286,4 @@ class Job:
     # This is the job as it hung, and says what came of that, such as `killed`.
     aftermath: str | None = None
     reported: Reported | None = None
+    owner: str | None = None

@@ -111,6 +111,7 @@ class RankSummary:
 class JobSummary:
     ranks: tuple[RankSummary, ...]
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
+    owner: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +137,7 @@ def summary_of(report: NodeReport) -> NodeSummary:
         for rank in report.job.ranks
     )
     return NodeSummary(
-        JobSummary(ranks, report.job.limits),
+        JobSummary(ranks, report.job.limits, report.job.owner),
         report.written_ns,
         report.finished,
         report.slowdown,

@@ -1,4 +1,4 @@
-"""Real jobs on two launchers that share nothing, watched by a real Prometheus with the shipped rules."""
+"""Real jobs on two launchers that share no folder, watched by a real Prometheus with the shipped rules."""
 
 import json
 import subprocess
@@ -11,21 +11,14 @@ STALL_S = 10
 
 
 class Watched:
-    def __init__(self, launch, server, store=False):
-        """With `store`, the agents meet in the job's store. Without it, only Prometheus can join them."""
-        self.store = store
+    def __init__(self, launch, server):
         self.launch = launch
         self.server = server
         self.jobs = {}
         self._targets = []
 
     def start(self, run, *args, env=None, scraped=True, **how):
-        env = {
-            "FR_OTEL_RUN": run,
-            "FR_OTEL_STALL_SECONDS": STALL_S,
-            "FR_OTEL_STORE": int(self.store),
-            **(env or {}),
-        }
+        env = {"FR_OTEL_RUN": run, "FR_OTEL_STALL_SECONDS": STALL_S, **(env or {})}
         job = self.jobs[run] = self.launch(*args, nodes=2, shared=False, env=env, **how)
         if scraped:
             self._targets += job.metrics_urls

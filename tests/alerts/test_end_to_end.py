@@ -8,9 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.alerts.matrix import HUNG, JOB_CRASHED, LOOPING
+from tests.alerts.scenes import CRASHED, HUNG, LOOPING, WAITING
 from tests.alerts.stack import Watched
-from tests.harness.fleet import hasty_rules
+from tests.commands.history.past import command
+from tests.harness.delivery import hasty_rules
 from tests.harness.jobs import launcher
 from tests.harness.otlp import Receiver
 from tests.harness.prometheus import ALERTS, alertmanager, otlp_store, prometheus
@@ -25,10 +26,10 @@ def stack(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stack")
     with contextlib.ExitStack() as running:
         pager = running.enter_context(alertmanager(folder, group_wait_s=3))
-        server = running.enter_context(prometheus(folder, rules=hasty_rules(folder, ALERTS), pager=pager))
+        server = running.enter_context(prometheus(folder, rules=hasty_rules(folder), pager=pager))
         store = running.enter_context(otlp_store(folder, server))
         traces = running.enter_context(contextlib.closing(Receiver()))
-        watched = Watched(running.enter_context(launcher(folder)), server, store=True)
+        watched = Watched(running.enter_context(launcher(folder)), server)
         watched.start("hang", "tp_dp", fault="sleep", culprit=3, args=LONG_TIMEOUT, env=traces.env)
         pushes = {
             "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": store,
@@ -56,7 +57,7 @@ def the_page(stack, run):
 
 @pytest.mark.parametrize(
     ("run", "name", "kind", "rank"),
-    [("hang", HUNG, "absent", 3), ("pushed", HUNG, "mismatch", 1), ("crash", JOB_CRASHED, "crashed", 3)],
+    [("hang", WAITING, "absent", 3), ("pushed", HUNG, "mismatch", 1), ("crash", CRASHED, "crashed", 3)],
 )
 def test_an_incident_on_two_launchers_is_one_page_and_diagnose_agrees_with_it(stack, run, name, kind, rank):
     alert = the_page(stack, run)
@@ -75,6 +76,16 @@ def test_a_hangs_page_has_the_culprits_line_and_links_to_a_trace_that_was_sent(s
     wait_until(lambda: trace_id in stack.traces.traces(), "the trace that the page links to")
 
 
+def test_top_lists_the_live_runs(stack, capsys):
+    for run in ("hang", "pushed"):
+        the_page(stack, run)
+    rows = [
+        line.split()
+        for line in command(capsys, "top", "--prometheus", stack.watched.server.url)[0].splitlines()
+    ]
+    assert {(row[0], row[3]) for row in rows[2:]} >= {("stalled", "hang"), ("stalled", "pushed")}
+
+
 def test_a_job_that_is_cancelled_while_it_hangs_keeps_its_alert_and_its_verdict(stack):
     the_page(stack, "hang")
     watched = stack.watched
@@ -85,7 +96,7 @@ def test_a_job_that_is_cancelled_while_it_hangs_keeps_its_alert_and_its_verdict(
     assert (verdict["verdict"], verdict["culprits"]) == ("absent", [3])
     assert "hung, then killed" in verdict["message"]
     assert [(a["alertname"], a["rank"]) for a in watched.server.firing() if a["run"] == "hang"] == [
-        (HUNG, "3")
+        (WAITING, "3")
     ]
     alerts = (a for a in watched.server.api("alerts")["alerts"] if a["labels"]["run"] == "hang")
     assert "var-trace_id=" in next(alerts)["annotations"]["trace_url"]
@@ -94,15 +105,14 @@ def test_a_job_that_is_cancelled_while_it_hangs_keeps_its_alert_and_its_verdict(
 @pytest.mark.extended
 def test_a_job_that_crashes_again_and_again_is_a_crash_loop(tmp_path):
     with prometheus(tmp_path, rules=(ALERTS,), interval_s=15) as server, launcher(tmp_path) as launch:
-        watched = Watched(launch, server, store=True)
+        watched = Watched(launch, server)
         env = {"FR_OTEL_RUN": "loop", "OTEL_EXPORTER_PROMETHEUS_PORT": free_port()}
-        # An attempt is counted only if it lasts until a scrape.
         slowly = {"args": ["--at=16", "--step-seconds=1"], "steps": 20, "options": ["--max-restarts=1000"]}
         job = launch("ddp", fault="exception", culprit=1, ranks=2, env=env, **slowly)
         watched.jobs["loop"] = job
         server.scrape(job.metrics_urls)
         watched.until("loop", f'ALERTS{{RUN, alertstate="firing", alertname="{LOOPING}"}}')
-        assert watched.diagnose("loop")[0] == 1
+        assert f"the alert {LOOPING} is firing" in watched.diagnose("loop")[1]["evidence"]["notes"]
 
 
 def test_no_rule_ever_failed(stack):

@@ -7,14 +7,13 @@ import urllib.parse
 
 import jsonschema
 import pytest
-import yaml
 
 from dashboards import build
 from dashboards.source import states
+from dashboards.source.promql import FILTERS
 from fr_otel.catalog import activity, state, timing
 from fr_otel.catalog.metric import RUN_LABELS
 from fr_otel.model.snapshot import RankState
-from tests.harness.prometheus import RULES
 from tests.harness.servers import REPO
 
 FILES = ["runs.json", "run.json", "jaeger/trace.json", "tempo/trace.json", "runbooks.json"]
@@ -35,18 +34,13 @@ def catalog_labels():
     """The labels of each series' name."""
     found = {}
     for metric in (*activity.METRICS, *timing.METRICS, *state.METRICS):
-        labels = {*RUN_LABELS, *metric.labels}
+        labels = {*RUN_LABELS, *FILTERS, *metric.labels}
         if metric.kind == "histogram":
             found[f"{metric.name}_bucket"] = labels | {"le"}
             found |= dict.fromkeys((f"{metric.name}_sum", f"{metric.name}_count"), labels)
         else:
             found[metric.name] = labels
     return found
-
-
-def recording_rules():
-    groups = yaml.safe_load(RULES.read_text())["groups"]
-    return [rule for group in groups for rule in group["rules"] if "record" in rule]
 
 
 def test_the_json_is_what_the_code_builds():
@@ -70,14 +64,12 @@ def test_it_fits_grafanas_schema(name):
     assert not validator.is_valid({**BOARDS[name], "panels": [{"type": "stat", "gridPos": "wide"}]})
 
 
-def test_every_metric_is_in_the_catalog_or_recorded_and_is_matched_on_labels_that_it_has():
+def test_every_metric_is_in_the_catalog_and_is_matched_on_labels_that_it_has():
     labels = catalog_labels()
-    recorded = {rule["record"] for rule in recording_rules()}
     selectors = {found for query in QUERIES for found in SELECTOR.findall(query)}
-    assert {metric for metric, _ in selectors} - set(labels) - recorded == set()
+    assert {metric for metric, _ in selectors} - set(labels) == set()
     for metric, matchers in selectors:
-        if metric in labels:
-            assert {label for label, _, _ in MATCHER.findall(matchers)} <= labels[metric], metric
+        assert {label for label, _, _ in MATCHER.findall(matchers)} <= labels[metric], metric
 
 
 def test_every_label_that_is_grouped_joined_or_shown_comes_from_the_querys_metrics_or_is_made_in_it():
@@ -87,9 +79,7 @@ def test_every_label_that_is_grouped_joined_or_shown_comes_from_the_querys_metri
         for target in panel["targets"]:
             expr = target["expr"]
             for metric, _ in SELECTOR.findall(expr):
-                # The tests on a real Prometheus see to the labels of recorded series.
-                recorded = {"rank", "host", "agent", "finding"} if metric.startswith("rank:") else set()
-                known |= labels.get(metric, {*RUN_LABELS, *recorded})
+                known |= labels[metric]
             known |= set(re.findall(r'(?:[^"], |count_values[^"]*)"(\w+)"', expr))
             lists = re.findall(r"\b(?:by|on|group_left) \(([\w, ]*)\)", expr)
             used = re.findall(r"\w+", " ".join(lists)) + re.findall(
@@ -107,10 +97,15 @@ def test_every_state_of_a_rank_or_a_run_is_shown_as_something():
         found = (value for m in selectors for label, _, value in MATCHER.findall(m) if label == "state")
         return set("|".join(found).split("|"))
 
-    of_ranks = matched("fr_rank_state") | matched("rank:fr_state")
-    assert of_ranks == {each.value for each in RankState} - {RankState.DUMPED.value}
-    of_runs = " ".join(rule["expr"] for rule in recording_rules() if rule["record"] == "attempt:fr_state")
-    assert matched("attempt:fr_state") == set(re.findall(r'state(?:", |=)"(\w+)', of_runs)) - {"lost"}
+    unseen = {RankState.DUMPED, RankState.LOST}
+    assert matched("fr_rank_state") == {each.value for each in RankState if each not in unseen}
+    assert matched("fr_job_state") == {each.value for each in state.JobState}
+
+
+def test_every_query_of_all_runs_follows_the_filters():
+    exprs = [t["expr"] for panel in BOARDS["runs.json"]["panels"] for t in panel["targets"]]
+    for metric, matchers in (found for expr in exprs for found in SELECTOR.findall(expr)):
+        assert all(f'{label}=~"${label}"' in matchers for label in FILTERS), metric
 
 
 def test_no_query_holds_a_runs_name_and_one_runs_queries_all_select_its_attempt():
@@ -170,7 +165,8 @@ def test_links_lead_to_the_other_dashboards_and_set_variables_that_they_have(nam
     for uid, query in links:
         for variable, value in re.findall(r"var-(\w+)=([^&]*)", query):
             assert variable in by_uid[uid]
-            assert value.endswith(":percentencode}")
+            # Grafana decodes a data link once, so no text of the user's may be in it.
+            assert value.endswith(":percentencode}") and variable != "run"
 
 
 @each_file

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.harness.fleet import hasty_rules
 from tests.harness.grafana import View
 from tests.harness.jobs import launcher
 from tests.harness.otlp import Receiver
@@ -38,18 +37,18 @@ def seen(tmp_path_factory):
     args = [f"--step-seconds={STEP_S}", f"--delay={DELAY_S}", f"--timeout={TIMEOUT_S}", "--at=0"]
     with launcher(folder) as launch:
         job = launch("ddp", fault="late", culprit=2, steps=10**6, nodes=2, args=args, env=env)
-        with prometheus(folder, job.metrics_urls, rules=hasty_rules(folder)) as server:
+        with prometheus(folder, job.metrics_urls, rules=()) as server:
 
             def once(state):
-                held = f'min_over_time(count(attempt:fr_state{{state="{state}"}})[5s:1s] offset 5s)'
+                held = f'min_over_time(count(fr_job_state{{state="{state}"}} > 0)[5s:1s] offset 5s)'
                 job.until(lambda: server.query(held), f"the state {state}")
 
-            once("running")
+            once("slow")
             job.until(lambda: View(server, RUN).figure("State") == ["slow"], "the straggler")
             job.until(lambda: View(server, RUN).lines("Who makes others wait"), "its cost")
             slow = everything(View(server, RUN)) | everything(View(server))
             os.kill(job.pid_of(1), signal.SIGSTOP)
-            once("blocked")
+            once("stalled")
             view = View(server, RUN)
             hung = everything(view) | everything(View(server))
             yield SimpleNamespace(slow=slow, hung=hung, view=view, job=job, receiver=receiver)
@@ -62,7 +61,8 @@ def last(lines):
 
 def test_every_query_runs_and_only_those_that_need_what_this_job_lacks_are_empty(seen):
     views = (seen.view, View(seen.view.server))
-    empty = {(q.panel, q.legend) for view in views for q in view.queries() if not view.send(q)}
+    sent = [((q.panel, q.legend), view.send(q)) for view in views for q in view.queries()]
+    empty = {name for name, _ in sent} - {name for name, result in sent if result}
     assert empty == {
         ("Bus bandwidth", "{{op}} on {{name}}"),
         ("The culprits' GPUs", ""),
@@ -108,7 +108,7 @@ def test_steps_and_traffic_are_those_of_the_job(seen):
 
 def test_a_hung_run_names_the_rank_its_host_and_the_op(seen):
     hung, who = seen.hung, f"rank 1 on {HOST}"
-    assert (hung["State"], hung["At fault"]) == (["blocked by a rank"], [who])
+    assert (hung["State"], hung["At fault"], hung["Awaited"]) == (["blocked by a rank"], [who], ["rank 1"])
     assert (hung["Ranks reporting"], hung["Stuck or crashed"], hung["State not known"]) == (
         ["4 of 4"],
         [1],

@@ -108,7 +108,9 @@ def test_on_a_real_slurm_prometheus_finds_a_hung_job_and_its_entries_go_when_it_
     }
     with prometheus(tmp_path, discovery=targets) as server:
         job = slurm("sbatch", "--parsable", f"--output={output}", SCRIPT, **settings)
-        ((culprit, _),) = wait_until(lambda: server.query("rank:fr_culprit"), "a culprit", 180)
+        ((culprit, _),) = wait_until(
+            lambda: server.query('topk(1, fr_job_state{rank!=""} > 0)'), "a culprit", 180
+        )
         assert (culprit["run"], culprit["rank"]) == (f"fr-otel-example-{job}", "3")
         assert len(list(targets.iterdir())) == 2
         wait_until(lambda: "load_batch" in output.read_text(), "the verdict in the job's log")

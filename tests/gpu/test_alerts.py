@@ -1,8 +1,7 @@
-"""NCCL jobs on two launchers that share nothing: Prometheus's alerts and `diagnose --prometheus` agree."""
+"""NCCL jobs on two launchers that share no folder: Prometheus's alerts and `diagnose --prometheus` agree."""
 
 import pytest
 
-from tests.alerts.matrix import BLOCKING, STUCK
 from tests.alerts.stack import STALL_S, Watched
 from tests.gpu import standin
 from tests.gpu.hangs import HANGS
@@ -19,7 +18,6 @@ HUNG = (
     "stuck GPU: in a grid",
     "victims: replays",
     "victims: a recv on a gloo group",
-    "nobody: all GPUs computing",
 )
 HEALTHY = {
     "far ahead": "for _ in range(500): busy_kernel(0.5); dist.all_reduce(x)",
@@ -50,9 +48,7 @@ def watched(tmp_path_factory):
 @pytest.mark.parametrize("name", HUNG)
 def test_the_alert_and_diagnose_name_the_culprit(watched, name):
     hang, run = HANGS[name], run_of(name)
-    watched.until(
-        run, f'ALERTS{{RUN, alertstate="firing", alertname="{BLOCKING if hang.culprits else STUCK}"}}'
-    )
+    watched.until(run, 'ALERTS{RUN, alertstate="firing"}')
     assert {rank for _, rank in watched.ever_fired(run)} - {None} == set(hang.culprits)
     verdict = watched.diagnose(run)[1]
     assert (verdict["verdict"], tuple(verdict["culprits"])) == (hang.kind, hang.culprits), verdict

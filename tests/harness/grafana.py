@@ -13,6 +13,7 @@ import urllib.parse
 import urllib.request
 
 from dashboards import queries
+from dashboards.source.promql import FILTERS
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -31,18 +32,19 @@ class View:
     def __init__(self, server, run=None, range_s=120, scrape_s=5, at_s=None, **chosen):
         self.server = server
         self.at_s = at_s
-        self.name = "run" if run else "runs"
+        self.name = "run" if run or "linked" in chosen else "runs"
         self.board = queries.load(self.name)
         self.range_s = range_s
         self.scrape_s = scrape_s
-        self.variables = {"__range": f"{range_s}s", "run": run, **chosen}
+        self.variables = {"__range": f"{range_s}s", "run": run, "linked": "", **chosen}
         # The values that each variable offers.
         self.offered = {}
         for variable in self.board["templating"]["list"]:
             if variable["type"] == "query":
                 values = self.offered[variable["name"]] = self._values(variable)
                 default = "|".join(values) if variable["includeAll"] else next(iter(values), "")
-                self.variables.setdefault(variable["name"], default)
+                if self.variables.get(variable["name"]) is None:
+                    self.variables[variable["name"]] = variable.get("allValue") or default
 
     def _values(self, variable):
         function, argument = re.fullmatch(
@@ -60,6 +62,7 @@ class View:
 
     def queries(self, title=None):
         chosen = {name: self.variables.get(name, "") for name in ("attempt", "agent", "ranks", "digits")}
+        chosen |= {name: self.variables[name] for name in FILTERS if name in self.variables}
         found = queries.interpolated(**chosen, range_s=self.range_s, scrape_s=self.scrape_s)
         return [query for query in found if query.dashboard == self.name and title in (None, query.panel)]
 
@@ -131,7 +134,7 @@ class View:
             for index, item in enumerate(self.send(query, now)):
                 labels, several = item["metric"], len(asked) > 1
                 row = rows.setdefault(
-                    tuple(map(labels.get, ("run", "attempt", "rank"))) if several else index, {}
+                    tuple(map(labels.get, ("run", "attempt", "rank", "host"))) if several else index, {}
                 )
                 column = f"Value #{query.ref_id}" if several else "Value"
                 assert column not in row, f"{title} has two rows for {labels}"

@@ -25,7 +25,6 @@ from tests.harness.servers import ALERTMANAGER_TEMPLATES, REPO, program
 
 RULES = REPO / "deploy/prometheus/rules.yml"
 ALERTS = REPO / "deploy/prometheus/alerts.yml"
-RULE_GROUPS = [group["name"] for group in yaml.safe_load(RULES.read_text())["groups"]]
 ALERTMANAGER_CONFIG = REPO / "deploy/alertmanager/alertmanager.yml"
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -149,7 +148,7 @@ def prometheus(
     tmp_path,
     targets=(),
     *,
-    rules=(RULES,),
+    rules=(ALERTS,),
     interval_s=1,
     pager=None,
     history=None,

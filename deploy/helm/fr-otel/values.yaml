@@ -14,7 +14,7 @@ podMonitor:
 
 alerts:
   enabled: true
-# The rules that join nodes in Prometheus. Only jobs whose agents cannot reach each other need them.
+# The alerts of rules.yml: the default ones split by verdict, and plain thresholds such as TrainingCollectiveStuck.
 joiningRules:
   enabled: false
 

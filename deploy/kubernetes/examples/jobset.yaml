@@ -49,6 +49,8 @@ spec:
                       valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
                     - name: POD_NAME
                       valueFrom: {fieldRef: {fieldPath: metadata.name}}
+                    - name: POD_OWNER
+                      valueFrom: {fieldRef: {fieldPath: "metadata.labels['fr-otel/owner']"}}
                     - name: NODE_NAME
                       valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
                     - name: JOB_NAME

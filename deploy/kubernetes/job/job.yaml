@@ -55,6 +55,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/job-name']"}}
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: POD_OWNER
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['fr-otel/owner']"}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - {name: FR_OTEL_RUN, value: $(POD_NAMESPACE).$(JOB_NAME)}

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.messages.as_json import hosts_of
-from fr_otel.model.snapshot import Job, RankSnapshot
+from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.model.verdict import STALLS_SHOWN, Verdict
 from fr_otel.runfolder import files
 from fr_otel.runfolder.layout import Motion, SavedVerdict
@@ -95,6 +95,9 @@ class Told:
     aborts: bool = False
     # The step and place at which that is done without proof.
     ended_at: str = ""
+    # The step in which a hang or a crash began, and whether a rank had crashed by the time of this message.
+    step: int | None = None
+    failed: bool = False
 
     def names_any(self, job: Job) -> bool:
         """Whether the job has one of the first few culprits."""
@@ -107,17 +110,29 @@ def brief(verdict: Verdict) -> Verdict:
     return replace(verdict, stalls=stalls, waits_for=())
 
 
+def located(job: Job, ranks: tuple[int, ...]) -> tuple[Culprit, ...]:
+    """Where the first few of these ranks are, as far as the job has them."""
+    found = []
+    for rank in job.ranks:
+        if rank.rank in ranks[:_CULPRITS_THAT_SPEAK]:
+            frames = users_frames((rank.ending and rank.ending.traceback) or rank.stack)
+            found.append(
+                Culprit(rank.rank, rank.host or "", rank.pod or "", frames[0].short if frames else "")
+            )
+    return tuple(found)
+
+
 def as_told(number: int, job: Job, message: SavedVerdict) -> Told:
     verdict = message.verdict
-    named = (rank for rank in job.ranks if rank.rank in verdict.culprits[:_CULPRITS_THAT_SPEAK])
-    culprits = []
-    for rank in named:
-        frames = users_frames((rank.ending and rank.ending.traceback) or rank.stack)
-        culprits.append(
-            Culprit(rank.rank, rank.host or "", rank.pod or "", frames[0].short if frames else "")
-        )
+    steps = {rank.rank: rank.step for rank in job.ranks if rank.step is not None}
+    first = [steps[rank] for rank in verdict.culprits or verdict.awaited if rank in steps] or steps.values()
     return Told(
-        number, replace(message, verdict=brief(verdict)), tuple(culprits), tuple(hosts_of(job, verdict))
+        number,
+        replace(message, verdict=brief(verdict)),
+        located(job, verdict.culprits),
+        tuple(hosts_of(job, verdict)),
+        step=min(first, default=None),
+        failed=any(rank.state is RankState.CRASHED for rank in job.ranks),
     )
 
 

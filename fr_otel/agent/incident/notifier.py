@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from fr_otel import stderr
 from fr_otel.agent.failures import Failures
 from fr_otel.config import Settings
+from fr_otel.messages.message import Row
 from fr_otel.scrub import scrub
 from fr_otel.text import printable
 
@@ -92,8 +93,9 @@ def _run(command: str, verdict: Callable[[], dict[str, Any]]) -> str | None:
 class Notifier:
     """Holds the posts and commands that have yet to end."""
 
-    def __init__(self, settings: Settings, failures: Failures) -> None:
+    def __init__(self, settings: Settings, owner: str | None, failures: Failures) -> None:
         self._url, self._command = settings.webhook, settings.on_verdict
+        self._whose = Row("owner", (owner,)).labelled() if owner else []
         self._failures = failures
         self._posts = ThreadPoolExecutor(1, "fr-otel-webhook")
         self._commands = ThreadPoolExecutor(1, "fr-otel-command")
@@ -105,7 +107,8 @@ class Notifier:
 
     def post(self, lines: Sequence[str]) -> None:
         if self._url:
-            self._submit(self._posts, partial(_post, self._url, slack_text(lines)))
+            text = slack_text([*lines[:1], *self._whose, *lines[1:]])
+            self._submit(self._posts, partial(_post, self._url, text))
 
     def run(self, verdict: Callable[[], dict[str, Any]]) -> None:
         if self._command:

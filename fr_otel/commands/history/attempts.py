@@ -72,6 +72,7 @@ class PastAttempt:
     slowdown: float | None = None
     # The run's longest still wait that had cleared by this attempt's end.
     longest_still_s: float | None = None
+    owner: str | None = None
 
     @property
     def lost_rank_s(self) -> float:

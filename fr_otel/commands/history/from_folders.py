@@ -114,6 +114,7 @@ def _read(attempt: Attempt, since_s: float, notes: list[str]) -> Iterator[PastAt
         hung_rank_s=hung_s * attempt.world_size,
         slowdown=report.slowdown,
         longest_still_s=report.job.limits.longest_still_s or None,
+        owner=printable(report.job.owner or "", 100) or None,
     )
 
 

@@ -78,7 +78,7 @@ def _queries(scope: str, window: str) -> dict[str, str]:
         "start": f"min by (run, attempt) ({most(gauges.START_TIME, 'agent')})",
         "heartbeat": most(gauges.HEARTBEAT),
         "end": most(gauges.END_TIME),
-        "size": most(gauges.WORLD_SIZE),
+        "size": most(gauges.WORLD_SIZE, "owner"),
         "finished": f"sum by (run, attempt, state) ({finished})",
         "verdicts": most(gauges.VERDICT, "verdict", over="sum"),
         "culprits": most(gauges.CULPRIT, "verdict, rank", over="sum"),
@@ -116,6 +116,7 @@ def _attempt(run: str, attempt: str, answers: _Answers, now_s: float) -> PastAtt
         incidents=incidents,
         hung_rank_s=answers.value("hung"),
         slowdown=answers.value("slowdown") or None,
+        owner=printable(max(answers.by("size", "owner"), default=""), 100) or None,
     )
 
 

@@ -39,14 +39,15 @@ def _culprit(finding: Finding) -> str:
 
 
 def runs_as_text(attempts: Sequence[PastAttempt]) -> list[str]:
-    heads = "RUN,ATTEMPT,START,LENGTH,RANKS,STATE,VERDICT,CAUSE,CLEARED,LONGEST STILL,SLOWDOWN,LOST GPU-H"
-    rows = [[*heads.split(","), "CULPRIT"]]
+    heads = "RUN,ATTEMPT,OWNER,START,LENGTH,RANKS,STATE,VERDICT,CAUSE,CLEARED,LONGEST STILL,SLOWDOWN"
+    rows = [[*heads.split(","), "LOST GPU-H", "CULPRIT"]]
     for one in attempts:
         cleared = sum(incident.cleared for incident in one.incidents)
         rows.append(
             [
                 one.run,
                 one.attempt,
+                one.owner or "",
                 _local(one.started_s),
                 duration(max(one.ended_s - one.started_s, 1)),
                 str(one.world_size),
@@ -84,6 +85,7 @@ def attempt_as_json(one: PastAttempt) -> dict[str, Any]:
     return {
         "run": one.run,
         "attempt": one.attempt,
+        "owner": one.owner,
         "start": _utc(one.started_s),
         "seconds": round(max(one.ended_s - one.started_s, 0), 3),
         "world_size": one.world_size,

@@ -15,7 +15,7 @@ from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.samples import Exemplar
 from prometheus_client.utils import floatToGoString
 
-from fr_otel.catalog.metric import RUN_LABELS, Histogram, Metric
+from fr_otel.catalog.metric import Histogram, Metric
 from fr_otel.export.otlp.metrics import Reading
 
 _MOST_CONNECTIONS = 32
@@ -59,8 +59,7 @@ class Collector:
                 if metric not in families:
                     name = metric.name.removesuffix("_total") if metric.kind == "counter" else metric.name
                     families[metric] = Family(name, metric.help, metric.kind)
-                names = (*RUN_LABELS, *metric.labels)
-                labels = dict(zip(names, (reading.run, reading.attempt, *values), strict=True))
+                labels = reading.labels | dict(zip(metric.labels, values, strict=True))
                 if isinstance(value, Histogram):
                     _add_histogram(families[metric], labels, value)
                 else:

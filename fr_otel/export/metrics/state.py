@@ -1,7 +1,4 @@
-"""A node's snapshots and its verdict as the gauges of `catalog.state`. Pure.
-
-Whatever needs no other node is settled here, so that the alert rules have only the joins left to do.
-"""
+"""A node's snapshots and its verdict as the gauges of `catalog.state`. Pure."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -10,12 +7,11 @@ from fr_otel.catalog import state as gauges
 from fr_otel.catalog.metric import Sample
 from fr_otel.diagnosis.endings import raised_by_an_op, read_endings
 from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob
-from fr_otel.diagnosis.stacks import in_distributed
 from fr_otel.diagnosis.waits import Waits
 from fr_otel.export.metrics.open_ops import BRIEF_S, TraceIdOf, label, wait_samples
 from fr_otel.model.record import Stage, Status
-from fr_otel.model.snapshot import Excuse, GroupView, Job, RankSnapshot, RankState
-from fr_otel.model.verdict import Verdict, VerdictKind
+from fr_otel.model.snapshot import Excuse, GroupView, Job, RankSnapshot
+from fr_otel.model.verdict import Verdict
 from fr_otel.text import rank_ranges
 
 # Bounds on the series of one rank, and (the last) of one node.
@@ -39,57 +35,38 @@ def agent_samples(job: Job, verdict: Verdict, agent: str, started_s: float, now_
     ]
 
 
-def rank_samples(
-    job: Job, verdict: Verdict, agent: str, now_s: float, trace_id_of: TraceIdOf
-) -> list[Sample]:
+def rank_samples(job: Job, verdict: Verdict, agent: str, trace_id_of: TraceIdOf) -> list[Sample]:
     """The state and the waits of each rank. `job` holds this node's."""
     indexed = IndexedJob(job)
-    endings = read_endings(indexed)
-    waits = Waits(indexed, endings)
-    samples = [Sample(gauges.CANCELLED, (agent,), int(endings.cancelled))]
-    excuse = verdict.excuse
-    if excuse and (excuse.rank not in indexed.ranks):
-        samples.append(_excuse(excuse.rank, agent, excuse))
+    waits = Waits(indexed, read_endings(indexed))
+    samples: list[Sample] = []
     for snapshot in job.ranks:
-        groups = _chosen_groups(snapshot)
         samples += _rank(snapshot, agent)
-        connects = _connects_in_time(waits, snapshot, verdict)
-        samples += _groups(snapshot, groups, connects)
-        samples += wait_samples(waits, snapshot, list(groups), trace_id_of)
-        if not snapshot.excuse:
-            samples += _patience(indexed, snapshot, connects, agent, now_s)
-        if snapshot.state is RankState.CRASHED:
-            # 0 as well as 1: the rules read the last sample of a finished rank, and the answer can change.
-            named = verdict.kind is VerdictKind.CRASHED and snapshot.rank in verdict.culprits
-            first = named or (endings.all_killed and job.partial)
-            samples.append(Sample(gauges.FAILED_FIRST, (str(snapshot.rank),), int(first)))
+        connecting_s = _time_left_to_connect(indexed, snapshot, verdict)
+        samples += _groups(snapshot, _chosen_groups(snapshot), connects=bool(connecting_s))
+        samples += wait_samples(waits, snapshot, trace_id_of)
+        if connecting_s and not snapshot.excuse:
+            samples.append(
+                Sample(gauges.EXCUSE, (str(snapshot.rank), agent, gauges.CONNECTING, ""), connecting_s)
+            )
     # Names that were cut to the same text must not give two samples of one series.
     return list({(sample.metric.name, sample.labels): sample for sample in samples}.values())
 
 
-def _connects_in_time(waits: Waits, snapshot: RankSnapshot, verdict: Verdict) -> bool:
-    """Whether it is connecting within the limit, and no peer is known to be missing."""
-    head = waits.indexed.head(snapshot.rank)
-    if head is None or head.stage is not Stage.CONNECTING or not waits.indexed.on_its_way(snapshot.rank):
-        return False
-    return not (verdict.alarming and snapshot.rank in verdict.waiting)
-
-
-def _patience(
-    indexed: IndexedJob, snapshot: RankSnapshot, connects: bool, agent: str, now_s: float
-) -> Iterator[Sample]:
-    """The excuses that the diagnosis grants without being asked."""
-    rank, limits, head = snapshot.rank, indexed.job.limits, indexed.head(snapshot.rank)
-    waited_s = (head.age_s or 0) if head else 0
-    if connects:
-        yield Sample(gauges.EXCUSE, (str(rank), agent, gauges.CONNECTING, ""), limits.init_s - waited_s)
-    elif head and indexed.on_its_way(rank) and now_s - head.start_ns / 1e9 - waited_s >= limits.stall_s / 2:
-        yield Sample(gauges.EXCUSE, (str(rank), agent, gauges.CATCHING_UP, ""), limits.stall_s - waited_s)
+def _time_left_to_connect(indexed: IndexedJob, snapshot: RankSnapshot, verdict: Verdict) -> float:
+    """0 unless the rank is connecting within the start-up limit, and no peer is known to be missing."""
+    head = indexed.head(snapshot.rank)
+    if head is None or head.stage is not Stage.CONNECTING or snapshot.state in DEAD:
+        return 0
+    if verdict.alarming and snapshot.rank in verdict.waiting:
+        return 0
+    return max(indexed.job.limits.init_s - (head.age_s or 0), 0)
 
 
 def _verdict(job: Job, verdict: Verdict, agent: str) -> Iterator[Sample]:
     said = (verdict.kind.value, verdict.confidence.value)
-    yield Sample(gauges.VERDICT, (agent, *said), 1)
+    judged = (label(part and part.value) for part in (verdict.proof, verdict.activity))
+    yield Sample(gauges.VERDICT, (agent, *said, *judged), 1)
     own = {snapshot.rank for snapshot in job.ranks}
     for rank in sorted(verdict.culprits, key=lambda rank: rank not in own)[:MOST_CULPRITS]:
         yield Sample(gauges.CULPRIT, (agent, str(rank), *said), 1)
@@ -128,8 +105,6 @@ def _rank(snapshot: RankSnapshot, agent: str) -> Iterator[Sample]:
             ending.state_before.value,
         )
         yield Sample(gauges.END_TIME, (rank, *map(label, how)), max(ending.at_ns / 1e9, 0.001))
-    if snapshot.stack:
-        yield Sample(gauges.STACK, (rank, label(in_distributed(snapshot.stack))), 1)
     if finished:
         return
     if snapshot.excuse:

@@ -13,7 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE
 from opentelemetry.sdk.resources import Resource
 
-from fr_otel.catalog.metric import RUN_LABELS, Histogram, Metric, Sample
+from fr_otel.catalog.metric import Histogram, Metric, Sample
 from fr_otel.export.otlp.metrics import Reading
 from fr_otel.export.traces.ids import span_id
 from fr_otel.export.traces.spans import SCOPE, Span, render
@@ -105,7 +105,7 @@ def metrics(reading: Reading, samples: Sequence[Sample], resource: Resource) -> 
         if metric not in points:
             points[metric] = _points_of(messages.add(name=metric.name, description=metric.help), metric.kind)
         point = points[metric].add(start_time_unix_nano=reading.start_ns, time_unix_nano=reading.time_ns)
-        named = zip((*RUN_LABELS, *metric.labels), (reading.run, reading.attempt, *labels), strict=True)
+        named = (*reading.labels.items(), *zip(metric.labels, labels, strict=True))
         # To Prometheus an empty label is no label; a receiver need not see it so.
         _add_attributes(point.attributes, {name: label for name, label in named if label})
         if isinstance(value, Histogram):

@@ -17,6 +17,12 @@ class Reading(NamedTuple):
     samples: Sequence[Sample]
     start_ns: int
     time_ns: int
+    owner: str = ""
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Those of every sample. A job with no owner has no such label."""
+        return {"run": self.run, "attempt": self.attempt} | ({"owner": self.owner} if self.owner else {})
 
 
 class Vanished:

@@ -1,33 +1,33 @@
-"""Agents' reports back into snapshots: the inverse of `export.state_metrics`, as far as the gauges go. Pure.
+"""What the agents' reports show of each rank: its state, and the ops that it waits in. Pure.
 
 Raises ValueError on labels that no agent writes.
 """
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from fr_otel.catalog import activity
+from fr_otel.catalog import activity, timing
 from fr_otel.catalog import state as gauges
 from fr_otel.catalog.metric import Metric
 from fr_otel.diagnosis.indexed_job import DEAD
-from fr_otel.diagnosis.ops import INIT
-from fr_otel.model.record import Kind, Payload, Record, Stage, Status
+from fr_otel.model.record import Frame, Kind, Record, Stage, Status
 from fr_otel.model.snapshot import (
     Ending,
     Excuse,
     ExcuseKind,
     GroupView,
-    Limits,
     RankSnapshot,
     RankState,
     WaitCounter,
 )
 from fr_otel.text import parse_rank_ranges
 
-_UNUSED = (gauges.CANCELLED, gauges.FAILED_FIRST, gauges.OP_TRACE)
-METRICS = (*(metric for metric in gauges.METRICS if metric not in _UNUSED), activity.STEP)
+_UNUSED = (gauges.CULPRIT, gauges.CULPRIT_INFO, gauges.CAUSE, gauges.OP_TRACE, gauges.PENDING)
+METRICS = (*(metric for metric in gauges.METRICS if metric not in _UNUSED), activity.STEP, timing.COST)
 
+_PLACE = re.compile(r"(.*) \((.*):(\d{1,9})\)")
 _members = lru_cache(maxsize=1 << 14)(parse_rank_ranges)
 
 
@@ -44,17 +44,18 @@ class Report(NamedTuple):
     series: list[Series]
     # The node's clock at that moment.
     clock_s: float
-    # By how much it is newer than the oldest report of a live node.
-    lead_s: float = 0.0
     # For how long the agent has been silent, if that is too long.
     lost_s: float | None = None
 
+    def all(self, metric: Metric) -> list[Series]:
+        """A gauge that no longer holds may be there as 0."""
+        return [series for series in self.series if series.name == metric.name and series.value > 0]
+
 
 class _Rank:
-    def __init__(self, rank: int, report: Report, limits: Limits) -> None:
+    def __init__(self, rank: int, report: Report) -> None:
         self.rank = rank
         self.report = report
-        self.limits = limits
         self.series: dict[str, list[Series]] = {}
 
     def all(self, metric: Metric) -> list[Series]:
@@ -65,13 +66,11 @@ class _Rank:
         found = self.series.get(metric.name, ())
         return next((s.value for s in found if labels.items() <= s.labels.items()), None)
 
-    def age_s(self, seconds: float) -> float:
-        """A wait is a stall only if it was one when the other nodes were read: they may have come since."""
-        then_s = seconds - self.report.lead_s
-        return seconds if then_s >= self.limits.stall_s else max(then_s, 0)
 
-
-def snapshots(reports: Iterable[Report], limits: Limits) -> tuple[RankSnapshot, ...]:
+def snapshots(reports: Sequence[Report], speaker: Report) -> tuple[RankSnapshot, ...]:
+    """`speaker` is the report whose verdict counts, and so says where the culprits are."""
+    places = [series for report in reports for series in report.all(gauges.AWAITED)]
+    stacks = {s.labels["rank"]: _stack(s.labels["place"]) for s in (*places, *speaker.all(gauges.JOB_STATE))}
     found = {}
     # Where an agent was started again under another name, the newer one has the last word.
     for report in sorted(reports, key=lambda report: (report.lost_s is None, report.clock_s)):
@@ -79,13 +78,24 @@ def snapshots(reports: Iterable[Report], limits: Limits) -> tuple[RankSnapshot, 
         for series in report.series:
             if name := series.labels.get("rank"):
                 if name not in ranks:
-                    ranks[name] = _Rank(int(name), report, limits)
+                    ranks[name] = _Rank(int(name), report)
                 ranks[name].series.setdefault(series.name, []).append(series)
-        found.update({own.rank: _snapshot(own) for own in ranks.values() if own.all(gauges.STATE)})
+        found.update(
+            {
+                own.rank: _snapshot(own, stacks.get(name, ()))
+                for name, own in ranks.items()
+                if own.all(gauges.STATE)
+            }
+        )
     return tuple(found[rank] for rank in sorted(found))
 
 
-def _snapshot(own: _Rank) -> RankSnapshot:
+def _stack(place: str) -> tuple[Frame, ...]:
+    match = _PLACE.fullmatch(place)
+    return (Frame(match[1], match[2], int(match[3])),) if match else ()
+
+
+def _snapshot(own: _Rank, stack: tuple[Frame, ...]) -> RankSnapshot:
     about = own.all(gauges.STATE)[0].labels
     state = RankState(about["state"])
     blind = {series.labels["kind"] for series in own.all(gauges.BLIND)}
@@ -99,7 +109,7 @@ def _snapshot(own: _Rank) -> RankSnapshot:
         int(own.value(gauges.PID) or 0) or None,
         own.report.agent,
         tuple(_group(own, series.labels) for series in own.all(gauges.GROUP)),
-        _records(own, ending),
+        tuple(sorted(_waits(own, ending), key=lambda record: record.start_ns)),
         records_current="records" not in blind,
         sees_p2p="p2p" not in blind,
         quiet_s=None if state in DEAD else quiet_s,
@@ -110,7 +120,7 @@ def _snapshot(own: _Rank) -> RankSnapshot:
             WaitCounter(s.labels["counter"], 1, 1, 0.0, 0.0, s.value) for s in own.all(gauges.COUNTER_AGE)
         ),
         step=None if step is None else int(step),
-        in_distributed=next((s.labels["inside"] == "true" for s in own.all(gauges.STACK)), None),
+        stack=stack,
     )
 
 
@@ -128,7 +138,7 @@ def _ending(series: Series) -> Ending:
 
 def _excuses(own: _Rank) -> Iterator[Excuse]:
     for series in own.all(gauges.EXCUSE):
-        if series.labels["kind"] not in (gauges.CATCHING_UP, gauges.CONNECTING):
+        if series.labels["kind"] != gauges.CONNECTING:
             yield Excuse(ExcuseKind(series.labels["kind"]), series.labels["reason"], own.rank, series.value)
 
 
@@ -144,42 +154,9 @@ def _group(own: _Rank, about: dict[str, str]) -> GroupView:
     )
 
 
-def _records(own: _Rank, ending: Ending | None) -> tuple[Record, ...]:
-    """Finished ops first, and then the unfinished ones in the order issued."""
-    recent = {(record.group, record.seq): record for record in _recent(own)}
-    unfinished = []
-    for record in sorted((*_waits(own, ending), *_unfinished(own)), key=lambda record: record.start_ns):
-        known = recent.pop((record.group, record.seq), None) if record.kind is Kind.COLLECTIVE else None
-        unfinished.append(record._replace(payload=known.payload) if known else record)
-    return (*_long_wait(own), *_messages(own), *(recent[key] for key in sorted(recent)), *unfinished)
-
-
-def _long_wait(own: _Rank) -> Iterator[Record]:
-    """The op that kept a rank waiting until a moment ago. Nothing but its length is known."""
-    if own.value(gauges.EXCUSE, kind=gauges.CATCHING_UP):
-        began_s = own.report.clock_s - own.limits.stall_s
-        yield Record("", "", 0, start_ns=int(began_s * 1e9), duration_ns=int(own.limits.stall_s * 1e9))
-
-
-def _recent(own: _Rank) -> Iterator[Record]:
-    for series in own.all(gauges.RECENT):
-        about = series.labels
-        elements = own.value(gauges.RECENT_SIZE, group=about["group"], slot=about["slot"])
-        shapes = ((int(elements),),) if elements else ()
-        dtypes = (about["dtype"],) if about["dtype"] else ()
-        payload = Payload(shapes, shapes, dtypes, dtypes)
-        yield Record(about["group"], about["op"], int(series.value), payload=payload)
-
-
 def _message(rank: int, route: str) -> tuple[Kind, int]:
     sender, receiver = map(int, route.split(">"))
     return (Kind.SEND, receiver) if sender == rank else (Kind.RECV, sender)
-
-
-def _messages(own: _Rank) -> Iterator[Record]:
-    for series in own.all(gauges.P2P_SEQUENCE):
-        kind, peer = _message(own.rank, series.labels["route"])
-        yield Record(series.labels["group"], kind.value, int(series.value), kind, peer=peer)
 
 
 def _waits(own: _Rank, ending: Ending | None) -> Iterator[Record]:
@@ -187,9 +164,6 @@ def _waits(own: _Rank, ending: Ending | None) -> Iterator[Record]:
     for age, sequence in ((gauges.OP_AGE, gauges.OP_SEQUENCE), (gauges.FINAL_AGE, gauges.FINAL_SEQUENCE)):
         for series in own.all(age):
             about = series.labels
-            if about["op"] == INIT:
-                # The rank's state says as much.
-                continue
             op = {name: about[name] for name in sequence.labels}
             kind, peer = Kind.COLLECTIVE, None
             if about["route"]:
@@ -205,7 +179,7 @@ def _waits(own: _Rank, ending: Ending | None) -> Iterator[Record]:
                 until_ns - int(series.value * 1e9),
                 timeout_s=own.value(gauges.OP_TIMEOUT, **op) or None,
                 peer=peer,
-                age_s=series.value if ending else own.age_s(series.value),
+                age_s=series.value,
                 stage=next(
                     (stage for stage in Stage if own.value(gauges.OP_STAGE, **op, stage=stage.value)), None
                 ),
@@ -216,12 +190,3 @@ def _waits(own: _Rank, ending: Ending | None) -> Iterator[Record]:
                     status=Status.FAILED, error=error, duration_ns=until_ns - record.start_ns, age_s=None
                 )
             yield record
-
-
-def _unfinished(own: _Rank) -> Iterator[Record]:
-    for series in own.all(gauges.UNFINISHED):
-        group = series.labels["group"]
-        age_s = own.value(gauges.PENDING, group=group) or own.value(gauges.QUIET) or 0.0
-        start_ns = int((own.report.clock_s - age_s) * 1e9)
-        op, seq = series.labels["op"], int(series.value)
-        yield Record(group, op, seq, status=Status.OPEN, start_ns=start_ns, age_s=own.age_s(age_s))

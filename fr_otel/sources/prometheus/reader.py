@@ -1,4 +1,4 @@
-"""Reads a job from its metrics in Prometheus, so that the one diagnosis can span nodes that share nothing.
+"""Reads a job, with its agents' verdict, from its metrics in Prometheus.
 
 All samples of one scrape or push bear one timestamp. Each agent's last heartbeat therefore picks out one
 coherent report, and series that have gone stale, or linger after a push, never mix into it.
@@ -12,15 +12,13 @@ from typing import NamedTuple
 
 from fr_otel.catalog import state as gauges
 from fr_otel.catalog.metric import RUN_LABELS
-from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.model.errors import InputError
+from fr_otel.model.errors import InputError, SeveralRunsError
 from fr_otel.model.snapshot import Job, Limits
-from fr_otel.model.verdict import VerdictKind
 from fr_otel.sources import attempts
 from fr_otel.sources.prometheus.api import Labels, Points, Prometheus, quoted
-from fr_otel.sources.prometheus.pace_from_counters import read_paces
+from fr_otel.sources.prometheus.live_runs import LIVE
 from fr_otel.sources.prometheus.ranks import METRICS, Report, Series, snapshots
-from fr_otel.sources.prometheus.reported import aftermath, agents_verdict, doubt, firing_alerts
+from fr_otel.sources.prometheus.reported import aftermath, agents_verdict, notes, speaker
 from fr_otel.text import MOST_RANKS, printable
 
 _LOOK_BACK_H = 24
@@ -43,10 +41,11 @@ class _Heard(NamedTuple):
     clock_s: float
     interval_s: float
     silent_s: float
+    owner: str
 
     @property
     def overdue(self) -> bool:
-        """As in the alert rules: two missed reports and 15 s."""
+        """It has missed two reports, and 15 s more have passed."""
         return self.silent_s > 2 * self.interval_s + 15
 
 
@@ -57,37 +56,28 @@ def read_prometheus(
     server = Prometheus(url)
     now_s = server.now() if now_s is None else now_s
     run, chosen = _choose(server, now_s, run, attempt)
-    job = attempts.most_telling([_read(server, now_s, run, name, clocks) for name, clocks in chosen.items()])
-    return _with_alerts(server, job, firing_alerts(server, run, now_s))
-
-
-def _with_alerts(server: Prometheus, job: Job, alerts: list[Labels]) -> Job:
-    own = [labels for labels in alerts if labels.get("attempt", job.attempt) == job.attempt]
-    notes = {
-        printable(f"the alert {labels.get('alertname')} is firing for attempt {labels.get('attempt')}", 200)
-        for labels in alerts
-        if labels not in own
-    }
-    job = replace(job, notes=(*job.notes, *sorted(notes)))
     try:
-        doubted = doubt(own, job.ranks)
-    except ValueError as error:
-        raise _not_ours(server, error) from None
-    return replace(job, reported=doubted) if doubted and diagnose(job).kind is VerdictKind.HEALTHY else job
+        jobs = [_read(server, now_s, run, name, clocks) for name, clocks in chosen.items()]
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{server.url} holds metrics that fr-otel did not write: {error}") from None
+    job = attempts.most_telling(jobs)
+    return replace(job, notes=(*job.notes, *_firing_alerts(server, job, now_s)))
 
 
-def _not_ours(server: Prometheus, error: Exception) -> InputError:
-    return InputError(f"{server.url} holds metrics that fr-otel did not write: {error}")
+def _firing_alerts(server: Prometheus, job: Job, now_s: float) -> list[str]:
+    """Some are about what no one attempt's verdict shows, such as a crash loop."""
+    expr = f'ALERTS{{alertstate="firing", alertname=~"Training.*", run={quoted(job.run or "")}}}'
+    found = set()
+    for labels, _ in server.vector(expr, now_s):
+        attempt = labels.get("attempt", job.attempt)
+        whose = "" if attempt == job.attempt else f" for attempt {attempt}"
+        found.add(printable(f"the alert {labels.get('alertname')} is firing{whose}", 200))
+    return sorted(found)
 
 
 def _read(server: Prometheus, now_s: float, run: str, attempt: str, clocks: dict[str, float]) -> Job:
     scope = f"run={quoted(run)},attempt={quoted(attempt)}"
     heard = _last_heard(server, scope, clocks, now_s)
-    alive = {one.agent for one in heard if not one.overdue}
-    if len(alive) < len(heard):
-        # A node that pushes with a slow clock seems overdue. The alert rules, where installed, know better.
-        vouched = server.vector(f"agent:fr_source{{{scope}}}", now_s)
-        alive.update(labels.get("agent", "") for labels, _ in vouched)
     series = _series(server, scope, heard)
 
     def largest(name: str, default: float) -> float:
@@ -97,30 +87,23 @@ def _read(server: Prometheus, now_s: float, run: str, attempt: str, clocks: dict
         largest(gauges.STALL_THRESHOLD.name, Limits().stall_s),
         largest(gauges.INIT_THRESHOLD.name, Limits().init_s),
     )
-    oldest_s = min((one.at_s for one in heard if not one.overdue), default=now_s)
     reports = [
-        Report(
-            one.agent,
-            series.get(one.agent, []),
-            one.clock_s,
-            lead_s=min(max(one.at_s - oldest_s, 0), one.interval_s),
-            lost_s=None if one.agent in alive else one.silent_s,
-        )
+        Report(one.agent, series.get(one.agent, []), one.clock_s, one.silent_s if one.overdue else None)
         for one in heard
     ]
-    try:
-        ranks, reported = snapshots(reports, limits), agents_verdict(reports)
-        if ranks and not any((r.age_s or 0) >= limits.stall_s for rank in ranks for r in rank.records):
-            newest = max(heard, key=lambda one: one.at_s)
-            paces = read_paces(server, scope, min(newest.at_s, oldest_s), newest.interval_s)
-            ranks = tuple(replace(rank, pace=paces.get(rank.rank)) for rank in ranks)
-    except (ValueError, OverflowError) as error:
-        raise _not_ours(server, error) from None
+    if (report := speaker(reports)) is None:
+        raise InputError(
+            f"{server.url} has no {gauges.JOB_STATE.name} for run {printable(run, 100)}. "
+            "Jobs export it from fr-otel 0.2.0 on; for an older job, give its run's folder"
+        )
+    ranks, reported = snapshots(reports, report), agents_verdict(report, reports)
     world_size = int(largest(gauges.WORLD_SIZE.name, 0))
     if not ranks or not all(0 <= n <= MOST_RANKS for n in (world_size, ranks[0].rank, ranks[-1].rank)):
         raise InputError(f"{server.url} has no usable {gauges.STATE.name} for run {printable(run, 100)}")
-    unseen = world_size > len(ranks)
-    notes = ("some ranks have never reported; check that every node is scraped or pushes",) if unseen else ()
+    named = (*reported.culprits, *reported.awaited, *reported.waiting, *reported.suspects)
+    if max(named, default=0) >= max(world_size, ranks[-1].rank + 1):
+        raise ValueError("the verdict names a rank beyond the world's size")
+    unseen = ["some ranks have never reported; check that every node is scraped or pushes"]
     return Job(
         ranks,
         world_size or None,
@@ -128,9 +111,10 @@ def _read(server: Prometheus, now_s: float, run: str, attempt: str, clocks: dict
         attempt or None,
         limits,
         location=server.url,
-        notes=notes,
+        notes=(*unseen * (world_size > len(ranks)), *notes(report, reports)),
         reported=reported,
-        aftermath=aftermath(reported, ranks),
+        owner=printable(max(one.owner for one in heard), 100) or None,
+        aftermath=aftermath(report, ranks),
     )
 
 
@@ -150,16 +134,14 @@ def _choose(
     if not runs:
         raise InputError(f"{server.url} has no metrics from fr-otel in the last {_LOOK_BACK_H} hours")
     newest_first = sorted(runs, key=lambda name: -max(max(own.values()) for own in runs[name].values()))
-    moving = f"changes({gauges.HEARTBEAT.name}[2m]) > 0"
-    unfinished = f'{gauges.STATE.name}{{state!~"ended|cancelled|crashed"}} > 0'
-    found = server.vector(
-        f"count by (run, attempt) ({moving} and on (run, attempt, agent) {unfinished})", now_s
-    )
+    found = server.vector(f"count by (run, attempt) ({LIVE})", now_s)
     alive = {(labels.get("run", ""), labels.get("attempt", "")) for labels, _ in found}
     if run is None:
         names = [name for name in newest_first if any((name, own) in alive for own in runs[name])]
         if len(names) > 1:
-            raise InputError(f"{server.url} has several live runs; choose one with --run: {_some(names)}")
+            raise SeveralRunsError(
+                f"{server.url} has several live runs; choose one with --run: {_some(names)}"
+            )
         run = (names or newest_first)[0]
     if run not in runs:
         raise InputError(f"{server.url} has no run {printable(run, 100)!r}; it has: {_some(newest_first)}")
@@ -211,7 +193,15 @@ def _heard(labels: Labels, points: Points, now_s: float) -> _Heard:
     at_s, clock_s = fresh[-2 if gaps and abs(now_s - fresh[-1][0]) < 1 else -1]
     source = _source(labels, gauges.HEARTBEAT.labels)
     interval_s = min(max(gaps, default=60), 60)
-    return _Heard(labels.get("agent", ""), source, at_s, clock_s, interval_s, max(now_s - fresh[-1][0], 0))
+    return _Heard(
+        labels.get("agent", ""),
+        source,
+        at_s,
+        clock_s,
+        interval_s,
+        max(now_s - fresh[-1][0], 0),
+        labels.get("owner", ""),
+    )
 
 
 def _batches(heard: list[_Heard]) -> Iterator[list[_Heard]]:

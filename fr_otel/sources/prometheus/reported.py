@@ -1,4 +1,4 @@
-"""What the agents and the alerts say of a job, besides the state of its ranks.
+"""The agents' verdict, as their last reports have it. Pure.
 
 Raises ValueError on labels that no agent writes.
 """
@@ -6,106 +6,116 @@ Raises ValueError on labels that no agent writes.
 from collections.abc import Sequence
 
 from fr_otel.catalog import state as gauges
-from fr_otel.catalog.metric import Metric
+from fr_otel.catalog import timing
+from fr_otel.catalog.state import JobState
 from fr_otel.diagnosis.indexed_job import DEAD
 from fr_otel.model.snapshot import RankSnapshot, RankState, Reported
-from fr_otel.model.verdict import Confidence, Domain, VerdictKind
-from fr_otel.sources.prometheus.api import Labels, Prometheus, quoted
-from fr_otel.sources.prometheus.ranks import Report
-from fr_otel.text import MOST_RANKS, printable
+from fr_otel.model.verdict import Activity, Confidence, Domain, Proof, Severity, VerdictKind
+from fr_otel.sources.prometheus.ranks import Report, Series
+from fr_otel.text import parse_rank_ranges, printable
 
-# As many as an agent exports.
-_MOST_CULPRITS = 64
-# With no culprit, these are what a node says when the cause is on another.
-_VAGUE = (VerdictKind.CRASHED.value, VerdictKind.UNKNOWN.value)
-_STRAGGLER_ALERTS = ("TrainingStraggler", "TrainingJobSlow")
-
-
-def _labels(report: Report, metric: Metric) -> list[Labels]:
-    return [series.labels for series in report.series if series.name == metric.name and series.value > 0]
+_OVER = (JobState.ENDED, JobState.CANCELLED, JobState.KILLED, JobState.CRASHED)
+_INCIDENTS = (JobState.STALLED, JobState.KILLED, JobState.CRASHED)
+_WHY_CALM = {JobState.ENDED: "the job has ended", JobState.CANCELLED: "the job was cancelled"}
+_SILENT = Reported(
+    VerdictKind.UNKNOWN.value,
+    Confidence.INFERRED.value,
+    reason="a node stopped reporting with no ending, as when a memory limit kills its pod",
+)
 
 
-def _ranks(found: Sequence[Labels]) -> tuple[int, ...]:
-    ranks = tuple(sorted({int(labels["rank"]) for labels in found if labels.get("rank")}))
-    if ranks and not 0 <= ranks[0] <= ranks[-1] < MOST_RANKS:
-        raise ValueError("a culprit's rank is out of range")
-    return ranks
+def _state(report: Report) -> JobState:
+    return JobState(report.all(gauges.JOB_STATE)[0].labels["state"])
 
 
-def agents_verdict(reports: Sequence[Report]) -> Reported | None:
-    """The newest verdict on the whole job. That of an agent which is gone counts only if no rank runs on."""
-    ends = {state.value for state in DEAD}
-    running = [
-        report
-        for report in reports
-        if report.lost_s is None and {labels["state"] for labels in _labels(report, gauges.STATE)} - ends
-    ]
-    whole = [report for report in running or reports if _labels(report, gauges.WHOLE_JOB)]
-    if whole:
-        # Nodes end at different moments, and the last may no longer know what the job died of.
-        return _verdict(max(whole, key=lambda r: (not running and bool(_labels(r, gauges.CAUSE)), r.clock_s)))
-    # The store goes with the job, but its agents keep what they were told. Those that never met rarely agree.
-    kept = (_verdict(report) for report in reports if not running and _labels(report, gauges.CAUSE))
-    told = {(one.kind, one.culprits): one for one in kept if one and (one.culprits or one.kind not in _VAGUE)}
-    return next(iter(told.values()))._replace(cut_short=True) if len(told) == 1 else None
-
-
-def _verdict(report: Report) -> Reported | None:
-    if not _labels(report, gauges.VERDICT):
-        return None
-    said, named = _labels(report, gauges.VERDICT)[0], _labels(report, gauges.CULPRIT)
-    told = next(iter(_labels(report, gauges.CAUSE)), None)
-    places = _labels(report, gauges.CULPRIT_INFO)
-    if told and told["verdict"] != said["verdict"]:
-        said, named = {**told, "confidence": Confidence.INFERRED.value}, places
-    found = Reported(
-        VerdictKind(said["verdict"]).value,
-        Confidence(said["confidence"]).value,
-        _ranks(named),
-        cut_short=len(named) >= _MOST_CULPRITS,
-    )
-    if not told:
-        return found
-    shown = [
-        f"rank {int(one['rank'])} is in {printable(one['place'], 200)}" for one in places if one["place"]
-    ]
-    return found._replace(
-        cause=printable(told["cause"], 60),
-        domain=Domain(told["domain"]).value,
-        advice=printable(told["advice"], 400),
-        place="; ".join(shown[:4]),
+def _weight(report: Report) -> tuple[object, ...]:
+    """Agents that see the whole job agree, so the newest counts. Of others, the one that says most does."""
+    state, about = _state(report), report.all(gauges.JOB_STATE)[0].labels
+    current = report.lost_s is None and state not in _OVER
+    if current and report.all(gauges.WHOLE_JOB):
+        return True, report.clock_s
+    incident = state in _INCIDENTS
+    return (
+        False,
+        incident,
+        bool(about["rank"]) and incident,
+        current,
+        state is JobState.PAUSED,
+        report.clock_s,
     )
 
 
-def aftermath(reported: Reported | None, ranks: Sequence[RankSnapshot]) -> str | None:
-    """What came of a hang."""
-    no_hang = (VerdictKind.CRASHED.value, VerdictKind.STRAGGLER.value)
-    if not (reported and reported.cause) or reported.kind in no_hang:
-        return None
-    states = {rank.state for rank in ranks}
-    if states == {RankState.ENDED} or not states <= {*DEAD, RankState.LOST}:
+def speaker(reports: Sequence[Report]) -> Report | None:
+    """The report whose verdict is the job's. None for a job whose release of fr-otel exports no state."""
+    return max((report for report in reports if report.all(gauges.JOB_STATE)), key=_weight, default=None)
+
+
+def agents_verdict(report: Report, reports: Sequence[Report]) -> Reported:
+    """`report` is the speaker among `reports`."""
+    state, (first, *_) = _state(report), report.all(gauges.JOB_STATE)
+    about = first.labels
+    silent = any(
+        one.lost_s is not None and one.all(gauges.JOB_STATE) and _state(one) not in _OVER for one in reports
+    )
+    if state not in _INCIDENTS and silent and (report.lost_s is not None or state in _OVER):
+        # Another node's good end speaks for the job, whose last scrape may have been missed.
+        ended = any(one.all(gauges.JOB_STATE) and _state(one) is JobState.ENDED for one in reports)
+        return (
+            Reported(VerdictKind.HEALTHY.value, Confidence.INFERRED.value, reason=_WHY_CALM[JobState.ENDED])
+            if ended
+            else _SILENT
+        )
+    judged = next(
+        (s.labels for s in report.all(gauges.VERDICT) if s.labels["verdict"] == about["verdict"]), {}
+    )
+    roles = {s.labels["role"]: parse_rank_ranges(s.labels["ranks"]) for s in report.all(gauges.JOB_RANKS)}
+    waits = state in (JobState.PAUSED, JobState.STALLED)
+    return Reported(
+        kind=VerdictKind(about["verdict"]).value,
+        confidence=Confidence(judged.get("confidence", Confidence.INFERRED)).value,
+        culprits=roles.get("culprits", ()),
+        awaited=roles.get("awaited", ()),
+        waiting=roles.get("waiting", ()),
+        suspects=roles.get("suspects", ()),
+        proof=judged.get("proof", "") and Proof(judged["proof"]).value,
+        activity=judged.get("activity", "") and Activity(judged["activity"]).value,
+        severity=about["severity"] and Severity(about["severity"]).value,
+        waited_s=max(report.clock_s - first.value, 0) if waits else None,
+        reason=_WHY_CALM.get(state, ""),
+        cause=printable(about["cause"], 60),
+        domain=about["cause"] and Domain(about["domain"]).value,
+        evidence=_evidence(
+            [cost for one in reports for cost in one.all(timing.COST)] * (state is JobState.SLOW)
+        ),
+        advice=printable(about["advice"], 400),
+    )
+
+
+def _evidence(costs: Sequence[Series]) -> str:
+    shares = (
+        f"rank {int(cost.labels['rank'])} costs {cost.value:.0%} of the job's time; " for cost in costs[:4]
+    )
+    return "".join(shares) + "the job's log has the evidence"
+
+
+def notes(report: Report, reports: Sequence[Report]) -> list[str]:
+    """What limits the speaker's verdict."""
+    found = [
+        f"{int(series.value)} ranks are {printable(series.labels['role'], 20)}, and only the first are listed"
+        for series in report.all(gauges.JOB_RANKS)
+        if series.value > len(parse_rank_ranges(series.labels["ranks"]))
+    ]
+    # The store goes with the job, so the last reports of a job that is over prove nothing about it.
+    if not any(one.all(gauges.WHOLE_JOB) or one.all(gauges.ATTEMPT_END) for one in reports):
+        found.append(f"the nodes cannot reach each other: this is what {printable(report.agent, 100)} sees")
+    return found
+
+
+def aftermath(report: Report, ranks: Sequence[RankSnapshot]) -> str | None:
+    """What came of a hang that is over."""
+    state, gone = _state(report), all(rank.state in (*DEAD, RankState.LOST) for rank in ranks)
+    if not (state is JobState.KILLED or (state is JobState.STALLED and gone and report.lost_s is not None)):
         return None
     timed_out = any(record.error == "timed out" for rank in ranks for record in rank.records)
     aborted = any(rank.ending and rank.ending.signal == "SIGABRT" for rank in ranks)
     return "failed" if timed_out or aborted else "killed"
-
-
-def firing_alerts(server: Prometheus, run: str, now_s: float) -> list[Labels]:
-    expr = f'ALERTS{{alertstate="firing", alertname=~"Training.*", run={quoted(run)}}}'
-    return [labels for labels, _ in server.vector(expr, now_s)]
-
-
-def doubt(alerts: Sequence[Labels], ranks: Sequence[RankSnapshot]) -> Reported | None:
-    """Why a job whose metrics look well may not be called healthy."""
-    inferred = Confidence.INFERRED.value
-    if slow := [labels for labels in alerts if labels.get("alertname") in _STRAGGLER_ALERTS]:
-        reason = f"the alert {slow[0]['alertname']} is firing"
-        return Reported(VerdictKind.STRAGGLER.value, inferred, _ranks(slow), reason=reason)
-    if alerts:
-        reason = f"the alert {printable(alerts[0].get('alertname', ''), 60)} is firing"
-        return Reported(VerdictKind.UNKNOWN.value, inferred, reason=reason)
-    states = {rank.state for rank in ranks}
-    if RankState.LOST in states and states <= {RankState.LOST, RankState.CANCELLED}:
-        reason = "a node stopped reporting with no ending, as when a memory limit kills its pod"
-        return Reported(VerdictKind.UNKNOWN.value, inferred, reason=reason)
-    return None

@@ -4,21 +4,15 @@ import pytest
 
 from fr_otel.catalog import timing as metrics
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.export.metrics.straggler_samples import pace_samples
+from fr_otel.export.metrics.straggler_samples import straggler_samples
 from fr_otel.model.snapshot import RankState
 from tests.harness.paced import Run, adds, job_of
 
 
 def values(job, metric, verdict=None):
-    samples = pace_samples(job, verdict or diagnose(job), agent="a")
+    samples = straggler_samples(job, verdict or diagnose(job))
     assert all(len(sample.labels) == len(sample.metric.labels) for sample in samples)
     return {sample.labels: sample.value for sample in samples if sample.metric is metric}
-
-
-def test_only_the_source_waits_less_in_all_groups_together():
-    waits = values(job_of(Run("tp_dp", extra=adds(0.1, 3))), metrics.WAIT)
-    late = waits.pop(("3", "host"))
-    assert [wait - late for wait in waits.values()] == pytest.approx([2.0] * 3, rel=0.1)
 
 
 def test_the_cost_comes_from_the_stragglers_own_node_and_only_while_it_runs():
@@ -29,13 +23,3 @@ def test_the_cost_comes_from_the_stragglers_own_node_and_only_while_it_runs():
     assert not values(replace(job, ranks=job.ranks[:2]), metrics.COST, verdict)
     ended = tuple(replace(rank, state=RankState.ENDED) for rank in job.ranks)
     assert not values(replace(job, ranks=ended), metrics.COST, verdict)
-
-
-def test_groups_that_span_pipeline_stages_are_left_out():
-    found = values(job_of(Run("pipeline")), metrics.GROUP_WAIT)
-    assert {labels[1:3] for labels in found} == {("1", "first"), ("2", "last")}
-
-
-def test_the_threshold_covers_the_watchdogs_tick():
-    found = values(job_of(Run(timing="tick", step_s=0.5)), metrics.THRESHOLD)
-    assert found[("0",)] == pytest.approx(0.2, rel=0.1)

@@ -1,130 +1,166 @@
-"""A job read back from a real Prometheus gets the verdict that its snapshots get."""
+"""What is read back from a real Prometheus is the verdict that the job's agents told its log."""
 
 from dataclasses import replace
 
 import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.messages.verdict_words import explain
+from fr_otel.messages.as_json import as_json
 from fr_otel.model.errors import InputError
-from fr_otel.model.snapshot import Limits
+from fr_otel.model.snapshot import Reported
+from fr_otel.model.verdict import VerdictKind
+from fr_otel.sources.prometheus.live_runs import live_runs
 from fr_otel.sources.prometheus.reader import read_prometheus
-from tests.alerts.drawn import drawn
-from tests.alerts.matrix import CASES, DDP, END_S, SPREAD, THREE_D
-from tests.harness import stories as s
+from fr_otel.views.overview import Overview
+from fr_otel.views.rates import Rates
+from fr_otel.views.run_list import run_list
+from fr_otel.views.top import frame
+from tests.alerts.scenes import END_S, PLACE
+from tests.harness.delivery import EPOCH_S, Node, Pushed, Scraped, history
 from tests.harness.prometheus import prometheus
-from tests.harness.replay import Pushed, Scraped, history
-from tests.harness.simulated import EPOCH_S
+from tests.harness.sim.hook import pid_of
 
-HOSTILE = 'a"} or vector(1) # \\ \x1b[2J é'
-WAYS = {"scraped": [Scraped(15)], "pushed": [Pushed(10)], "both": [Scraped(30), Pushed(20)]}
-STORIES = {name: case.story for name, case in CASES.items()}
+HOSTILE = 'a"} or vector(1) # \\ é'
+INCIDENTS = (
+    *("hang", "stopped", "hung_then_killed", "mismatch", "network", "node_lost"),
+    *("dies_of_a_mismatch", "crash", "gpu_error", "slow"),
+)
+CALM = {
+    **dict.fromkeys(("healthy", "ended", "cancelled", "clears"), "healthy"),
+    **dict.fromkeys(("declared", "apart"), "paused"),
+    **dict.fromkeys(("all_killed", "pod_killed"), "unknown"),
+}
+ALERTS = ('alertname="TrainingMachineFault",attempt="before"', 'alertname="TrainingJobCrashLooping"')
 
 
-def delivered(name, transports, *stories):
-    return [(replace(story, run=name), transport) for story in stories for transport in transports]
-
-
-def serve(tmp_path, deliveries, end_s=END_S):
-    return prometheus(tmp_path, rules=(), history=history(tmp_path / "history", deliveries, end_s))
+def serve(folder, deliveries, edit=lambda text: text):
+    path = history(folder / "history", deliveries, END_S)
+    path.write_text(edit(path.read_text()))
+    return prometheus(folder, rules=(), history=path)
 
 
 def read(server, run=None, at_s=END_S):
     return read_prometheus(server.url, run=run, now_s=EPOCH_S + at_s)
 
 
-def gist(job):
-    verdict = diagnose(job)
-    return verdict.kind.value, verdict.culprits, verdict.confidence, verdict.waiting, verdict.missing
+def said(server, run=None, at_s=END_S):
+    job = read(server, run, at_s)
+    return as_json(job, diagnose(job))
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    scraped, pushed = WAYS["scraped"], WAYS["pushed"]
-    deliveries = [
-        *(d for name in STORIES for d in delivered(f"{name}-scraped", [Scraped(60)], STORIES[name])),
-        *(d for name in ("clean_end", "healthy") for d in delivered(f"{name}-pushed", pushed, STORIES[name])),
-        *delivered("restarted", scraped, s.crash(DDP, 2), s.next_attempt(DDP, 60)),
-        *delivered("cleared", pushed, s.sleep(SPREAD, 3, until_s=150)),
-        *delivered("catching_up", scraped, s.catching_up(SPREAD, 158)),
-        *delivered("ahead", [Pushed(ahead_s={"node-2": 100})], s.sleep(SPREAD, 3)),
-        *delivered("straggler", [Pushed()], s.straggling(THREE_D, 5)),
-        *delivered("even_pace", [Pushed()], s.straggling(THREE_D, 5, share=0.0)),
-        *delivered("half_scraped", scraped, replace(s.healthy(DDP), agent_killed_s={"node-1": 0})),
-        *delivered(HOSTILE, scraped, s.sleep(DDP, 2)),
+@pytest.fixture(scope="module", params=["scraped", pytest.param("pushed", marks=pytest.mark.extended)])
+def server(request, scene, tmp_path_factory):
+    healthy = scene("healthy", "half_scraped")
+    jobs = [
+        *map(scene, (*INCIDENTS, *CALM, "works")),
+        scene("hang", HOSTILE),
+        scene("crash", "restarted"),
+        scene("healthy", "restarted").later(1, 60),
+        replace(healthy, nodes=(healthy.nodes[0], Node({0: {}}, False))),
     ]
-    with serve(tmp_path_factory.mktemp("prometheus"), deliveries) as running:
+    way = Scraped(30, pods=True) if request.param == "scraped" else Pushed(30)
+    firing = "".join(
+        f'ALERTS{{alertstate="firing",run="restarted",{a}}} 1 {EPOCH_S + END_S}\n' for a in ALERTS
+    )
+    with serve(
+        tmp_path_factory.mktemp("read"), [(job, way) for job in jobs], lambda text: firing + text
+    ) as running:
         yield running
 
 
-def test_the_fault_matrix_gets_the_same_verdicts_from_metrics(server):
-    got = {name: gist(read(server, f"{name}-scraped")) for name in STORIES}
-    assert got == {name: gist(story.job(END_S)) for name, story in STORIES.items()}
+@pytest.mark.parametrize("name", INCIDENTS)
+def test_an_incident_is_as_the_log_has_it(server, scene, name):
+    def gist(verdict):
+        return verdict.kind, verdict.culprits, verdict.awaited, verdict.waiting, verdict.cause.name
+
+    told, verdict = scene(name).told[-1].verdict, diagnose(read(server, name))
+    assert gist(verdict) == gist(told)
+    assert (verdict.proof, verdict.activity, verdict.cause.advice) == (
+        told.proof,
+        told.activity,
+        told.cause.advice[:300],
+    )
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize("way", WAYS)
-def test_it_does_so_however_the_metrics_arrive(tmp_path, way):
-    with serve(tmp_path, [(story, one) for story in STORIES.values() for one in WAYS[way]]) as server:
-        got = {name: gist(read(server, name)) for name in STORIES}
-    assert got == {name: gist(story.job(END_S)) for name, story in STORIES.items()}
+def test_a_job_with_no_incident_is_healthy_only_if_it_is_seen_to_be(server):
+    assert {name: said(server, name)["verdict"] for name in CALM} == CALM
+    assert said(server, "healthy", 3600)["verdict"] == "unknown"
+    assert "the job was cancelled" in said(server, "cancelled")["message"]
+    assert "cannot reach each other" in said(server, "apart")["message"]
 
 
-@pytest.mark.extended
-def test_random_faults_get_the_same_verdicts_from_metrics(tmp_path):
-    faults = [drawn(seed)[0] for seed in (*range(20), 47, 90)]
-    with serve(tmp_path, [(story, Scraped(60)) for story in faults]) as server:
-        assert {d.run: gist(read(server, d.run)) for d in faults} == {
-            d.run: gist(d.job(END_S)) for d in faults
-        }
-
-
-def test_the_words_name_the_rank_its_host_and_the_op(server):
-    job = read(server, "sleep_across_groups-scraped")
-    text = explain(job, diagnose(job)).text()
-    assert "rank 3 (node-3, pid 4003) is alive but never entered all_reduce #163 on dp [1, 3]" in text
-    assert "the timeout comes in 8 min" in text
+def test_the_words_name_the_rank_its_host_its_line_and_the_op(server):
+    text = said(server, "hang")["message"]
+    assert f"rank 2 (node-1, pid {pid_of(2)}) is alive but never entered all_reduce #21 on default_pg" in text
+    assert PLACE in text and "the timeout comes in" in text
     assert f"4 of 4 ranks reporting; read from {server.url}" in text
+    assert "rank 3 costs 2" in said(server, "slow")["message"]
 
 
-@pytest.mark.parametrize(
-    ("run", "kind", "culprits"),
-    [
-        ("restarted", "healthy", ()),
-        ("cleared", "healthy", ()),
-        ("ahead", "absent", (3,)),
-        ("straggler", "straggler", (5,)),
-        ("even_pace", "healthy", ()),
-        (HOSTILE, "absent", (2,)),
-    ],
-)
-def test_only_the_last_report_of_the_newest_attempt_counts(server, run, kind, culprits):
-    assert gist(read(server, run))[:2] == (kind, culprits)
+def test_a_pause_says_who_is_awaited_and_where(server, scene, tmp_path):
+    with serve(tmp_path, [(scene("works"), Scraped(30))], lambda text: _until(text, 180)) as early:
+        found = said(early, at_s=180)
+    assert (found["verdict"], found["culprits"], found["awaited"]) == ("paused", [], [2])
+    assert (found["proof"], found["activity"], found["evidence"]["severity"]) == (None, "moving", "warning")
+    assert found["message"].startswith("PAUSED") and PLACE in found["message"]
 
 
-def test_a_rank_that_has_just_come_out_of_a_long_wait_is_not_blamed(server):
-    assert not diagnose(read(server, "catching_up")).alarming
+def _until(text, at_s):
+    lines = text.splitlines(keepends=True)
+    return "".join(line for line in lines if line[0] == "#" or int(line.split()[-1]) <= EPOCH_S + at_s)
 
 
-def test_a_run_that_ended_hours_ago_is_still_read(server):
-    assert gist(read(server, "raises-scraped", 5 * 3600))[:2] == ("crashed", (2,))
-    assert gist(read(server, "clean_end-pushed", 5 * 3600))[:2] == ("healthy", ())
+def test_only_a_job_that_hung_first_was_hung_and_then_killed(server):
+    assert said(server, "hung_then_killed")["message"].startswith("STALL  hung_then_killed, attempt 0")
+    aftermaths = {
+        name: read(server, name).aftermath for name in ("hung_then_killed", "dies_of_a_mismatch", "hang")
+    }
+    assert aftermaths == {"hung_then_killed": "killed", "dies_of_a_mismatch": None, "hang": None}
+    assert said(server, "dies_of_a_mismatch")["message"].startswith("CRASH")
 
 
-def test_a_run_whose_agents_are_long_gone_does_not_look_healthy(server):
-    assert gist(read(server, "healthy-pushed", 3600))[0] == "unknown"
+def test_the_newest_attempt_counts_and_alerts_that_fire_are_noted(server):
+    job = read(server, "restarted")
+    assert (job.attempt[0], diagnose(job).kind) == ("1", VerdictKind.HEALTHY)
+    assert job.notes == (
+        "the alert TrainingJobCrashLooping is firing",
+        "the alert TrainingMachineFault is firing for attempt before",
+    )
+
+
+def test_a_runs_name_is_only_text_and_a_run_that_ended_hours_ago_is_still_read(server):
+    assert said(server, HOSTILE)["culprits"] == said(server, "crash", 5 * 3600)["culprits"] == [2]
 
 
 def test_nodes_that_were_never_scraped_are_missing_and_noted(server):
     job = read(server, "half_scraped")
-    assert diagnose(job).missing == (2, 3)
-    assert "never reported" in job.notes[0]
+    assert diagnose(job).missing == (2, 3) and "never reported" in job.notes[0]
 
 
-def test_of_several_live_runs_none_is_guessed(server):
-    with pytest.raises(InputError, match=r"several live runs; choose one with --run: .* more") as error:
+@pytest.mark.parametrize("name", ["healthy", "ended", "hang", "mismatch", "crash", "all_killed"])
+def test_any_reported_verdict_can_be_shown_whatever_the_ranks_show(server, name):
+    """Nodes are scraped at different moments, so their ranks need not fit the verdict."""
+    job = read(server, name)
+    for kind in VerdictKind:
+        for named, waiting in (((), ()), ((1,), ()), ((), (0, 1)), ((0, 3), (1, 2))):
+            reported = Reported(kind.value, "certain", named, named, waiting, cause="lock", domain="code")
+            view = Overview(replace(job, reported=reported))
+            assert as_json(view.job, view.verdict)["message"] and frame(view, Rates({}), 80, None, False, "")
+
+
+def test_of_several_live_runs_none_is_guessed_and_top_lists_them_the_worst_first(server):
+    with pytest.raises(InputError, match=r"several live runs; choose one with --run: "):
         read(server)
-    assert "\x1b" not in str(error.value)
+    runs = live_runs(server.url, EPOCH_S + END_S)
+    assert [(run.run, run.state, run.culprits) for run in runs if run.run != HOSTILE] == [
+        *(("hang", "stalled", "2"), ("mismatch", "stalled", "1"), ("network", "stalled", "")),
+        *(("node_lost", "stalled", "2,3"), ("apart", "paused", ""), ("declared", "paused", "")),
+        ("slow", "slow", "3"),
+        *((name, "running", "") for name in ("half_scraped", "healthy", "restarted", "works")),
+    ]
+    assert len(run_list(runs, 80, None, False, "")) == 2 + len(runs)
+    lines = run_list(runs, 80, 8, False, "")
+    assert (len(lines), lines[-1], max(map(len, lines)) <= 80) == (8, f"and {len(runs) - 5} more", True)
 
 
 def test_an_unknown_run_is_an_error_that_lists_the_known(server):
@@ -137,28 +173,22 @@ def test_a_day_without_metrics_is_an_error(server):
         read(server, at_s=3 * 86400)
 
 
-def test_the_one_live_run_is_chosen_over_one_that_has_just_ended(tmp_path):
-    ended = s.cancelled(s.healthy(DDP), 98)
-    deliveries = delivered("live", [Scraped(15)], s.healthy(DDP)) + delivered("over", [Pushed()], ended)
-    with serve(tmp_path, deliveries, 100) as running:
-        assert read(running, at_s=100).run == "live"
-        assert read(running, at_s=3600).run == "over"
+def test_the_one_live_run_is_chosen_over_one_that_has_just_ended(scene, tmp_path):
+    deliveries = [(scene("healthy"), Scraped(60)), (scene("cancelled").later(0, END_S - 45), Pushed())]
+    with serve(tmp_path, deliveries) as running:
+        assert (read(running).run, read(running).owner) == ("healthy", None)
 
 
-def test_a_node_whose_report_is_older_than_the_stall_is_not_blamed(tmp_path):
-    """Node 0 is read in a checkpoint. It then waits too, for rank 3, as the other nodes' reports show."""
-    paused, hung = s.checkpoint(SPREAD), s.sleep(SPREAD, 3)
-
-    def ranks_at(at_s):
-        return paused.ranks_at(at_s + 10) if at_s < s.ONSET_S else hung.ranks_at(at_s)
-
-    story = replace(hung, ranks_at=ranks_at, limits=Limits(stall_s=5))
-    with serve(tmp_path, [(story, Scraped(35))], 60) as running:
-        assert 0 not in diagnose(read(running, at_s=60)).culprits
-
-
-def test_metrics_that_no_agent_wrote_are_an_error(tmp_path):
-    path = history(tmp_path / "history", [(s.healthy(DDP), Scraped(15))], 30)
-    path.write_text(path.read_text().replace('state="running"', 'state="dancing"'))
-    with prometheus(tmp_path, rules=(), history=path) as running, pytest.raises(InputError, match="dancing"):
-        read(running, at_s=30)
+@pytest.mark.parametrize(
+    ("old", "new", "error"),
+    [
+        ('state="cancelled"', 'state="dancing"', "did not write.*dancing"),
+        ("fr_job_state", "fr_other", "from fr-otel 0.2.0 on"),
+    ],
+)
+def test_metrics_that_no_agent_of_this_release_wrote_are_an_error(scene, tmp_path, old, new, error):
+    with (
+        serve(tmp_path, [(scene("cancelled"), Scraped(60))], lambda text: text.replace(old, new)) as running,
+        pytest.raises(InputError, match=error),
+    ):
+        read(running)

@@ -7,20 +7,15 @@ inhibitRules:
   - {matchType: =~, name: alertname, value: Training(JobCrashed|JobSilent|RankCrashed|ExporterStale)}
 - equal: [run, attempt]
   sourceMatch:
-  - {matchType: =~, name: alertname, value: Training(JobHung|JobCrashed|MachineFault)}
+  - {matchType: =~, name: alertname, value: Training(JobHung|JobWaiting|JobCrashed|MachineFault)}
   targetMatch:
-  - {matchType: =~, name: alertname, value: Training(JobSilent|JobSlow|CollectiveStuck|RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)}
-- equal: [run, attempt]
+  - {matchType: =~, name: alertname, value: Training(JobSilent|JobSlow|RankBlocking|RankCrashed|CollectiveMismatch|CollectiveStuck|RanksMissing|RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)}
+- equal: [alertname, run, attempt]
   sourceMatch:
   - {matchType: =~, name: alertname, value: Training(JobHung|JobCrashed|MachineFault)}
   - {matchType: '!=', name: rank, value: ''}
   targetMatch:
-  - {matchType: =~, name: alertname, value: Training(RankBlocking|RankCrashed|CollectiveMismatch|RanksMissing)}
-- equal: [run, attempt]
-  sourceMatch:
   - {matchType: =~, name: alertname, value: Training(JobHung|JobCrashed|MachineFault)}
-  targetMatch:
-  - {matchType: =~, name: alertname, value: Training(RankCrashed|CollectiveMismatch|RanksMissing)}
   - {matchType: '=', name: rank, value: ''}
 - equal: [run, attempt]
   sourceMatch:
@@ -29,48 +24,24 @@ inhibitRules:
   - {matchType: '=', name: alertname, value: TrainingStraggler}
 - equal: [run, attempt]
   sourceMatch:
-  - {matchType: =~, name: alertname, value: Training(RankBlocking|RankCrashed|CollectiveMismatch)}
-  - {matchType: '!=', name: rank, value: ''}
-  targetMatch:
-  - {matchType: =~, name: alertname, value: Training(JobHung|JobCrashed)}
-  - {matchType: '=', name: rank, value: ''}
-- equal: [run, attempt]
-  sourceMatch:
-  - {matchType: =~, name: alertname, value: Training(RanksMissing|ExporterStale)}
-  targetMatch:
   - {matchType: '=', name: alertname, value: TrainingJobSilent}
-- equal: [run, attempt]
-  sourceMatch:
-  - {matchType: =~, name: alertname, value: TrainingRankBlocking|TrainingRankCrashed|TrainingCollectiveMismatch}
   targetMatch:
-  - {matchType: '=', name: alertname, value: TrainingCollectiveStuck}
+  - {matchType: =~, name: alertname, value: Training(RanksMissing|ExporterStale)}
 - equal: [run, attempt]
   sourceMatch:
-  - {matchType: '=', name: alertname, value: TrainingRanksMissing}
+  - {matchType: =~, name: alertname, value: Training(RankBlocking|RankCrashed|CollectiveMismatch)}
+  targetMatch:
+  - {matchType: =~, name: alertname, value: Training(CollectiveStuck|RanksMissing|RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)}
+- equal: [run, attempt]
+  sourceMatch:
+  - {matchType: '=', name: alertname, value: TrainingCollectiveStuck}
   - {matchType: '=', name: severity, value: critical}
   targetMatch:
   - {matchType: '=', name: alertname, value: TrainingCollectiveStuck}
+  - {matchType: '=', name: severity, value: warning}
 - equal: [run, attempt]
   sourceMatch:
-  - {matchType: '=', name: alertname, value: TrainingRanksMissing}
-  - {matchType: '=', name: severity, value: critical}
-  targetMatch:
-  - {matchType: '=', name: alertname, value: TrainingRankCrashed}
-  - {matchType: '=', name: rank, value: ''}
-- equal: [run, attempt]
-  sourceMatch:
-  - {matchType: =~, name: alertname, value: TrainingRankBlocking|TrainingRankCrashed|TrainingCollectiveMismatch}
-  - {matchType: '!=', name: rank, value: ''}
-  targetMatch:
-  - {matchType: '=', name: alertname, value: TrainingRanksMissing}
-- equal: [run, attempt]
-  sourceMatch:
-  - {matchType: =~, name: alertname, value: TrainingRankBlocking|TrainingRankCrashed|TrainingCollectiveMismatch|TrainingCollectiveStuck}
-  targetMatch:
-  - {matchType: =~, name: alertname, value: Training(RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)}
-- equal: [run, attempt]
-  sourceMatch:
-  - {matchType: =~, name: alertname, value: TrainingRankUnresponsive|TrainingWaitCounterStuck}
+  - {matchType: =~, name: alertname, value: Training(RankUnresponsive|WaitCounterStuck)}
   targetMatch:
   - {matchType: '=', name: alertname, value: TrainingPaused}
 pagerduty:
@@ -82,6 +53,7 @@ pagerduty:
 
       {{ end }}{{ end }}'}
   - {key: resolved, value: '{{ "" }}'}
+  - {key: impact, value: '{{ (index (or .Alerts.Firing .Alerts) 0).Annotations.impact }}'}
   - {key: advice, value: '{{ .CommonAnnotations.advice }}'}
   - {key: namespace, value: '{{ .CommonLabels.namespace }}'}
   - {key: pod, value: '{{ .CommonLabels.pod }}'}
@@ -95,7 +67,7 @@ pagerduty:
   severity: '{{ or .CommonLabels.severity "critical" }}'
 route:
   groupBy: [namespace, run]
-  groupInterval: 5m
+  groupInterval: 1m
   groupWait: 30s
   matchers:
   - {matchType: =~, name: alertname, value: Training.*}
@@ -116,11 +88,13 @@ slack:
 
     {{ end }}{{ template "escaped" .Annotations.description }}
 
-    {{ with and (eq .Status "firing") .Annotations.advice }}Next: {{ template "escaped" . }}
+    {{ with .Annotations.impact }}{{ template "escaped" . }}
+
+    {{ end }}{{ with and (eq .Status "firing") .Annotations.advice }}Next: {{ template "escaped" . }}
 
     {{ end }}{{ with .Labels.pod }}Pod: {{ template "escaped" . }}
 
-    {{ end }}{{ with .Labels.owner }}Owner: {{ template "escaped" . }}
+    {{ end }}{{ with and (not .Annotations.impact) .Labels.owner }}Owner: {{ template "escaped" . }}
 
     {{ end }}<{{ .Annotations.dashboard_url }}|Dashboard>{{ with .Annotations.trace_url }}  <{{ . }}|Trace>{{ end }}  <{{ .Annotations.runbook_url }}|Runbook>
 

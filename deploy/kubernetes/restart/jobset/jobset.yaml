@@ -51,6 +51,8 @@ spec:
                     - {name: MASTER_PORT, value: "29500"}
                     - name: POD_NAMESPACE
                       valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+                    - name: POD_OWNER
+                      valueFrom: {fieldRef: {fieldPath: "metadata.labels['fr-otel/owner']"}}
                     - name: NODE_NAME
                       valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
                     - {name: FR_OTEL, value: "1"}

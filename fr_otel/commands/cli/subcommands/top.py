@@ -1,5 +1,6 @@
 """Watch a run in the terminal, from its folder or from Prometheus.
 
+Where a Prometheus has several live runs and none is named, it lists them all, the worst first.
 Press q to leave. In a pipe, or with --once, it prints one plain frame and ends.
 """
 
@@ -9,14 +10,14 @@ import os
 import shutil
 import sys
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from fr_otel.commands.cli.source_arguments import add_source_arguments, targets_of
-from fr_otel.model.errors import InputError
+from fr_otel.model.errors import InputError, SeveralRunsError
 from fr_otel.text import printable
 
-if TYPE_CHECKING:
-    from fr_otel.views.follower import Follower
+# Takes the width, the height if there is one, and the text for the corner.
+_Frame = Callable[[int, int | None, str], list[str]]
 
 # A rate needs two readings, and a node's file changes about every 2 s.
 _SECOND_READING_S = 5.0
@@ -41,26 +42,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-color", action="store_true", help="as with NO_COLOR=1")
 
 
-def _once(follower: "Follower", colour: bool) -> None:
+def _one_run(args: argparse.Namespace, once: bool, colour: bool) -> tuple[Callable[[], None], _Frame]:
+    """How to read it again, and how to draw it."""
+    from fr_otel.commands.inspect.agents import fetch_other_nodes
+    from fr_otel.views.follower import Follower
     from fr_otel.views.top import frame
 
+    follower = Follower(targets_of(args), args.run, args.attempt, args.world_size, fetch_other_nodes)
     until = time.monotonic() + _SECOND_READING_S
-    while follower.awaits_rates and time.monotonic() < until:
+    while once and follower.awaits_rates and time.monotonic() < until:
         time.sleep(0.5)
         follower.read()
-    width = shutil.get_terminal_size().columns
-    print("\n".join(frame(follower.view, follower.rates, width, None, colour, time.strftime("%H:%M:%S"))))
+    return follower.read, lambda w, h, corner: frame(follower.view, follower.rates, w, h, colour, corner)
 
 
-def _live(follower: "Follower", colour: bool, interval_s: float) -> None:
+def _all_runs(url: str, colour: bool) -> tuple[Callable[[], None], _Frame]:
+    from fr_otel.sources.prometheus.live_runs import live_runs
+    from fr_otel.views.run_list import run_list
+
+    runs = live_runs(url)
+
+    def read() -> None:
+        runs[:] = live_runs(url)
+
+    return read, lambda width, height, corner: run_list(runs, width, height, colour, corner)
+
+
+def _live(read: Callable[[], None], frame: _Frame, colour: bool, interval_s: float) -> None:
     from fr_otel.views.terminal import NARROWEST, RED, full_screen, painter, wrap
-    from fr_otel.views.top import frame
 
     failure, read_at = "", time.strftime("%H:%M:%S")
 
     def draw(width: int, height: int) -> list[str]:
         if not failure:
-            return frame(follower.view, follower.rates, width, height, colour, f"{read_at}  q quits")
+            return frame(width, height, f"{read_at}  q quits")
         # The last frame would show a state that may no longer hold.
         lines = [f"NO DATA  since {read_at}; still trying; q quits", *map(printable, failure.splitlines())]
         return [painter(colour)(part, RED) for line in lines for part in wrap(line, max(width, NARROWEST), 2)]
@@ -68,21 +83,23 @@ def _live(follower: "Follower", colour: bool, interval_s: float) -> None:
     with full_screen() as screen:
         while screen.show(draw, interval_s):
             try:
-                follower.read()
+                read()
                 failure, read_at = "", time.strftime("%H:%M:%S")
             except InputError as error:
                 failure = str(error)
 
 
 def run(args: argparse.Namespace) -> int:
-    from fr_otel.commands.inspect.agents import fetch_other_nodes
-    from fr_otel.views.follower import Follower
     from fr_otel.views.terminal import wants_colour
 
-    follower = Follower(targets_of(args), args.run, args.attempt, args.world_size, fetch_other_nodes)
     colour = wants_colour(sys.stdout) and not args.no_color
-    if args.once or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
-        _once(follower, colour)
+    once = args.once or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb"
+    try:
+        read, frame = _one_run(args, once, colour)
+    except SeveralRunsError:
+        read, frame = _all_runs(targets_of(args)[0], colour)
+    if once:
+        print("\n".join(frame(shutil.get_terminal_size().columns, None, time.strftime("%H:%M:%S"))))
     else:
-        _live(follower, colour, args.interval)
+        _live(read, frame, colour, args.interval)
     return 0
