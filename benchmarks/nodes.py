@@ -1,10 +1,11 @@
 """What a large job's agents ask of its store, and how soon their leader has the verdict.
 
-python -m benchmarks.nodes [--nodes 2048]
+python -m benchmarks.nodes [--nodes 2048] [--calm-seconds 30]
 
 The store is torch's own, in a process of its own. The leader runs its real code here. One more process plays
 all the other nodes, each on its own connection: it sends what their real code sent in a rehearsal, at the
-times at which they would.
+times at which they would. The figure runs from the moment at which the waits pass the threshold until the
+leader's state machine has decided to tell, and the message is worded.
 """
 
 import argparse
@@ -23,13 +24,15 @@ from fr_otel.agent.cluster import posts
 from fr_otel.agent.cluster.boards import StoreBoard
 from fr_otel.agent.cluster.publisher import Publisher, Update
 from fr_otel.agent.cluster.tcp_store import TcpStore
+from fr_otel.agent.incident.findings import Findings
+from fr_otel.agent.incident.state import Effect, State, step
 from fr_otel.messages.verdict_words import explain
 from fr_otel.runfolder.layout import NodeReport
 from fr_otel.runfolder.peers import aged
 from tests.harness.cluster import Cluster, Fault, Layout
-from tests.harness.crowd import PER_NODE, Node, store_process
+from tests.harness.crowd import PER_NODE, Node, store_process, with_marks
 
-CULPRIT, STALL_S, CALM_S, STEADY_S = 13, 30.0, 30.0, 0.75
+CULPRIT, STALL_S, TICK_S = 13, 30.0, 0.25
 
 
 class Rehearsal(dict):
@@ -60,21 +63,36 @@ def play_others(port, scripts, ready, hang_at):
     while True:
         now = time.time()
         waited_s = now - hang_at.value - STALL_S / 2
-        for node in [
-            node for node, at in due.items() if at <= now or (waited_s > 0 and node not in reported)
-        ]:
+        # The culprit's node beats at its first tick after its rank has been still for the threshold.
+        if waited_s > STALL_S / 2 + TICK_S / 2 and "urgent" not in reported:
+            reported.add("urgent")
+            due[CULPRIT // PER_NODE * PER_NODE] = now
+        for node in [node for node, at in due.items() if at <= now]:
             report, beat, _ = scripts[node][waited_s > 0]
+            boards[node].get([posts.HEAD])
             if waited_s > 0 and node not in reported:
                 reported.add(node)
                 boards[node].put(posts.report_key(node), report)
-            period_s = periods.alert_s if waited_s > 0 else periods.calm_s
+            period_s = max(0.5, periods.alert_s if waited_s > 0 else periods.calm_s)
             age_s = waited_s if waited_s > 0 else now % 1000
-            boards[node].get([posts.HEAD])
-            boards[node].put(
-                posts.beat_key(node), posts.pack(replace(beat, age_s=age_s, period_s=max(period_s, 0.5)))
-            )
-            due[node] = now + max(period_s, 0.25)
+            boards[node].put(posts.beat_key(node), posts.pack(replace(beat, age_s=age_s, period_s=period_s)))
+            # It takes its turn at the first tick after seven tenths of the period.
+            due[node] = now + 0.7 * period_s + TICK_S / 2
         time.sleep(0.02)
+
+
+def tell(leader, hung, hang_at):
+    """Ticks as the agent does, and returns the verdict once it is worded."""
+    state, effects = State(), []
+    while Effect.TELL not in effects:
+        began = time.time()
+        leader.turn_with(hung, [aged(rank, began - hang_at - STALL_S / 2) for rank in hung.ranks])
+        merged = leader.exchange.view.merged
+        found = Findings(merged.verdict, merged.job, merged.verdict, True, merged.awaited)
+        state, effects = step(state, found, time.monotonic(), False)
+        time.sleep(0 if effects else 0.05 if state.candidate else max(0, began + TICK_S - time.time()))
+    explain(merged.job, merged.verdict)
+    return merged.verdict
 
 
 def cpu_s(pid):
@@ -91,10 +109,12 @@ def call_us(client):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=2048)
-    count = parser.parse_args().nodes
+    parser.add_argument("--calm-seconds", type=float, default=30)
+    options = parser.parse_args()
+    count = options.nodes
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     cluster = Cluster(Layout(PER_NODE, 4, count // 4), (Fault("sleep", CULPRIT),), "nccl")
-    calm, hung = cluster.live(age_s=0.1), cluster.live(age_s=STALL_S / 2)
+    calm, hung = cluster.live(age_s=0.1), with_marks(cluster.live(age_s=STALL_S / 2))
     scripts = {n: (rehearse(calm, n), rehearse(hung, n)) for n in range(PER_NODE, count * PER_NODE, PER_NODE)}
     sizes = [statistics.mean(len(script[phase][0]) for script in scripts.values()) for phase in (0, 1)]
     print(f"{count} nodes; a report has {sizes[0]:.0f} bytes when calm and {sizes[1]:.0f} in a hang")
@@ -118,7 +138,7 @@ def main():
         while not leader.turn_with(calm, calm.ranks) or leader.exchange.view.merged.job.partial:
             time.sleep(0.25)
         began, used, own, calls = time.time(), cpu_s(server.pid), time.process_time(), ([], [])
-        while time.time() < began + CALM_S:
+        while time.time() < began + options.calm_seconds:
             leader.turn_with(calm, calm.ranks)
             for _ in range(5):
                 for times, client in zip(calls, clients, strict=True):
@@ -134,14 +154,11 @@ def main():
             print(f"  torch's own call to {name}: median {median:.0f} µs, 95% within {high:.0f} µs")
 
         hang_at.value = time.time() - STALL_S / 2
-        verdict, threshold_at = None, hang_at.value + STALL_S
-        while not (verdict and verdict.culprits):
-            waited_s = time.time() - hang_at.value - STALL_S / 2
-            verdict = leader.turn_with(hung, [aged(rank, waited_s) for rank in hung.ranks])
-            time.sleep(0 if verdict and verdict.culprits else 0.05)
-        explain(leader.exchange.view.merged.job, verdict)
-        late_s = time.time() - threshold_at + STEADY_S
+        own = time.process_time()
+        verdict = tell(leader, hung, hang_at.value)
+        late_s = time.time() - hang_at.value - STALL_S
         print(f"hang: {verdict.kind.value} {verdict.culprits}, told {late_s:.1f} s after the threshold")
+        print(f"  the leader took {time.process_time() - own:.1f} s of CPU since half the threshold")
     others.kill()
     for process in (server, idle_server):
         process.stdin.close()

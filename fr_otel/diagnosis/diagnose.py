@@ -42,7 +42,7 @@ def _who_is_awaited(indexed: IndexedJob, stragglers: bool) -> Verdict:
         return _crash(Chains(waits, [wait.op for found in waits.of.values() for wait in found]), endings)
     if origins:
         chains = Chains(waits, origins + broken)
-        verdict = blame(Chains(waits, origins))
+        verdict = blame(Chains(waits, origins) if broken else chains)
         if verdict := _mismatch(chains, verdict, endings) or verdict:
             return verdict
     if endings.victims:

@@ -15,6 +15,10 @@ from fr_otel.model.record import REPLAY, UNKNOWN_OP, Kind, Record, Stage, Status
 from fr_otel.model.snapshot import RankSnapshot, RankState
 from fr_otel.wire import GRAPH_LANE
 
+# In a larger job, a rank waits only in the ops that its GPU is in. Those that it has queued behind them can
+# lead only to a second fault, and are most of the work.
+MOST_RANKS_IN_FULL = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class Wait:
@@ -35,6 +39,7 @@ class Waits:
         # Ranks that list as unfinished what their peers have finished.
         self.frozen: set[int] = set()
         self._endings = endings
+        self._is_large = indexed.world_size > MOST_RANKS_IN_FULL
         self._threshold_s = indexed.threshold_s()
         self._all_starting = all(last_state(rank) in STARTING for rank in indexed.ranks.values())
         self._weighed: set[Op] = set()
@@ -114,10 +119,10 @@ class Waits:
     def _recorded(self, rank: RankSnapshot) -> list[Wait]:
         found = []
         queues = set()
-        overtaken = False
+        overtaken = is_in_an_op = False
         for record in self._unfinished(rank):
             queue = (record.group, record.kind, record.peer, record.tag)
-            if queue in queues:
+            if queue in queues or (is_in_an_op and record.stage is Stage.QUEUED):
                 continue
             wait = self._wait(rank, self.ops.of(rank.rank, record), record)
             if self._outdated(rank, wait) or not self._believed(rank, wait):
@@ -131,6 +136,7 @@ class Waits:
                 continue
             queues.add(queue)
             found.append(wait)
+            is_in_an_op |= self._is_large and record.stage is Stage.STARTED
         if overtaken and not found:
             self.frozen.add(rank.rank)
         return found

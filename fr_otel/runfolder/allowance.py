@@ -1,6 +1,8 @@
 """How much memory stored values may take once they are read. A few bytes can stand for gigabytes."""
 
 import re
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 from fr_otel.text import parse_rank_ranges
 
@@ -12,29 +14,29 @@ _COSTS = ((b"{", 320), (b"[", 120), (b",", 48))
 _RANK_COST = 40
 _ASTRAL = re.compile(rb"\\u[dD]")
 
+_MOST_SHARED_BYTES = 64 << 20
+# What a decoded value takes, for each byte that it has when marshalled.
+_DECODED_COST = 16
 
-_MOST_SHARED_RANKS = 1 << 20
+T = TypeVar("T")
 
 
-class _SharedRanges:
-    """Those parsed before. All nodes list the same groups, and the leader holds all their reports."""
+class _Decoded:
+    """Holds values that were decoded before, by what they were decoded from. Any reading may add to it."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[int, ...]] = {}
+        self.values: dict[Hashable, Any] = {}
         self._size = 0
 
-    def parse(self, ranges: str) -> tuple[int, ...]:
-        ranks = self._known.get(ranges)
-        if ranks is None:
-            ranks = parse_rank_ranges(ranges)
-            if self._size > _MOST_SHARED_RANKS:
-                self._known, self._size = {}, 0
-            self._known[ranges] = ranks
-            self._size += len(ranks) + len(ranges)
-        return ranks
+    def add(self, key: Hashable, value: T, size: int) -> T:
+        if self._size > _MOST_SHARED_BYTES:
+            self.values, self._size = {}, 0
+        self.values[key] = value
+        self._size += size
+        return value
 
 
-_shared = _SharedRanges()
+_decoded = _Decoded()
 
 
 class Allowance:
@@ -43,6 +45,7 @@ class Allowance:
     def __init__(self) -> None:
         self.left = self._granted = _ALWAYS
         self._ranges: dict[str, tuple[int, ...]] = {}
+        self._ranks_given = 0
 
     def grant(self, packed: int, most: int) -> None:
         self.left = self._granted = min(self.left + _FOR_EACH_BYTE * packed, most)
@@ -58,8 +61,20 @@ class Allowance:
         self.spend(len(text) * (1 + 2 * width) + sum(cost * text.count(mark) for mark, cost in _COSTS))
 
     def ranks(self, ranges: str) -> tuple[int, ...]:
+        """All nodes list the same groups, so equal ranges give one tuple."""
         if ranges not in self._ranges:
-            ranks = _shared.parse(ranges)
+            if (ranks := _decoded.values.get(ranges)) is None:
+                ranks = parse_rank_ranges(ranges)
+                _decoded.add(ranges, ranks, _RANK_COST * len(ranks) + len(ranges))
             self.spend(_RANK_COST * len(ranks))
             self._ranges[ranges] = ranks
+        self._ranks_given += len(self._ranges[ranges])
         return self._ranges[ranges]
+
+    def shared(self, key: tuple[object, bytes], decode: Callable[[], T]) -> T:
+        """The value of that type and those bytes, which is decoded only if it has not been before."""
+        value: T | None = _decoded.values.get(key)
+        if value is None:
+            given, value = self._ranks_given, decode()
+            _decoded.add(key, value, _DECODED_COST * len(key[1]) + _RANK_COST * (self._ranks_given - given))
+        return value

@@ -16,6 +16,7 @@ from itertools import pairwise, repeat
 from operator import attrgetter
 from typing import Any, TypeVar
 
+from fr_otel.model.history import Branch, Call
 from fr_otel.model.record import Frame, Payload
 from fr_otel.runfolder.allowance import Allowance
 from fr_otel.text import printable, rank_ranges
@@ -29,6 +30,8 @@ _LONG = 16
 _LIMIT = 1 << 63
 # Thousands of records share a few of these.
 _REPEATED = (Frame, Payload)
+# Most ranks of a job have the same of these, and the leader holds all ranks.
+_SHARED = (Payload, tuple[Frame, ...], tuple[Call, ...], tuple[Branch, ...])
 _allowance: ContextVar[Allowance] = ContextVar("allowance")
 
 
@@ -180,6 +183,13 @@ def _by_columns(kind: Any) -> Convert:
 
 @cache
 def _decoder(kind: Any) -> Convert:
+    convert = _new_decoder(kind)
+    if kind not in _SHARED:
+        return convert
+    return lambda data: _allowance.get().shared((kind, marshal.dumps(data, 2)), lambda: convert(data))
+
+
+def _new_decoder(kind: Any) -> Convert:
     if inner := _optional(kind):
         convert = _decoder(inner)
         return lambda data: None if data is None else convert(data)

@@ -10,6 +10,7 @@ from fr_otel.agent.cluster.publisher import Update
 from fr_otel.agent.cluster.store_link import StoreLink
 from fr_otel.agent.cluster.tcp_store import TcpStore
 from fr_otel.agent.outside import REAL, Outside
+from fr_otel.model.record import Stage, Status
 from fr_otel.runfolder.layout import NodeReport
 
 PER_NODE = 8
@@ -117,3 +118,17 @@ class Node:
         self.exchange.turn(Update(report, {}, last=last), None, False, self.folder)
         view = self.exchange.view
         return view.merged.verdict if view and view.leading and not view.merged.awaited else None
+
+
+def with_marks(job):
+    """As a job on GPUs is seen by default: each GPU is in its first open op, and the rest are queued."""
+
+    def marked(rank):
+        records, stage = [], Stage.STARTED
+        for record in rank.records:
+            is_open = record.status is Status.OPEN
+            records.append(record._replace(stage=stage) if is_open else record)
+            stage = Stage.QUEUED if is_open else stage
+        return replace(rank, records=tuple(records), idle_s=rank.quiet_s)
+
+    return replace(job, ranks=tuple(map(marked, job.ranks)))

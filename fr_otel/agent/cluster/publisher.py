@@ -131,11 +131,12 @@ def _details(job: Job) -> object:
 def _trimmed(update: Update, full: bool, stacks: bool) -> NodeReport:
     """A stall needs the latest records, and a straggler the paces."""
     report = update.report
-    is_large = (report.job.world_size or 0) > reduce.MOST_RANKS_IN_FULL
 
     def trim(rank: RankSnapshot) -> RankSnapshot:
         rank = reduce.with_stack(rank, update.stacks.get(rank.rank, ())) if stacks else rank
-        rank = reduce.to_its_wait(rank) if is_large else rank
+        rank = (
+            rank if reduce.is_sent_whole(rank.rank, report.job.world_size or 0) else reduce.to_its_wait(rank)
+        )
         return replace(
             rank if full else reduce.for_calm(rank),
             counters=tuple(counter for counter in rank.counters if stacks or counter.active),

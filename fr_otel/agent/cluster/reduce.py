@@ -2,11 +2,18 @@
 
 from dataclasses import replace
 
+from fr_otel.diagnosis.waits import MOST_RANKS_IN_FULL
 from fr_otel.model.record import Frame, Kind, Record, Stage, Status
-from fr_otel.model.snapshot import GroupView, RankSnapshot, RankState
+from fr_otel.model.snapshot import RankSnapshot, RankState
 
-# Up to this many ranks, the leader has the time for all their records.
-MOST_RANKS_IN_FULL = 1024
+# In a large job, so many runs of so many neighbouring ranks are still sent whole.
+_SAMPLES, _SAMPLE_RANKS = 16, 8
+
+
+def is_sent_whole(rank: int, world_size: int) -> bool:
+    """Where a small group is split evenly over an op, the samples show what such groups did at that point."""
+    every = world_size // (_SAMPLES * _SAMPLE_RANKS)
+    return world_size <= MOST_RANKS_IN_FULL or rank // _SAMPLE_RANKS % every == 0
 
 
 def for_calm(rank: RankSnapshot) -> RankSnapshot:
@@ -23,10 +30,9 @@ def with_stack(rank: RankSnapshot, latest: tuple[Frame, ...]) -> RankSnapshot:
 
 
 def to_its_wait(rank: RankSnapshot) -> RankSnapshot:
-    """A rank that merely waits, with only the ops that its GPU is in and the last that it has finished.
+    """A rank that merely waits, with only the ops that show for whom, and whether they disagree.
 
-    It has not arrived at the ops that its host has queued behind those, and so counts as not having entered
-    them. Any other rank may be the cause of the hang, and is left whole.
+    Any other rank may be the cause of the hang, and is left whole.
     """
     unfinished = [record for record in rank.records if record.status is not Status.DONE]
     is_plain = (
@@ -34,22 +40,17 @@ def to_its_wait(rank: RankSnapshot) -> RankSnapshot:
     )
     if not is_plain or not unfinished or any(record.status is Status.FAILED for record in unfinished):
         return rank
-    idle = {view.key for view in rank.groups if view.idle}
-    head = next((record for record in unfinished if record.group not in idle), None)
-    queued = {id(r) for r in unfinished if r.stage is Stage.QUEUED and head and head.stage is Stage.STARTED}
-    latest = {_lane(record): id(record) for record in rank.records if record.status is Status.DONE}
-    kept = {*latest.values(), *map(id, unfinished)} - queued
-    return replace(
-        rank,
-        records=tuple(record for record in rank.records if id(record) in kept),
-        groups=tuple(_before(view, [r for r in unfinished if id(r) in queued]) for view in rank.groups),
-    )
+    reached = [record for record in unfinished if record.stage is not Stage.QUEUED] or unfinished
+    # Where a rank has left out a collective, the next that it has queued in the group shows that.
+    first = {_lane(record): record for record in reversed(unfinished)}
+    queued = [record for record in first.values() if record.kind is Kind.COLLECTIVE]
+    # The last message shows a peer that its part is done. The last collective may have been a mismatch.
+    latest = {_lane(record): record for record in rank.records if record.status is Status.DONE}
+    groups = {record.group for record in reached}
+    finished = [r for r in latest.values() if r.kind is not Kind.COLLECTIVE or r.group in groups]
+    kept = set(map(id, (*(finished or latest.values()), *reached, *queued)))
+    return replace(rank, records=tuple(record for record in rank.records if id(record) in kept))
 
 
 def _lane(record: Record) -> object:
     return record.group, record.kind, record.peer, record.tag
-
-
-def _before(view: GroupView, queued: list[Record]) -> GroupView:
-    seqs = [r.seq for r in queued if r.group == view.key and r.kind is Kind.COLLECTIVE and r.seq]
-    return replace(view, entered=min(seqs) - 1) if seqs else view
