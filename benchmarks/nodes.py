@@ -82,17 +82,20 @@ def play_others(port, scripts, ready, hang_at):
 
 
 def tell(leader, hung, hang_at):
-    """Ticks as the agent does, and returns the verdict once it is worded."""
+    """Ticks as the agent does, until the verdict is worded. Also returns its CPU time since the threshold."""
     state, effects = State(), []
+    used_s = 0.0
     while Effect.TELL not in effects:
-        began = time.time()
+        began, cpu_began = time.time(), time.process_time()
         leader.turn_with(hung, [aged(rank, began - hang_at - STALL_S / 2) for rank in hung.ranks])
         merged = leader.exchange.view.merged
         found = Findings(merged.verdict, merged.job, merged.verdict, True, merged.awaited)
         state, effects = step(state, found, time.monotonic(), False)
+        if effects:
+            explain(merged.job, merged.verdict)
+        used_s += (time.process_time() - cpu_began) * (time.time() > hang_at + STALL_S)
         time.sleep(0 if effects else 0.05 if state.candidate else max(0, began + TICK_S - time.time()))
-    explain(merged.job, merged.verdict)
-    return merged.verdict
+    return merged.verdict, used_s
 
 
 def cpu_s(pid):
@@ -154,11 +157,10 @@ def main():
             print(f"  torch's own call to {name}: median {median:.0f} µs, 95% within {high:.0f} µs")
 
         hang_at.value = time.time() - STALL_S / 2
-        own = time.process_time()
-        verdict = tell(leader, hung, hang_at.value)
+        verdict, used_s = tell(leader, hung, hang_at.value)
         late_s = time.time() - hang_at.value - STALL_S
         print(f"hang: {verdict.kind.value} {verdict.culprits}, told {late_s:.1f} s after the threshold")
-        print(f"  the leader took {time.process_time() - own:.1f} s of CPU since half the threshold")
+        print(f"  the leader took {used_s:.1f} s of CPU in that time")
     others.kill()
     for process in (server, idle_server):
         process.stdin.close()

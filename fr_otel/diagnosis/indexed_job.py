@@ -53,9 +53,11 @@ class IndexedJob:
         self._members: dict[str, tuple[int, ...]] = {}
         for rank in self.ranks.values():
             for view in rank.groups:
-                self.views.setdefault(view.key, {})[rank.rank] = view
-                if view.ranks:
-                    self._members.setdefault(view.key, view.ranks)
+                if (views := self.views.get(view.key)) is None:
+                    views = self.views[view.key] = {}
+                views[rank.rank] = view
+                if view.ranks and view.key not in self._members:
+                    self._members[view.key] = view.ranks
         self._heads: dict[int, Record | None] = {}
         self._idle: dict[str, bool] = {}
         self._progress: dict[int, dict[str, tuple[int, int | None]]] = {}

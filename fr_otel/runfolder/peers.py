@@ -1,12 +1,17 @@
 """Another node's report, as it stands some time after it was made. Pure."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from operator import attrgetter
 from typing import Any
 
-from fr_otel.model.record import Status
+from fr_otel.model.record import Record, Status
 from fr_otel.model.snapshot import Limits, RankSnapshot, RankState
 from fr_otel.runfolder.layout import WRITE_EVERY_S, NodeReport, Peer
+
+_PLACES = {field.name: place for place, field in enumerate(fields(RankSnapshot))}
+_values_of = attrgetter(*_PLACES)
+_AGE = Record._fields.index("age_s")
 
 
 def lost_after_s(limits: Limits) -> float:
@@ -21,16 +26,29 @@ def shows_sharing(reports: Sequence[NodeReport]) -> bool:
     )
 
 
+def _with(rank: RankSnapshot, changes: dict[str, Any]) -> RankSnapshot:
+    """As `replace`, which takes twice as long. The leader does this to every rank at each merge."""
+    values = list(_values_of(rank))
+    for name, value in changes.items():
+        values[_PLACES[name]] = value
+    return RankSnapshot(*values)
+
+
+def _older(record: Record, seconds: float) -> Record:
+    if record.age_s is None or record.status is not Status.OPEN:
+        return record
+    values: list[Any] = list(record)
+    values[_AGE] += seconds
+    return tuple.__new__(Record, values)
+
+
 def _after(rank: RankSnapshot, seconds: float) -> dict[str, Any]:
     """The fields that change while the rank stands still for that long."""
     if rank.ending or not seconds:
         return {}
     excuse = rank.excuse and replace(rank.excuse, remaining_s=rank.excuse.remaining_s - seconds)
     return {
-        "records": tuple(
-            r._replace(age_s=r.age_s + seconds) if r.age_s is not None and r.status is Status.OPEN else r
-            for r in rank.records
-        ),
+        "records": tuple([_older(record, seconds) for record in rank.records]),
         "quiet_s": None if rank.quiet_s is None else rank.quiet_s + seconds,
         "stack_unchanged_s": None if rank.stack_unchanged_s is None else rank.stack_unchanged_s + seconds,
         "idle_s": None if rank.idle_s is None else rank.idle_s + seconds,
@@ -46,12 +64,12 @@ def _unheard(rank: RankSnapshot, seconds: float, lost: bool) -> dict[str, Any]:
 
 def aged(rank: RankSnapshot, seconds: float) -> RankSnapshot:
     """The rank after it has stood still for that much longer."""
-    return replace(rank, **_after(rank, seconds))
+    return _with(rank, _after(rank, seconds))
 
 
 def unheard_for(rank: RankSnapshot, seconds: float, lost: bool) -> RankSnapshot:
     changes = _unheard(rank, seconds, lost)
-    return replace(rank, **changes) if changes else rank
+    return _with(rank, changes) if changes else rank
 
 
 def as_seen(report: NodeReport, peer: Peer) -> list[RankSnapshot]:
@@ -63,6 +81,6 @@ def as_seen(report: NodeReport, peer: Peer) -> list[RankSnapshot]:
 
     def seen(rank: RankSnapshot) -> RankSnapshot:
         changes = _after(rank, still_s) | moved.get(rank.rank, {}) | lost
-        return replace(rank, **changes, **_unheard(rank, peer.unheard_s, peer.lost))
+        return _with(rank, changes | _unheard(rank, peer.unheard_s, peer.lost))
 
     return list(map(seen, report.job.ranks))
