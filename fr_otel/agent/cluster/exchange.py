@@ -167,10 +167,8 @@ class Exchange:
         self._merger = merger = self._merger or ReportMerger(
             NodeLiveness(self._node, self._on_garbage, self._clock), self._clock
         )
+        merger.read(board, own, period_s)
         now = self._clock()
-        if merger.is_at_the_threshold(now):
-            merger.liveness.due_at = now
-        merger.liveness.read(board, own, period_s, now)
         if merger.liveness.has_backlog:
             self._due_at = 0.0
         on_store = isinstance(board, StoreBoard)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fr_otel.agent.cluster.boards import Board
 from fr_otel.agent.cluster.node_liveness import NodeLiveness, Sighting
 from fr_otel.agent.cluster.posts import Periods
 from fr_otel.agent.cluster.publisher import Update, may_be_awaited
@@ -47,14 +48,16 @@ class Reach(NamedTuple):
 
 def _until_the_threshold_s(job: Job, took_s: float) -> float:
     """When a wait, or the stillness of the ranks that are in no op, will next have lasted long enough."""
-    waited_s, still_s = 0.0, math.inf
+    waited_s, still_s, limit_s = 0.0, math.inf, job.limits.still_limit_s
     for rank in job.ranks:
         unheard_s = rank.data_age_s or 0.0
         if not may_be_awaited(rank):
             waited_s = max(waited_s, (rank.quiet_s or 0.0) + unheard_s)
         elif rank.idle_s is not None:
-            still_s = min(still_s, rank.idle_s + unheard_s)
-    until_waited_s, until_still_s = job.limits.stall_s - waited_s, job.limits.still_limit_s - still_s
+            # Until its node has confirmed it, the threshold is always just ahead.
+            ahead_s = limit_s - 0.01 if rank.idle_s < limit_s else math.inf
+            still_s = min(still_s, rank.idle_s + unheard_s, ahead_s)
+    until_waited_s, until_still_s = job.limits.stall_s - waited_s, limit_s - still_s
     if until_waited_s <= 0 or until_still_s < until_waited_s + took_s + 1:
         return max(until_waited_s, until_still_s)
     return until_waited_s
@@ -67,15 +70,17 @@ class ReportMerger:
         self.liveness = liveness
         self._clock = clock
         self._latest: Merged | None = None
-        self._ended_at = self._took_s = 0.0
+        self._read_at = self._ended_at = self._took_s = 0.0
         self._threshold_at = math.inf
 
     def is_troubled(self, update: Update) -> bool:
         return update.troubled or any(beat.troubled and not beat.left for beat in self.liveness.beats)
 
-    def is_at_the_threshold(self, now: float) -> bool:
-        """Then the beats must be read anew, and merged at once."""
-        return now >= self._threshold_at
+    def read(self, board: Board, own: Job, period_s: float) -> None:
+        self._read_at = now = self._clock()
+        if now >= self._threshold_at:
+            self.liveness.due_at = now
+        self.liveness.read(board, own, period_s, now)
 
     def merge(
         self, update: Update, periods: Periods, reach: Reach, *, leading: bool, at_once: bool
@@ -100,7 +105,9 @@ class ReportMerger:
         has_stacks &= not (awaited or self.liveness.has_backlog)
         self._latest = Merged(job, verdict, sightings, reach.lost, awaited, has_stacks)
         until_s = _until_the_threshold_s(job, self._took_s) if troubled else 0.0
-        self._threshold_at = began + until_s + _BEAT_LAG_S if until_s > 0 else math.inf
+        at, earlier = began + until_s + _BEAT_LAG_S if until_s > 0 else math.inf, self._threshold_at
+        # A beat is of unknown age when it is first read, so the earliest of like estimates is the best.
+        self._threshold_at = earlier if began < earlier < at < earlier + 2 * periods.alert_s else at
         self._ended_at = self._clock()
         self._took_s = self._ended_at - began
         return self._latest
@@ -112,7 +119,7 @@ class ReportMerger:
             return not was_calm or rested_s >= max(_CALM_EVERY_S, 20 * self._took_s)
         # None begins that would still run at the threshold.
         if now + 1.5 * self._took_s > self._threshold_at:
-            return self.is_at_the_threshold(now)
+            return self._read_at >= self._threshold_at
         undecided = latest.awaited or (latest.verdict and latest.verdict.kind is VerdictKind.HEALTHY)
         return bool(undecided) or rested_s >= 4 * self._took_s
 

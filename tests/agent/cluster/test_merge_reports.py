@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from fr_otel.agent.cluster.merge_reports import Reach, ReportMerger
+from fr_otel.agent.cluster.posts import periods_of
 from fr_otel.agent.cluster.publisher import Update
 from fr_otel.runfolder.layout import NodeReport
 from tests.diagnosis.live import around, idle
@@ -23,6 +24,9 @@ class SlowNodeLiveness:
         self.looks += 1
         return [], False
 
+    def read(self, *_):
+        pass
+
     def may_be_behind(self, *_):
         return False
 
@@ -36,7 +40,10 @@ def leader():
         """Whether it looks anew, once the ranks have waited that long. The threshold is 30 s."""
         liveness.now, before = 1000.0 + waited_s, liveness.looks
         update = Update(NodeReport("a", "a", around(idle(2), waited_s), 0), {})
-        merger.merge(update, None, Reach(True), leading=True, at_once=False)
+        merger.read(None, update.report.job, 1.0)
+        merger.merge(
+            update, periods_of(update.report.job, (0.5, 0.1)), Reach(True), leading=True, at_once=False
+        )
         return liveness.looks > before
 
     return SimpleNamespace(liveness=liveness, merges=merges)
