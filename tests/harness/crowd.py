@@ -15,9 +15,12 @@ from fr_otel.runfolder.layout import NodeReport
 
 PER_NODE = 8
 _SERVER = """
-import sys, torch.distributed as dist
-store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-print(store.port, flush=True)
+import socket, sys, torch.distributed as dist
+# On a socket of its own choice it asks DNS for the name of each client, which can take seconds.
+listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+port = listener.getsockname()[1]
+store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+print(port, flush=True)
 sys.stdin.read()
 """
 
