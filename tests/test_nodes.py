@@ -143,8 +143,8 @@ def test_a_store_that_stops_answering_is_said_once_and_blamed_for_nothing(launch
     job.launchers[0].send_signal(signal.SIGSTOP)
     job.until(lambda: job.output.count("each node's verdict covers its own ranks") == 3, "each node's note")
     job.tell("pause")
-    job.until(lambda: len(re.findall(HEADLINE, job.output)) == 2, "the waiting nodes' messages")
-    assert "culprit  " not in job.output and job.output.count("covers its own ranks") == 3, job.output
+    job.until(lambda: job.output.count("which are out of sight") == 2, "the waiting nodes' messages")
+    assert not re.search(HEADLINE, job.output) and job.output.count("covers its own ranks") == 3, job.output
 
 
 def test_a_store_that_is_stopped_during_a_declared_wait_ends_nothing_and_names_no_host(launch):
