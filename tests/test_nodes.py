@@ -181,7 +181,7 @@ def test_a_store_that_is_stopped_during_a_declared_wait_ends_nothing_and_names_n
 def test_with_the_store_turned_off_only_a_shared_folder_joins_the_nodes(launch, shared):
     env = {"FR_OTEL_STORE": 0, **PATIENT}
     job = launch(fault="sleep", culprit=1, ranks=2, nodes=2, shared=shared, env=env)
-    job.wait_for(r"rank 1 \(.*never entered" if shared else "only this node is seen")
+    job.wait_for(r"rank 1 \(.*never entered" if shared else "for rank 1, which is out of sight")
 
 
 @pytest.mark.extended
