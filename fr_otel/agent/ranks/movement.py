@@ -152,9 +152,10 @@ class Movement:
         self._places.clear()
 
     def _add_usual_tasks(self, sample: _Sample) -> None:
-        """An idle thread is missing from the first samples."""
+        """An idle thread is missing from the first samples. What has ended can be below zero, by rounding."""
         tasks = {
-            task.id: self._usual.tasks.get(task.id) or Counts(*(count / task.age_s for count in task.counts))
+            task.id: self._usual.tasks.get(task.id)
+            or Counts(*(max(0.0, count) / task.age_s for count in task.counts))
             for task in sample.usage.tasks
             if sample.at - task.age_s < self._old_until or task.id == ENDED
         }

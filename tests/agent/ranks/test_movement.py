@@ -12,7 +12,7 @@ import time
 import pytest
 
 from fr_otel.agent.ranks.movement import Movement, Signs
-from fr_otel.host.usage import usage
+from fr_otel.host.usage import ENDED, Counts, Task, Usage, usage
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import RankSnapshot, RankState
 
@@ -158,3 +158,11 @@ def test_a_rank_that_cannot_be_read_or_is_no_longer_sampled_is_not_taken_for_sti
     unreadable, unsampled = Movement(30.0, None, 0.0), Movement(30.0, None, 0.0)
     unreadable.see(None, Signs(1), 99.0)
     assert unreadable.still_s(100.0) == 1.0 and unsampled.still_s(100.0) < 10
+
+
+def test_a_young_process_whose_ticks_are_rounded_down_does_not_move():
+    same = Usage((Task(5, 0.2, Counts(0.018)), Task(ENDED, 0.2, Counts(-0.008))))
+    movement = Movement(STALL_S, None, 100.0)
+    for at in (100.0, 101.0):
+        movement.see(same, Signs(5), at)
+    assert movement.work == ""
