@@ -2,6 +2,8 @@
 
 A call to NCCL returns as soon as the op is queued. One that does not return is making a connection, for which
 it needs its peers.
+
+Most calls to NCCL get only their times and a mark. All else, such as the line, is noted for a sample of them.
 """
 
 import os
@@ -14,13 +16,15 @@ from typing import Any
 
 from fr_otel.hook.groups import backends_of_group, is_nccl
 from fr_otel.hook.sites import Sites
-from fr_otel.hook.torch import cuda, new_groups
-from fr_otel.hook.torch.marks import KEPT, Marks
+from fr_otel.hook.torch import counts, cuda, new_groups, recorders
+from fr_otel.hook.torch.marks import Mark, Marks
 from fr_otel.hook.torch.state import tables
 from fr_otel.hook.torch.timed_marks import Begun, TimedMarks
+from fr_otel.sampling import FIRST_OPS, next_sampled
 from fr_otel.wire import CALL
 
 _get_ident, _time_ns, _pack = threading.get_ident, time.time_ns, CALL.pack
+_capturing = cuda.capturing
 
 
 class Target:
@@ -36,19 +40,32 @@ class Target:
         self.has_p2p = False
         # An op has been issued on it, and so NCCL has made its communicator.
         self.used = False
+        # How many calls may pass before the next that is sampled, and the number of the last of them.
+        self.unsampled = self._counted_until = 0
+        # Its numbers count collectives, and a batch of calls is one. nccl2's count every call.
+        self._numbered_group = weakref.ref(group) if recorders.is_legacy_nccl("nccl") else None
+
+    def plan_sample(self) -> None:
+        """In a call that is sampled: work out how many of those that follow are not."""
+        seq = self._counted_until - max(0, self.unsampled) + 1
+        if seq > FIRST_OPS and self._numbered_group:
+            seq = counts.entered_in(self._numbered_group()) + 1
+        self._counted_until = next_sampled(seq) - 1
+        self.unsampled = self._counted_until - seq
 
 
-class Call:
+class Call(Mark):
     """One call. The thread that makes it fills it in, and the hook's thread reads it."""
 
     target: Target
-    before_ns: int
+    before_ns = 0
     # 0 until it returns.
     after_ns = 0
     # -1 for an op that does not go to NCCL.
     device = -1
+    # It has gone through `Calls.begin`, and so must go through `Calls.end`.
+    is_detailed = False
     site: int | None = None
-    mark: int | None = None
     # In a step with timed marks: what `TimedMarks.op_begins` has returned.
     timed: Begun | None = None
     # torch's name of the op, and the other end of a send or recv.
@@ -74,18 +91,18 @@ class _ThreadEnd:
 
 
 class Calls:
-    """`begin` and `end` run for every op, on the thread that issues it, so they do as little as can be."""
+    """`begin` and `end` run on the thread that issues an op. From torch 2.14 most ops go past them."""
 
     def __init__(self, sites: Sites | None) -> None:
         self.sites = sites
+        self.samples_all = False
         self.marks: Marks | None = None
-        # Marks are needless for ops while torch's own timing is on.
-        self.marks_ops = False
+        # The same, unless torch's own timing makes them needless for ops.
+        self.op_marks: Marks | None = None
         self.timed_marks: TimedMarks | None = None
         self.targets: dict[str, Target] = {}
         # By thread.
         self.latest: dict[int, Call] = {}
-        self.marked: deque[Call] = deque(maxlen=KEPT)
         # The names of the groups that have had an op in the latest graph capture.
         self.captured: set[str] = set()
         # A packed CALL for each call that has a site.
@@ -105,41 +122,53 @@ class Calls:
 
     def begin(self, target: Target, device: int) -> Call:
         call, thread = Call(), _get_ident()
-        call.target = target
+        call.target, call.device = target, device
         earlier = self.latest.get(thread)
-        if earlier is not None and not earlier.after_ns:
-            self.raised(earlier)
-        if sites := self.sites:
-            call.site = sites.here(2)
-        if device >= 0:
-            call.device = device
-            if not target.on_gloo:
-                target.device = device
-            if earlier is None or earlier.device < 0:
-                self._follow_thread()
-                if self.device < 0:
-                    self.device, self.gpu = device, cuda.uuid_of(device)
-            if cuda.capturing:
-                self.captured.add(target.name)
-            elif self.marks_ops:
-                call.mark = self.marks.record(device)  # type: ignore[union-attr]
-                self.marked.append(call)
-                if (timed := self.timed_marks) and timed.wants_ops:
-                    call.timed = timed.op_begins(device)
-        if not target.used:
-            new_groups.adding_begins()
+        if target.unsampled > 0 and earlier and earlier.after_ns and earlier.device >= 0 and not _capturing:
+            target.unsampled -= 1
+        else:
+            self._sample(call, earlier)
+        call.is_detailed = True
+        if device >= 0 and self.op_marks and not _capturing:
+            self.op_marks.record(device, call)
+            if timed := self.timed_marks:
+                call.timed = timed.op_begins(device)
         call.before_ns = _time_ns()
         self.latest[thread] = call
         return call
 
+    def _sample(self, call: Call, earlier: Call | None) -> None:
+        """For a call of the sample, and for any that is out of the ordinary."""
+        target, device = call.target, call.device
+        if earlier is not None and not earlier.after_ns:
+            self.raised(earlier)
+        if sites := self.sites:
+            call.site = sites.here(3)
+        if device >= 0:
+            if earlier is None or earlier.device < 0:
+                self._follow_thread()
+                if self.device < 0:
+                    self.device, self.gpu = device, cuda.uuid_of(device)
+            if _capturing:
+                self.captured.add(target.name)
+            if not target.on_gloo:
+                target.device = device
+            # Sends and recvs have numbers of their own, which are not known here.
+            if target.on_gloo or target.has_p2p or self.samples_all or _capturing:
+                target.unsampled = 0
+            else:
+                target.plan_sample()
+        if not target.used:
+            new_groups.adding_begins()
+
     def end(self, call: Call) -> None:
-        call.after_ns = after_ns = _time_ns()
+        call.after_ns = _time_ns()
         call.arguments = None
         if not call.target.used:
             call.target.used = True
             new_groups.adding_ends()
         if call.site is not None:
-            self.packed.append(_pack(call.before_ns, after_ns, call.site))
+            self.packed.append(_pack(call.before_ns, call.after_ns, call.site))
 
     def raised(self, call: Call) -> None:
         """If the recorder had made an entry for the op, nothing will ever finish it."""
@@ -151,11 +180,10 @@ class Calls:
         """Where DDP's own ops cannot have marks, one is put at the start of the backward pass."""
         call = self.latest.get(_get_ident())
         device = call.device if call and call.device >= 0 else cuda.device_in_use()
-        if self.marks and self.marks_ops and device >= 0 and not cuda.capturing:
+        if self.op_marks and device >= 0 and not _capturing:
             start = Call()
-            start.mark = self.marks.record(device)
+            self.op_marks.record(device, start)
             start.before_ns = start.after_ns = _time_ns()
-            self.marked.append(start)
 
     def _follow_thread(self) -> None:
         if not hasattr(self._threads, "end") and threading.current_thread() is not threading.main_thread():

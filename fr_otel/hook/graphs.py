@@ -12,7 +12,7 @@ from fr_otel.hook.calls import Calls
 from fr_otel.hook.guard import guarded, hide_own_frame
 from fr_otel.hook.torch import counts, cuda, recorders
 from fr_otel.hook.torch.dynamo import never_compiled
-from fr_otel.hook.torch.marks import KEPT
+from fr_otel.hook.torch.marks import KEPT, Mark
 
 # The attribute of a graph that says, for each group with an op in it, how many collectives it holds.
 _HELD = "_fr_otel_collectives"
@@ -25,7 +25,7 @@ class Replay(NamedTuple):
     # For each of its groups: how many collectives all replays up to this one have held. 0 for sends alone.
     numbers: dict[str, int]
     # The marks before and after it.
-    marks: tuple[int | None, int | None]
+    marks: tuple[Mark, Mark]
 
 
 class Graphs:
@@ -62,10 +62,13 @@ class Graphs:
     def replay(self, held: dict[str, int], device: int, launch: Callable[[], None]) -> None:
         marks, sites, launched = self._calls.marks, self._calls.sites, self.launched
         site = sites.here() if sites else None
-        before = marks.record(device) if marks and device >= 0 else None
+        before, after = Mark(), Mark()
+        if marks and device >= 0:
+            marks.record(device, before)
         start_ns, at = time.time_ns(), time.monotonic()
         launch()
-        after = marks.record(device) if marks and before is not None else None
+        if marks and device >= 0:
+            marks.record(device, after)
         numbers = {name: count and launched.get(name, 0) + count for name, count in held.items()}
         self.replays.append(Replay(start_ns, at, site, numbers, (before, after)))
         launched.update(item for item in numbers.items() if item[1])

@@ -260,7 +260,7 @@ class _Rank:
         on_nccl = any(is_nccl(backends_of_group(group)) for group in list(tables().pg_names))
         if on_nccl and graphs.watching is None:
             calls.marks = marks.of_process() if settings.gpu_marks else None
-            calls.marks_ops = calls.marks is not None and not recorders.times_ops()
+            calls.op_marks = None if recorders.times_ops() else calls.marks
             if calls.marks and not recorders.measures_durations() and (timed := timed_marks.of_process()):
                 calls.timed_marks = pauses.timed_marks = timed
                 steps.listener = timed.step_begins

@@ -34,6 +34,7 @@ class Session:
         self.groups = Groups()
         self.sites = sites.Sites()
         self.calls = Calls(self.sites if settings.call_sites else None)
+        self.calls.samples_all = settings.sample_ratio is not None or settings.step_traces
         self.graphs = graphs.Graphs(self.calls)
         self.unrecorded = Unrecorded(self.groups, self.calls, self.graphs)
         self.reporter = Reporter(self.link, self.groups, self.sites, self.calls, self.unrecorded, settings)

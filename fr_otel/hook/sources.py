@@ -88,7 +88,8 @@ class Sources:
     def _count(self, recorder: Recorder) -> None:
         self._counted_at = time.monotonic()
         try:
-            found = counts.read(self._groups.live, recorder.status, self._calls.targets)
+            with_p2p = {name for name, target in list(self._calls.targets.items()) if target.has_p2p}
+            found = counts.read(self._groups.live, recorder.status, with_p2p)
         except Exception as error:
             self._counted, found = None, {}
             swallow("reading NCCL's counters", error)
@@ -116,6 +117,8 @@ class Sources:
                 self._notes.append(f"torch {version} does not record this {backend} back end; {since} does")
             elif recorder.ring is None:
                 self._counted = recorder
+                # Counters mislead once a group has had a send or recv, so none may go unnoticed.
+                self._calls.samples_all = True
                 self._notes.append(
                     f"{recorder.hazard}, so reading NCCL's records could harm the job. Only its counters "
                     "are read: a rank that falls behind is named, but there are no spans or durations"

@@ -13,6 +13,7 @@ from fr_otel.hook.graphs import Graphs, Replay
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.torch import counts, cuda, intercepts, recorders
 from fr_otel.hook.torch.backlog import Backlog
+from fr_otel.hook.torch.marks import Mark
 from fr_otel.hook.torch.state import tables
 from fr_otel.model.record import CONNECT, REPLAY, SPLIT, UNKNOWN_OP, Stage
 from fr_otel.wire import BATCH, GRAPH_LANE, SPLIT_LANE, Message
@@ -44,8 +45,8 @@ class Unrecorded:
         # By parent group: the splits that this rank has entered. Then the one that it is in.
         self._splits: dict[str, int] = {}
         self._splitting: Message | None = None
-        # What the last look at the marks found, and the newest call and replay at that time.
-        self._passed: dict[int, bool] = {}
+        # What the last look at the marks found, and the newest mark and replay at that time.
+        self._passed: dict[Mark, bool] = {}
         self._marks: list[tuple[int, int, bool]] = []
         self._looked_after: tuple[Any, ...] = ()
         self._finished: Replay | None = None
@@ -134,12 +135,13 @@ class Unrecorded:
         `busy` is whether the recorder has an unfinished op, and `moved_at` when it last changed.
         """
         calls, replays = self._calls, self._graphs.replays
-        call, replay = (calls.marked[-1] if calls.marked else None), (replays[-1] if replays else None)
+        mark = calls.marks.recent[-1] if calls.marks and calls.marks.recent else None
+        replay = replays[-1] if replays else None
         self.changed_at = max(self.changed_at, replay.at if replay else 0.0)
         self._watch_backlog(now, replay)
         before = self._passed
-        if (call, replay) != self._looked_after:
-            self._passed, self._looked_after = {}, (call, replay)
+        if (mark, replay) != self._looked_after:
+            self._passed, self._looked_after = {}, (mark, replay)
         still = now - max(moved_at if busy else 0.0, replay.at if replay else 0.0) >= _STILL_S
         if calls.marks and still and (busy or replay is not self._finished):
             self._passed = cuda.safely(calls.marks.read) or {}
@@ -149,9 +151,11 @@ class Unrecorded:
             return False
         passed = self._passed
         self._marks = [
-            (c.before_ns, c.after_ns, passed[c.mark]) for c in list(calls.marked) if c.mark in passed
+            (call.before_ns, call.after_ns, is_passed)
+            for call, is_passed in passed.items()
+            if isinstance(call, Call) and call.before_ns
         ]
-        done = [one for one in list(replays) if passed.get(one.marks[1], True)]  # type: ignore[arg-type]
+        done = [one for one in list(replays) if passed.get(one.marks[1], True)]
         if passed and done and done[-1] is not self._finished:
             self._finished, self._finished_at = done[-1], now
             self.changed_at = now
@@ -172,7 +176,7 @@ class Unrecorded:
         """The first unfinished replay of each group."""
         shown = set()
         for replay in list(self._graphs.replays) if self._passed else ():
-            before, after = (self._passed.get(mark) for mark in replay.marks)  # type: ignore[arg-type]
+            before, after = (self._passed.get(mark) for mark in replay.marks)
             for name, number in replay.numbers.items() if after is False else ():
                 if name not in shown:
                     shown.add(name)

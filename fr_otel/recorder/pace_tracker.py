@@ -48,6 +48,8 @@ class PaceTracker:
         self._groups: dict[str, Marks] = {}
         # For each slot, its latest ops: (start, the gap before it, its wait).
         self._slots: dict[_SlotKey, deque[tuple[int, int, int]]] = {}
+        # On NCCL only sampled ops have a site. The others get that of ops like them, if those have just one.
+        self._sites: dict[tuple[object, ...], Frame | None] = {}
         self._partners: dict[int, int] = {}
         self._origin_ns = self._latest_ns = self._waited_ns = 0
         self._step: int | None = None
@@ -112,7 +114,12 @@ class PaceTracker:
             marks = self._groups.get(group) or self._new_group(group)
             marks.ops += 1
             marks.last_ns = start_ns
-        key = (group, called or op, None if exchange else size, opens_step, site)
+        part = group, called or op, None if exchange else size, opens_step
+        if site is None:
+            site = self._sites.get(part)
+        elif backend != "gloo" and record.backward is None:
+            self._note_site(part, site)
+        key = (*part, site)
         samples = self._slots.get(key)
         if samples is None:
             samples = self._new_slot(key)
@@ -129,6 +136,11 @@ class PaceTracker:
                 totals = self._waited_ns, marks.here_ns, marks.first_ops_ns, self._arrived_ns, marks.ops
                 end_ns = start_ns if source is _GPU else start_ns + duration_ns
                 marks.add(Mark(seq, end_ns, self._steps_seen, self._step, *totals))
+
+    def _note_site(self, part: tuple[object, ...], site: Frame) -> None:
+        if len(self._sites) >= 8 * _MOST_SLOTS:
+            self._sites.clear()
+        self._sites[part] = site if self._sites.get(part, site) == site else None
 
     def _begin(self, step: int | None, start_ns: int) -> bool:
         if self._step is not None and start_ns > self._arrived_ns:

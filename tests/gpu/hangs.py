@@ -101,6 +101,11 @@ CAPTURE = "graph = capture(lambda: dist.all_reduce(x))"
 GRID = "tp, dp = grid(); step(tp); step(dp)\n"
 STUCK = {
     "marks": Hang("step(); rank == 2 and busy_kernel(); step()", (2,), STUCK_GPU),
+    "past the ops that are sampled": Hang(
+        "[dist.all_reduce(x) for _ in range(1200)]; step(); rank == 2 and busy_kernel(); step()",
+        (2,),
+        STUCK_GPU,
+    ),
     "timing": Hang("step(); rank == 2 and busy_kernel(); step()", (2,), STUCK_GPU, env=TIMING),
     "its host waits too": Hang(
         "step(); rank == 2 and (busy_kernel(), x[0].item()); step()", (2,), "never entered"

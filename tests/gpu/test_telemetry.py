@@ -5,6 +5,7 @@ import statistics
 
 import pytest
 
+from fr_otel.sampling import is_sampled
 from tests.gpu import standin
 from tests.gpu.scripts import IS_NCCL2, TORCH
 from tests.harness.jobs import STALL_SECONDS
@@ -118,3 +119,22 @@ def test_a_reset_repeats_nothing_and_what_follows_is_seen(on_gpus, receiver):
     job.tell("release")
     job.succeeds()
     assert sorted(s.attributes["collective.seq"] for s in receiver.spans if s.rank == 0) == [*range(1, 9)]
+
+
+def test_later_ops_that_are_traced_have_their_line(on_gpus, receiver):
+    code = """
+    def issue():
+        dist.all_reduce(x)
+    def gather():
+        with dist._coalescing_manager():
+            for _ in range(2):
+                dist.all_gather_into_tensor(x, x[: len(x) // 2])
+    for number in range(1, 1600):
+        (issue if number % 7 else gather)()
+    torch.cuda.synchronize()
+    """
+    on_gpus(code, FR_OTEL_STALL_SECONDS=60).succeeds()
+    spans = {(span.attributes["collective.seq"], span.rank): span for span in children(receiver)}
+    for seq in filter(is_sampled, range(990, 1600)):
+        functions = {spans[seq, rank].attributes.get("code.function.name") for rank in (0, 1)}
+        assert functions == {"issue" if seq % 7 else "gather"}, seq

@@ -5,9 +5,9 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from fr_otel.model.record import Kind, Record
+from fr_otel.sampling import is_sampled
 
-# By default a group's start is traced whole, and then a sample.
-_FIRST_OPS = 1000
+# By default a job's first steps are all traced, and then a sample.
 _FIRST_STEPS = 100
 _LATER_RATIO = 0.01
 # OpenTelemetry's consistent sampling reads the last 7 bytes of a trace ID as a random number.
@@ -52,8 +52,8 @@ class Ids:
         return self._hash(f"step {step} {block}")
 
     def samples_op(self, key: OpKey) -> bool:
-        if self._ratio is None and 0 < key.seq <= _FIRST_OPS:
-            return True
+        if self._ratio is None and key.seq > 0:
+            return is_sampled(key.seq)
         return self._is_drawn(self.trace(key))
 
     def samples_step(self, step: int) -> bool:

@@ -34,4 +34,5 @@ def late_ranks(records: Sequence[tuple[int, Record]], lags: Sequence[Lag] = ()) 
 
 
 def _fills(record: Record, slot: Slot) -> bool:
-    return (record.group, record.payload.size_bytes, record.site) == (slot.group, slot.size_bytes, slot.site)
+    is_alike = (record.group, record.payload.size_bytes) == (slot.group, slot.size_bytes)
+    return is_alike and record.site in (None, slot.site)

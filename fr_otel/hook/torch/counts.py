@@ -2,11 +2,10 @@
 
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from itertools import islice
 from typing import Any
 
-from fr_otel.hook.calls import Target
 from fr_otel.hook.groups import backends_of_group, is_nccl
 from fr_otel.hook.torch.recorders import legacy_status
 from fr_otel.hook.torch.state import tables
@@ -65,14 +64,14 @@ def entered_and_launched() -> dict[str, tuple[int, int]]:
 
 
 def read(
-    live: Mapping[str, Message], status: Callable[[], bytes] | None, targets: Mapping[str, Target]
+    live: Mapping[str, Message], status: Callable[[], bytes] | None, with_p2p: Container[str]
 ) -> dict[str, tuple[int, int | None]]:
     """For each group's key: the last collective entered, and how many are unfinished, if that is known."""
     statuses, found = _statuses(status), {}
     for name, count in entered().items():
         unfinished = None
         # The status shows a group's two counters in turn once it has had a send or recv.
-        if name in statuses and not (name in targets and targets[name].has_p2p):
+        if name in statuses and name not in with_p2p:
             enqueued, completed = statuses[name]
             # Captured collectives take numbers, and are never enqueued.
             if enqueued in (count, completed):

@@ -5,15 +5,18 @@ that the methods of ProcessGroup and the functional collectives are wrapped, whi
 """
 
 import functools
+import math
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from fr_otel.hook.calls import Call, Calls, Target
 from fr_otel.hook.guard import guarded, hide_own_frame, raise_if_the_jobs, swallow
+from fr_otel.hook.torch import cuda
 from fr_otel.hook.torch.dynamo import never_compiled, never_traced
 from fr_otel.hook.torch.state import c10d, tables
 from fr_otel.hook.torch.timed_marks import ASYNC_OP, OP, WAIT
@@ -61,7 +64,7 @@ def watch(calls: Calls, with_gloo: bool) -> None:
         calls.targets[target.name] = target
         calls.has_works |= target.on_gloo
         if has_hooks():
-            _hook(group, target)
+            _hook(group, target, calls)
         else:
             _wrap_methods()
         if target.on_nccl and not has_hooks():
@@ -89,42 +92,85 @@ def describe(call: Call) -> None:
         call.peer = arguments.root if call.op in P2P else -1
 
 
-def _hook(group: Any, target: Target) -> None:
-    get_frame = sys._getframe
+def _hook(group: Any, target: Target, calls: Calls) -> None:
+    """Most calls to NCCL take the first branch of `before`, which does what `Calls.begin` would for them.
+
+    The processor's caches are cold here, so each further function costs about a microsecond.
+    """
+    get_frame, time_ns, latest, capturing = sys._getframe, time.time_ns, calls.latest, cuda.capturing
+    marks = calls.op_marks
+    timed = (marks and calls.timed_marks) or SimpleNamespace(untimed=math.inf)
 
     @never_compiled
     def before(arguments: Any) -> None:
-        calls = watching
-        if calls is None:
-            return
         try:
-            device = target.device
-            if device < 0 and target.on_nccl:
-                device = _device_of(arguments.input_tensors or arguments.output_tensors)
-            call = calls.begin(target, device)
+            thread, device = _get_ident(), target.device
+            earlier = latest.get(thread)
+            if (
+                target.unsampled > 0
+                and timed.untimed > 0
+                and earlier
+                and earlier.after_ns
+                and earlier.device == device
+                and not capturing
+                and (not marks or (handle := marks.raw_stream(device)) in marks.streams[device])
+            ):
+                target.unsampled -= 1
+                timed.untimed -= 1
+                call = Call()
+                call.target, call.device, call.is_detailed = target, device, False
+                if marks:
+                    call.stream = stream = marks.streams[device][handle]
+                    call.event = event = next(marks.events[device])
+                    event.record(stream)
+                    marks.recent.append(call)
+                call.before_ns = time_ns()
+                latest[thread] = call
+            elif watching is calls:
+                call = _begin_in_detail(calls, target, arguments)
+            else:
+                return
             call.arguments = arguments
-            if device < 0 or arguments.root >= 0:
-                describe(call)
-                target.has_p2p |= call.op in P2P
             caller = get_frame(1)
             call.code, call.instruction = caller.f_code, caller.f_lasti
-        except ValueError as error:
-            raise_if_the_jobs(error)  # Otherwise a thread of torch's, with no other frames.
+        except (ValueError, RuntimeError) as error:
+            # Otherwise a thread of torch's, with no other frames; or a failed GPU, as the job will be told.
+            raise_if_the_jobs(error)
         except Exception as error:
             swallow("following a call", error)
 
     @never_compiled
     def after(arguments: Any) -> None:
-        calls = watching
-        if calls and (call := calls.latest.get(_get_ident())):
-            if call.timed and calls.timed_marks:
-                calls.timed_marks.end(call.timed, ASYNC_OP if arguments.async_op or call.op in P2P else OP)
-            calls.end(call)
-            if call.device < 0 and target.on_gloo and (work := arguments.work) is not None:
-                calls.works[work], calls.last_work = call, work
+        call = latest.get(_get_ident())
+        if call is None:
+            return
+        if not call.is_detailed:
+            call.after_ns, call.arguments = time_ns(), None
+        elif watching is calls:
+            _end_in_detail(calls, call, arguments)
 
     group.register_pre_hook(_HOOK_ID, before)
     group.register_post_hook(_HOOK_ID, after)
+
+
+def _begin_in_detail(calls: Calls, target: Target, arguments: Any) -> Call:
+    device = target.device
+    if device < 0 and target.on_nccl:
+        device = _device_of(arguments.input_tensors or arguments.output_tensors)
+    call = calls.begin(target, device)
+    if device < 0 or arguments.root >= 0:
+        call.arguments = arguments
+        describe(call)
+        target.has_p2p |= call.op in P2P
+    return call
+
+
+def _end_in_detail(calls: Calls, call: Call, arguments: Any) -> None:
+    if call.timed and calls.timed_marks:
+        calls.timed_marks.end(call.timed, ASYNC_OP if arguments.async_op or call.op in P2P else OP)
+    calls.end(call)
+    if call.device < 0 and call.target.on_gloo and (work := arguments.work) is not None:
+        calls.works[work], calls.last_work = call, work
 
 
 def _device_of(tensors: Any) -> int:
@@ -302,7 +348,7 @@ def _note_backward(begins: bool, began_ns: int) -> None:
         if sites := calls.sites:
             site = sites.here() if begins else NO_BACKWARD
             sites.backwards.append((time.time_ns(), -1 if site is None else site))
-        if begins and calls.marks_ops and not has_hooks():
+        if begins and calls.op_marks and not has_hooks():
             calls.mark_backward()
 
 

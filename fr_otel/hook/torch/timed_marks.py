@@ -26,6 +26,7 @@ _BURST = 32
 _MOST_EVENTS = 8192
 _READ_AT_ONCE = 128
 _LONGEST_LEAD_S = 60
+_MANY = 1 << 29
 # What lies between two marks. The last four kinds have one mark only.
 OP, WAIT, INPUT, ASYNC_OP, _BACKWARD_END, _STEP_BEGIN, _STEP_END = range(7)
 
@@ -77,8 +78,8 @@ class TimedMarks:
     """Holds the events, and the step that is being timed. Only `read` runs on the hook's thread."""
 
     def __init__(self) -> None:
-        # Whether `op_begins` has anything to do.
-        self.wants_ops = True
+        # For how many more ops `op_begins` has only this to count down.
+        self.untimed = 0
         # For the agent. An op: the wall clock before and after its call, when the GPU reached it, its
         # duration or -1, and how long the stream stood for it and for waits up to the next op.
         self.ops: deque[tuple[int, int, int, int, int]] = deque(maxlen=20_000)
@@ -172,13 +173,18 @@ class TimedMarks:
     def step_begins(self, number: int) -> None:
         self._knows_steps = True
         self._turn(number % EVERY == 0, number)
-        self.wants_ops = self.step is not None
+        self.untimed = 0 if self.step else _MANY
 
     def op_begins(self, device: int) -> Begun | None:
+        if self.untimed > 0:
+            self.untimed -= 1
+            return None
         if not self._knows_steps:
-            if not self._calls % _BURST:
-                self._turn(self._calls // _BURST % EVERY == 0, None)
+            if self._calls in (0, _BURST):
+                self._turn(self._calls == 0, None)
             self._calls += 1
+            if self._calls > _BURST:
+                self._calls, self.untimed = 0, (EVERY - 1) * _BURST - 1
         if self.step is None or device != self._device or tables().pg_coalesce_state:
             return None
         return self.begin()
