@@ -151,7 +151,10 @@ class Settings:
         "Make each sampled step one trace across ranks, instead of one trace for each collective.",
     )
     call_sites: bool = _setting(
-        "FR_OTEL_CALL_SITES", parsers.switch, True, "Note the line of your code that issues each op."
+        "FR_OTEL_CALL_SITES",
+        parsers.switch,
+        True,
+        "Note the line of your code that issues each op; on NCCL, each sampled op.",
     )
     probe: bool | None = _setting(
         "FR_OTEL_PROBE",

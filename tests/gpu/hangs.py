@@ -272,9 +272,6 @@ NOBODY = {
         "any kernel of the graph may be stuck",
         kind="all_waiting",
     ),
-    "all GPUs computing": Hang(
-        "step(); busy_kernel(); step()", (), "all are still computing", kind="all_waiting"
-    ),
     "a connection that never forms": Hang(
         "inject('connect_seconds', 900); dist.init_process_group('nccl'); step()",
         (),

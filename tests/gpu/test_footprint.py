@@ -57,5 +57,6 @@ def test_torchrun_delivers_an_fsdp2_jobs_traces_and_metrics_with_the_same_memory
     assert footprints(job) == footprints(on_gpus(code, FR_OTEL=None))
 
     assert [len(spans) for spans in receiver.traces().values()] == [3] * 24 * 36
+    assert any("collectives" in point.name for point in receiver.points)
     assert {span.state for span in receiver.spans} == {"done"}
     assert "gpu_marks" in {span.attributes.get("collective.duration_source") for span in receiver.spans}
