@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.extended, pytest.mark.timeout(900)]
 TORCH = "torch(gen)?|functorch|numpy|filelock|fsspec|jinja2|markupsafe|mpmath|networkx|setuptools|sympy"
 # What is there before, and what must still import afterwards.
 NEIGHBOURS = {
-    "oldest": ([*floors(), "protobuf==5.26.1"], "opentelemetry.sdk.trace"),
+    "oldest": ([*floors(), "opentelemetry-sdk==1.30.0", "protobuf==5.26.1"], "opentelemetry.sdk.trace"),
     "api-alone": (["opentelemetry-api==1.33.0", "protobuf==5.29.5"], "opentelemetry.trace"),
     "newest": (
         ["opentelemetry-sdk", "opentelemetry-exporter-otlp"],

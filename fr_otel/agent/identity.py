@@ -6,12 +6,11 @@ unless agreeing takes long, as it does when the job hangs in `init_process_group
 
 import os
 
-from opentelemetry.sdk.resources import Resource
-
 from fr_otel.agent.outside import Outside
 from fr_otel.agent.ranks.hello import Hello
 from fr_otel.catalog import attributes as names
 from fr_otel.config import Settings
+from fr_otel.export.otlp.encode import Resource
 from fr_otel.export.otlp.signals import make_resource
 from fr_otel.text import printable
 
@@ -30,9 +29,7 @@ class Identity:
             self.provisional = first.run, f"{first.attempt.partition('-')[0]}-{os.urandom(4).hex()}"
         # In a pod the host's name is the pod's, and what one drains is the Kubernetes node.
         known = dict(first.attributes)
-        given = make_resource(
-            "", "", {**known, names.HOST: known.get("k8s.node.name", first.host)}
-        ).attributes
+        given = make_resource("", "", {**known, names.HOST: known.get("k8s.node.name", first.host)})
         self.host = printable(str(given[names.HOST]), 100)
         self.owner = settings.owner or printable(str(given.get(names.OWNER, "")), 100) or None
         self.pod = printable(str(given.get("k8s.pod.name", "")), 100) or None

@@ -7,8 +7,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from opentelemetry.sdk.trace.export import SpanExporter
 from prometheus_client import CollectorRegistry
 
 from fr_otel import stderr
@@ -20,12 +20,15 @@ from fr_otel.agent.shutdown import Phase
 from fr_otel.config import Settings
 from fr_otel.export.metrics.scrape import Collector
 
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.export import SpanExporter
+
 # A collector stays in its registry, so that the final state can be read; the next attempt takes it over.
 _collectors: "weakref.WeakKeyDictionary[CollectorRegistry, Collector]" = weakref.WeakKeyDictionary()
 
 
 def connector(
-    settings: Settings, *, span_exporter: SpanExporter | None, registry: CollectorRegistry | None
+    settings: Settings, *, span_exporter: "SpanExporter | None", registry: CollectorRegistry | None
 ) -> Callable[[], socket.socket | None]:
     if registry is not None and registry not in _collectors:
         _collectors[registry] = Collector()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fr_otel.host.system_calls import Call
 from fr_otel.host.usage import ENDED, Counts, Task, Usage
-from fr_otel.text import printable
+from fr_otel.scrub import scrubbed
 
 # Waking up, checking something and sleeping again takes about this long. That much is not computing.
 _WAKE_S = 0.0002
@@ -115,7 +115,7 @@ def _who(task: Task) -> str:
     if task.id == ENDED:
         return "a short-lived thread or process of its"
     return (
-        "another of its threads" if task.name is None else f"its child {task.id} ({printable(task.name, 20)})"
+        "another of its threads" if task.name is None else f"its child {task.id} ({scrubbed(task.name, 20)})"
     )
 
 

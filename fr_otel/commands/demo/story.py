@@ -6,16 +6,14 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from opentelemetry.sdk.trace import ReadableSpan
 from prometheus_client.parser import text_string_to_metric_families
 
 from fr_otel import config
 from fr_otel.catalog import activity, state
 from fr_otel.catalog import attributes as names
 from fr_otel.commands.demo.job import RANKS, DemoJob
-from fr_otel.commands.demo.receiver import Receiver
+from fr_otel.commands.demo.receiver import Receiver, Span
 from fr_otel.commands.demo.waterfall import attribute, seconds, waterfall
-from fr_otel.export.otlp.channel import BATCH
 from fr_otel.export.otlp.destination import Sender, destination
 from fr_otel.export.otlp.replies import Outcome
 from fr_otel.messages.message import LABEL_WIDTH
@@ -32,7 +30,7 @@ _WIDTH = 80
 # Enough for one of them to be typical.
 _TRACES_SEEN = 9
 
-Trace = list[ReadableSpan]
+Trace = list[Span]
 
 
 def _job_settings(user: config.Settings, folder: Path, receiver: Receiver) -> dict[str, str]:
@@ -65,7 +63,7 @@ def _whole(receiver: Receiver, root_state: str) -> list[Trace]:
         trace
         for trace in receiver.traces()
         if len(trace) == 1 + RANKS
-        and any(not span.parent and attribute(span, names.STATE) == root_state for span in trace)
+        and any(not span.is_child and attribute(span, names.STATE) == root_state for span in trace)
     ]
 
 
@@ -82,17 +80,17 @@ def _series(job: DemoJob, name: str) -> list[str]:
     return lines if len(lines) == RANKS else []
 
 
-def _pass_on(user: config.Settings, spans: Sequence[ReadableSpan]) -> str:
+def _pass_on(user: config.Settings, receiver: Receiver) -> str:
     """Sends the spans to the user's endpoint, and says how that went."""
     to = destination(user, "traces")
     if to is None or not to.chosen or user.sdk_disabled:
         return "To see the traces in your own Jaeger or Tempo, set OTEL_EXPORTER_OTLP_ENDPOINT."
     sender = Sender(to, user.export_timeout_s)
-    for first in range(0, len(spans), BATCH):
-        result = sender.send_patiently(spans[first : first + BATCH])
+    for request in receiver.requests:
+        result = sender.send_patiently(request)
         if result.outcome is not Outcome.SENT:
             return f"The traces could not be sent to {to.shown} ({result.cause})."
-    return f"The {len(spans)} spans were also sent to {to.shown}."
+    return f"The {len(receiver.spans)} spans were also sent to {to.shown}."
 
 
 class Story:
@@ -166,4 +164,4 @@ class Story:
         self._heading("4. The evidence of the hang is kept")
         print(f"\nOpen the report: {self._paint(printable(str(report)), BOLD)}")
         print(f"Or try `fr-otel diagnose {shown} --attempt 1` and `fr-otel runs {shown}`.")
-        print(_pass_on(user, receiver.spans))
+        print(_pass_on(user, receiver))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _SERVICE = "fr-otel-doctor"
 _LONGEST_S = 5.0
-_PACKAGES = ("opentelemetry-sdk", "opentelemetry-proto", "prometheus-client")
+_PACKAGES = ("opentelemetry-proto", "prometheus-client")
 _ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
 _START = f"start an OTLP receiver there, or set {_ENDPOINT} to one"
 _PROTOCOLS = "HTTP is usually on port 4318 and gRPC on 4317; OTEL_EXPORTER_OTLP_PROTOCOL chooses"

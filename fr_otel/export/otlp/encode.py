@@ -1,7 +1,7 @@
 """Spans, verdicts and samples as OTLP requests.
 
-It fills the official messages itself. Their schema is stable, while the SDK's classes for logs differ from
-release to release, and its encoders work only with the very release that they came with.
+It fills the official messages itself, whose schema is stable. The SDK demands one exact release of the API,
+so depending on it would make pip upgrade the API that a training environment has.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,12 +11,14 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE
-from opentelemetry.sdk.resources import Resource
 
 from fr_otel.catalog.metric import Histogram, Metric, Sample
 from fr_otel.export.otlp.metrics import Reading
 from fr_otel.export.traces.ids import span_id
 from fr_otel.export.traces.spans import SCOPE, Span, render
+
+# The attributes of what a request is about.
+Resource = Mapping[str, Any]
 
 _SAMPLED = 0x001
 _PARENT_IS_LOCAL = 0x100
@@ -51,8 +53,8 @@ def _add_attributes(pairs: Any, attributes: Mapping[str, Any]) -> None:
 def _scope(request: Any, signal: str, resource: Resource) -> Any:
     """Adds the request's one resource and one scope, and returns the message that takes the items."""
     outer = getattr(request, f"resource_{signal}").add()
-    _add_attributes(outer.resource.attributes, resource.attributes)
-    return getattr(outer, f"scope_{signal}").add(scope={"name": SCOPE.name, "version": SCOPE.version})
+    _add_attributes(outer.resource.attributes, resource)
+    return getattr(outer, f"scope_{signal}").add(scope=dict(zip(("name", "version"), SCOPE, strict=True)))
 
 
 def _set_ids(message: Any, trace: int, span: int) -> None:
@@ -63,18 +65,18 @@ def traces(spans: Iterable[Span], resource: Resource) -> ExportTraceServiceReque
     request = ExportTraceServiceRequest()
     messages = _scope(request, "spans", resource).spans
     for span in spans:
-        shown = render(span, resource)
+        shown = render(span)
         message = messages.add(
             name=_valid(shown.name),
             kind="SPAN_KIND_INTERNAL",
             flags=_PARENT_IS_LOCAL,
             parent_span_id=span.parent_id.to_bytes(8, "big") if span.parent_id else None,
-            start_time_unix_nano=shown.start_time,
-            end_time_unix_nano=shown.end_time,
-            status={"code": shown.status.status_code.value, "message": shown.status.description or ""},
+            start_time_unix_nano=shown.start_ns,
+            end_time_unix_nano=shown.end_ns,
+            status={} if shown.error is None else {"code": "STATUS_CODE_ERROR", "message": shown.error},
         )
         _set_ids(message, span.trace_id, span.span_id)
-        _add_attributes(message.attributes, shown.attributes or {})
+        _add_attributes(message.attributes, shown.attributes)
     return request
 
 

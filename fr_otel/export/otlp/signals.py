@@ -2,10 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
-
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace.export import SpanExporter
+from typing import TYPE_CHECKING, Any
 
 from fr_otel import __version__, stderr
 from fr_otel.catalog import attributes as names
@@ -15,8 +12,13 @@ from fr_otel.export.otlp import encode
 from fr_otel.export.otlp import metrics as otlp_metrics
 from fr_otel.export.otlp.channel import Channel
 from fr_otel.export.otlp.destination import Destination, Sender, destination
+from fr_otel.export.otlp.encode import Resource
 from fr_otel.export.otlp.replies import Outcome, Result
+from fr_otel.export.otlp.variables import resource_attributes
 from fr_otel.export.traces import spans
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.export import SpanExporter
 
 _MOST_SPANS = 50_000
 _POINTS_A_REQUEST = 2000
@@ -33,7 +35,7 @@ def make_resource(run: str, attempt: str, attributes: Mapping[str, Any]) -> Reso
         "telemetry.distro.version": __version__,
         **{name: value for name, value in attributes.items() if value is not None},
     }
-    return Resource(own).merge(OTELResourceDetector().detect())
+    return own | resource_attributes()
 
 
 def _is_absence(item: object) -> bool:
@@ -47,7 +49,7 @@ class Otlp:
         settings: Settings,
         resource: Resource,
         on_error: Callable[[Exception], None],
-        span_exporter: SpanExporter | None = None,
+        span_exporter: "SpanExporter | None" = None,
         only_chosen: bool = False,
     ) -> None:
         """`only_chosen`: do not try localhost for a signal that has no endpoint."""
@@ -85,9 +87,11 @@ class Otlp:
             _is_absence,
         )
 
-    def _open_own(self, exporter: SpanExporter) -> Channel[spans.Span]:
+    def _open_own(self, exporter: "SpanExporter") -> Channel[spans.Span]:
+        from fr_otel.export.traces.sdk_spans import readable
+
         def send(batch: Sequence[spans.Span]) -> Result:
-            result = exporter.export([spans.render(span, self.resource) for span in batch])
+            result = exporter.export(readable(batch, self.resource))
             return (
                 Result(Outcome.SENT)
                 if result.name == "SUCCESS"

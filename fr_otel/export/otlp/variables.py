@@ -1,4 +1,4 @@
-"""OpenTelemetry's variables for a connection, which apply over HTTP and gRPC alike."""
+"""OpenTelemetry's variables for a connection and for the resource."""
 
 import os
 from urllib.parse import unquote
@@ -10,8 +10,18 @@ def variable(signal: str, name: str) -> str:
     return (os.environ.get(own) or os.environ.get(general, "")).strip()
 
 
+def _pairs(text: str) -> dict[str, str]:
+    pairs = (pair.partition("=") for pair in text.split(","))
+    return {name.strip(): unquote(value.strip()) for name, sign, value in pairs if sign and name.strip()}
+
+
 def headers(signal: str) -> dict[str, str]:
-    """The SDK's parser is not used, since it logs a header that it cannot read, with its secret."""
-    pairs = (pair.partition("=") for pair in variable(signal, "HEADERS").split(","))
-    found = {unquote(name).strip().lower(): unquote(value).strip() for name, sign, value in pairs if sign}
-    return {name: value for name, value in found.items() if name and " " not in name}
+    found = _pairs(variable(signal, "HEADERS"))
+    return {unquote(name).lower(): value.strip() for name, value in found.items() if " " not in name}
+
+
+def resource_attributes() -> dict[str, str]:
+    found = _pairs(os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""))
+    if service := os.environ.get("OTEL_SERVICE_NAME"):
+        found["service.name"] = service
+    return found

@@ -8,8 +8,6 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from opentelemetry.sdk.resources import Resource
-
 from fr_otel.export.traces.ids import Ids
 from fr_otel.export.traces.replay import UNDATED, Replay, attempt_of
 from fr_otel.export.traces.spans import Span, State, render
@@ -17,7 +15,6 @@ from fr_otel.text import printable
 
 Event = dict[str, Any]
 
-_NO_RESOURCE = Resource({})
 # Perfetto gives process and thread 0 a meaning of their own, and wants thread ids unique among processes.
 _FIRST_PID = 1
 _FIRST_TID = 1 << 21
@@ -36,7 +33,7 @@ def _name(span: Span) -> str:
 
 
 def _slice(span: Span, origin_ns: int) -> Event:
-    arguments = dict(render(span, _NO_RESOURCE).attributes or {})
+    arguments = render(span).attributes
     if span.message:
         arguments["message"] = printable(span.message, 400)
     event = {"name": _name(span), "cat": span.state.value, "ts": (span.start_ns - origin_ns) / 1000}

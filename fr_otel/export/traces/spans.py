@@ -5,11 +5,6 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
-
 from fr_otel import __version__
 from fr_otel.catalog import attributes as names
 from fr_otel.export.traces import bandwidth
@@ -20,8 +15,8 @@ from fr_otel.text import group_name, printable
 
 # One time that OTLP cannot hold would cost its whole batch.
 _LAST_NS = (1 << 63) - 1
-SCOPE = InstrumentationScope("fr_otel", __version__)
-_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
+# The name and the version of the instrumentation.
+SCOPE = "fr_otel", __version__
 # Tempo cuts a value at 2,048 bytes.
 _LONGEST_STACK = 1500
 
@@ -69,6 +64,15 @@ class Span(NamedTuple):
     extra: Mapping[str, int] | None = None
     # Set if the rank came late enough to hold the others up.
     late_s: float | None = None
+
+
+class Rendered(NamedTuple):
+    name: str
+    attributes: dict[str, Any]
+    start_ns: int
+    end_ns: int
+    # The status message, for a span whose status is an error.
+    error: str | None
 
 
 def _name(span: Span) -> str:
@@ -145,7 +149,7 @@ def _error_type(span: Span) -> str:
     return exception if raised else span.state.value
 
 
-def render(span: Span, resource: Resource) -> ReadableSpan:
+def render(span: Span) -> Rendered:
     found = _op_attributes(span, span.record) if span.record else {}
     if member := span.member:
         found |= {
@@ -159,19 +163,15 @@ def render(span: Span, resource: Resource) -> ReadableSpan:
         lines = (f"{frame.function} ({frame.file}:{frame.line})" for frame in span.stack)
         found[names.PHASE] = found.get(names.PHASE) or phase_of(f.function for f in span.stack) or None
         found[names.STACK] = "\n".join(lines)[:_LONGEST_STACK]
-    status = Status()
+    error = None
     if span.state is not State.DONE:
         found[names.ERROR] = _error_type(span)
-        status = Status(StatusCode.ERROR, printable(span.message, 400))
+        error = printable(span.message, 400)
     found |= span.extra or {}
-    return ReadableSpan(
-        name=_name(span),
-        context=SpanContext(span.trace_id, span.span_id, False, _SAMPLED),
-        parent=SpanContext(span.trace_id, span.parent_id, False, _SAMPLED) if span.parent_id else None,
-        resource=resource,
-        attributes={name: value for name, value in found.items() if value is not None},
-        status=status,
-        start_time=min(max(0, span.start_ns), _LAST_NS),
-        end_time=min(max(0, span.end_ns), _LAST_NS),
-        instrumentation_scope=SCOPE,
+    return Rendered(
+        _name(span),
+        {name: value for name, value in found.items() if value is not None},
+        min(max(0, span.start_ns), _LAST_NS),
+        min(max(0, span.end_ns), _LAST_NS),
+        error,
     )

@@ -6,6 +6,7 @@ from fr_otel.export.otlp.channel import BATCH, Channel
 from fr_otel.export.otlp.replies import Outcome, Result
 from fr_otel.export.otlp.signals import make_resource
 from fr_otel.export.traces import spans
+from fr_otel.export.traces.sdk_spans import readable
 from fr_otel.model.record import Frame, Record
 from fr_otel.recorder.entries import make_payload
 from tests.harness.waiting import wait_until
@@ -41,6 +42,6 @@ def test_a_batch_of_the_largest_spans_stays_under_4_mib():
     )
     member = spans.Member(0, wide * 100, 1)
     span = spans.Span(1, 1, 1, 1, 2, member, record, wide * 200, 2, spans.State.FAILED, message=wide * 500)
-    rendered = spans.render(span._replace(stack=(frame,) * 100), make_resource("run", "1", {}))
+    rendered = readable([span._replace(stack=(frame,) * 100)], make_resource("run", "1", {}))[0]
 
     assert encode_spans([rendered] * BATCH).ByteSize() < 4 << 20

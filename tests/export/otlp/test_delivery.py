@@ -27,6 +27,7 @@ from fr_otel.export.otlp.metrics import Reading
 from fr_otel.export.otlp.replies import Outcome
 from fr_otel.export.otlp.signals import Otlp, make_resource
 from fr_otel.export.traces import spans
+from fr_otel.export.traces.sdk_spans import readable
 from fr_otel.model.record import Record
 from tests.harness.drip import STARTS, dripping
 from tests.harness.prometheus import http_server
@@ -269,7 +270,7 @@ def test_the_doctor_is_not_fooled(answer, text, fix):
 def test_spans_are_encoded_as_the_official_encoder_does():
     resource = make_resource("run", "1", {"number": 3, "ratio": 0.5, "flag": True})
     stuck = SPAN._replace(parent_id=7, state=spans.State.STUCK, message="it waits", late_s=0.25)
-    theirs = encode_spans([spans.render(span, resource) for span in (SPAN, stuck)])
+    theirs = encode_spans(readable((SPAN, stuck), resource))
     # Its older releases set no flags.
     for span in theirs.resource_spans[0].scope_spans[0].spans:
         span.flags = 0x100

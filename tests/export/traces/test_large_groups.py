@@ -3,8 +3,8 @@
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from fr_otel.export.otlp.signals import make_resource
-from fr_otel.export.traces import spans
 from fr_otel.export.traces.ids import Ids
+from fr_otel.export.traces.sdk_spans import readable
 from fr_otel.export.traces.spans import GroupInfo, Member, State
 from fr_otel.export.traces.tracer import Tracer
 from fr_otel.model.record import Frame, Status
@@ -34,7 +34,7 @@ def test_a_stall_that_clears_stays_far_under_5_mb_and_keeps_the_absent_rank():
     assert root.extra["fr.omitted_spans"] + sum(s.state is State.STUCK for s in sent if s.member) == SIZE
     assert [span.member.rank for span in sent if span.state is State.ABSENT] == [517]
     resource = make_resource("run", "1", {})
-    assert encode_spans([spans.render(span, resource) for span in sent]).ByteSize() < 1.5e6
+    assert encode_spans(readable(sent, resource)).ByteSize() < 1.5e6
 
 
 def test_a_waiting_rank_that_the_verdict_names_is_not_left_out():
