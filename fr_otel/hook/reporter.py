@@ -221,7 +221,9 @@ class Reporter:
             # Before Python 3.12 a forked process has its parent's id there.
             "thread": os.getpid() if training is threading.main_thread() else training.native_id,
             "own_threads": [
-                thread.native_id for thread in alive.values() if thread.name.startswith("fr-otel")
+                thread.native_id
+                for thread in alive.values()
+                if thread.name.startswith("fr-otel") and thread.native_id
             ],
             **({"random_at": self._random.changed_at(now)} if still else {}),
             "threads": standstill.other_threads(training.ident or 0),
