@@ -60,5 +60,4 @@ class Identity:
             names.NODE_RANK: first.node_rank,
             names.TORCH: first.torch,
         }
-        owned = Resource({names.OWNER: self.owner} if self.owner else {})
-        return make_resource(run, attempt, attributes).merge(owned)
+        return make_resource(run, attempt, attributes) | ({names.OWNER: self.owner} if self.owner else {})

@@ -18,7 +18,7 @@ from fr_otel.export.traces.ids import span_id
 from fr_otel.export.traces.spans import SCOPE, Span, render
 
 # The attributes of what a request is about.
-Resource = Mapping[str, Any]
+Resource = dict[str, Any]
 
 _SAMPLED = 0x001
 _PARENT_IS_LOCAL = 0x100
