@@ -16,9 +16,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 RELEASES = ("2.8.0", "2.9.1", "2.11.0", "2.13.0", "2.14.1", "2.16.0")
-TOOLS = (
-    "numpy pytest pytest-timeout pytest-xdist hypothesis pyyaml tabulate opentelemetry-exporter-otlp".split()
-)
+TOOLS = ["numpy", "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "pyyaml", "tabulate"]
+TOOLS += ["opentelemetry-exporter-otlp-proto-http"]
 # Only these files have such tests. The others need tools that these environments lack.
 MARKED = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.release" in path.read_text()]
 
