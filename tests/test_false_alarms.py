@@ -73,7 +73,7 @@ def test_a_rank_with_an_excuse_on_another_node(launch, fault, kind):
     env = {"FR_OTEL_EXPECTED_FUNCTIONS": "evaluate,save_*", "FR_OTEL_INIT_SECONDS": 60}
     # Without a shared folder, only the job's store can carry the excuse.
     job = launch(fault=fault, culprit=0, ranks=2, nodes=2, shared=False, env=env)
-    assert held(job, f"{job.dir}-1").kind.value == "paused"
+    assert held(job, f"{job.dir}-1").activity.value == "moving"
     verdict = held(job)
     assert (verdict.kind.value, verdict.excuse.kind.value, verdict.excuse.rank) == ("paused", kind, 0)
     assert_ends_in_silence(job, f"{job.dir}-1")

@@ -25,6 +25,7 @@ from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.agent.shutdown import OTHER_NODES_S, Phase, Shutdown
 from fr_otel.agent.telemetry import Telemetry
 from fr_otel.agent.tick_rate import ALERT_TICK_S, CALM_TICK_S, LEAVING_TICK_S, is_near_threshold
+from fr_otel.diagnosis.reported import to_report
 from fr_otel.host.processes import Process
 from fr_otel.model.snapshot import Job, Limits, RankState
 from fr_otel.runfolder.last_attempt import learned_limits
@@ -214,7 +215,11 @@ class Node:
             lost = self._incidents.last_line.lost
             order = self._incidents.latest if self._abort.under_way or self._abort.done else None
             ended_at = order.ended_at if order else ""
-            report = replace(turn.report, slowdown=lost.slowdown if lost else None, ended_at=ended_at)
+            local, seen, verdict, *_ = turn.findings
+            heard = to_report(verdict) if verdict.stalls and seen.partial and verdict is not local else None
+            report = replace(
+                turn.report, slowdown=lost.slowdown if lost else None, ended_at=ended_at, heard=heard
+            )
             self._saver.save_state(report, view and view.merged, turn.findings.verdict, now, urgent)
 
     def _export(self, turn: _Turn, now: float) -> None:

@@ -1,7 +1,7 @@
-"""The verdict that came with a job's metrics, beside the ops that its ranks wait in. It judges nothing."""
+"""The verdict that came with a job's metrics or a node's folder, beside its ranks' ops. It judges nothing."""
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
-from fr_otel.model.record import Kind, Record
+from fr_otel.model.record import Kind, Record, Status
 from fr_otel.model.snapshot import Job, Reported
 from fr_otel.model.verdict import (
     Activity,
@@ -14,6 +14,24 @@ from fr_otel.model.verdict import (
     Verdict,
     VerdictKind,
 )
+
+
+def to_report(verdict: Verdict) -> Reported:
+    cause = verdict.cause
+    return Reported(
+        verdict.kind.value,
+        verdict.confidence.value,
+        verdict.culprits,
+        verdict.awaited,
+        verdict.waiting,
+        verdict.suspects,
+        verdict.proof.value if verdict.proof else "",
+        verdict.activity.value if verdict.activity else "",
+        verdict.severity.value if verdict.severity else "",
+        verdict.waited_s,
+        verdict.reason,
+        *((cause.name, cause.domain.value, cause.evidence, cause.advice) if cause else ("", "", "", "")),
+    )
 
 
 def as_reported(job: Job, said: Reported) -> Verdict:
@@ -44,7 +62,7 @@ def _stalls(indexed: IndexedJob, said: Reported) -> tuple[Stall, ...]:
     ops: dict[tuple[str, str, int, int | None], tuple[Record, list[int]]] = {}
     for rank in sorted({*named, *said.waiting} & indexed.ranks.keys()):
         for record in indexed.ranks[rank].records:
-            if not indexed.idle(record.group):
+            if record.status is not Status.DONE and not indexed.idle(record.group):
                 ops.setdefault((record.group, record.op, record.seq, record.peer), (record, []))[1].append(
                     rank
                 )

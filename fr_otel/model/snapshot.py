@@ -241,7 +241,7 @@ class Limits:
 
 
 class Reported(NamedTuple):
-    """The verdict of a job's agents, as their metrics have it. A Verdict's enums stand as their values."""
+    """The verdict of a job's agents, for a reader that sees less. A Verdict's enums stand as their values."""
 
     kind: str
     confidence: str

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fr_otel.model.record import Record
-from fr_otel.model.snapshot import Excuse, Job, Limits, RankState, ThreadState
+from fr_otel.model.snapshot import Excuse, Job, Limits, RankState, Reported, ThreadState
 from fr_otel.model.verdict import Verdict
 
 FORMAT = 1
@@ -91,6 +91,8 @@ class NodeReport:
     slowdown: float | None = None
     # The step and place at which fr-otel has ended this attempt without proof.
     ended_at: str = ""
+    # The leader's verdict on a wait or a crash, where this node does not see the other ranks itself.
+    heard: Reported | None = None
 
 
 @dataclass(frozen=True, slots=True)

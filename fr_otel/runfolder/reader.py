@@ -1,5 +1,6 @@
 """From a run's folder, live or ended, to a Job."""
 
+import contextlib
 import os
 import time
 from collections.abc import Sequence
@@ -120,11 +121,23 @@ def read_attempt(attempt: Attempt, history: bool = False, most_records: int | No
     job = _join(copies)
     if any(rank.ending or rank.state is RankState.LOST for rank in job.ranks):
         job = _as_it_hung(attempt, job, notes, allowance)
+    if job.partial and any(rank.state is not RankState.ENDED for rank in job.ranks):
+        job = _with_leaders_verdict(job, [source.report for sources in copies for source in sources])
     if history:
         job = with_history(attempt, job, most_records, notes, allowance)
     notes += earlier_trouble(attempt.folder)
     location = os.path.commonpath([folder.parent for folder in attempt.copies])
     return replace(job, location=location or ".", notes=(*job.notes, *notes))
+
+
+def _with_leaders_verdict(job: Job, reports: list[NodeReport]) -> Job:
+    """A node that only waits has no data of the ranks at fault, but it has heard what the leader found."""
+    heard = max(reports, key=lambda report: report.written_ns).heard
+    with contextlib.suppress(ValueError):
+        if heard and not diagnose(job).culprits and diagnose(replace(job, reported=heard)):
+            note = "this is the verdict of the leading node, whose folder has the evidence"
+            return replace(job, reported=heard, notes=(*job.notes, note))
+    return job
 
 
 def _check_format(path: Path) -> None:

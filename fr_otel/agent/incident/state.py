@@ -21,6 +21,7 @@ _AWAIT_NAMED_S, _AWAIT_UNNAMED_S = 1.5, 10.0
 _FIRST_READ_S = 12.0
 # Nodes see the same standstill begin at slightly different times.
 SKEW_S = 2.0
+_NEARLY_STILL_S = 3.0
 _MOST_PLACES = 64
 
 
@@ -190,8 +191,9 @@ def _pause(state: State, job: Job, verdict: Verdict, now: float) -> tuple[State,
     if is_meant or not ranks or job.world_size == 1 or now - pause.since < _STEADY_S:
         return state, []
     # A rank that stopped a moment after the others began to wait gets no PAUSED just before its STALL.
-    is_nearly_still = verdict.activity is Activity.MOVING and (verdict.still_s or 0.0) > waited_s / 2
-    if is_nearly_still and now - pause.since < min(job.limits.stall_s, 3.0):
+    still_s = verdict.still_s or 0.0
+    is_nearly_still = still_s > waited_s / 2 or (still_s > 0 and not any(rank.working for rank in ranks))
+    if verdict.activity is Activity.MOVING and is_nearly_still and now - pause.since < _NEARLY_STILL_S:
         return state, []
     # A rank that works is seen at many lines, all called from the same outer ones.
     awaited = next((rank for rank in ranks if rank.rank in verdict.awaited[:1]), ranks[0])
