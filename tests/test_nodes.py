@@ -73,7 +73,9 @@ def test_a_hang_is_told_by_the_first_node_and_the_culprits_and_outlives_the_othe
     job.until(lambda: named_by() == {(f"gpu-7/{node}", "2") for node in range(4)}, "every node's metrics")
     span = job.until(lambda: [s for s in receiver.spans if s.name.startswith("ABSENT rank 2")], "the span")[0]
     assert "load_batch" in span.attributes["code.stacktrace"]
-    job.until(lambda: verdict_of(f"{job.dir}-1").culprits == (2,), "the leader's verdict on a node that waits")
+    job.until(
+        lambda: verdict_of(f"{job.dir}-1").culprits == (2,), "the leader's verdict on a node that waits"
+    )
     stacks = json.loads(command("inspect", "stacks", f"{job.dir}-3", "--json"))
     assert stacks["missing"] == [] and "load_batch" in json.dumps(stacks)
     assert "4 of 4 ranks reporting" in command("top", "--once", f"{job.dir}-1")

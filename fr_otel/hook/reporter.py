@@ -211,9 +211,10 @@ class Reporter:
 
     def _where(self, now: float) -> Message:
         alive = {thread.ident: thread for thread in threading.enumerate()}
-        last, first = alive.get(self._sites.thread), alive.get(self._sites.first_thread)
-        # A daemon thread that issues ops beside an earlier thread is a heartbeat or a saver.
-        known = (first if last and last.daemon else None, last, alive.get(self._first_thread))
+        issuers = [alive[one] for one in (self._sites.thread, *self._sites.threads) if one in alive]
+        # Another thread may issue ops beside the one that trains, as a heartbeat or a saver does.
+        issuers.sort(key=lambda thread: (thread.ident != steps.thread, thread.daemon))
+        known = (*issuers, alive.get(self._first_thread))
         training = next(filter(None, known), threading.main_thread())
         still = now - self._progress_at >= _STILL_AFTER_S
         return {

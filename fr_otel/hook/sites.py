@@ -41,7 +41,8 @@ class Sites:
         self.table: list[tuple[str, str, int, str]] = []
         # The thread that last issued an op from the user's code.
         self.thread: int | None = None
-        self.first_thread: int | None = None
+        # Some of the threads that have ever done so.
+        self.threads: set[int] = set()
         # (wall clock, site) where a backward pass begins, and with NO_BACKWARD where it ends.
         self.backwards: deque[tuple[int, int]] = deque(maxlen=20_000)
 
@@ -80,7 +81,7 @@ class Sites:
         number = self._numbers.get(key)
         if number is None and len(self.table) < _MOST_SITES:
             with self._adding:
-                self.first_thread = self.first_thread or self.thread
+                self.threads = {*self.threads, threading.get_ident()}
                 self.table.append((code.co_name, code.co_filename, frame.f_lineno, phase_of(named)))
                 number = self._numbers[key] = len(self.table) - 1
         return number

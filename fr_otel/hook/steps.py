@@ -1,6 +1,7 @@
 """The training step: counted from the optimizer, or given by `fr_otel.step()`."""
 
 import sys
+import threading
 import time
 import weakref
 from collections import deque
@@ -19,6 +20,8 @@ _TRAINERS_LOOPS = {"_inner_training_loop": "state", "_optimizer_step": "trainer"
 # (step that begins, wall clock, monotonic clock), until the hook's thread sends them.
 marks: deque[tuple[int, int, float]] = deque(maxlen=20_000)
 latest: tuple[int, int, float] | None = None
+# The thread that began it.
+thread: int | None = None
 # The count began at 1 for lack of the job's own number, which differs after a resume.
 is_counted = False
 # Called on the training thread with each step that begins. It must not raise.
@@ -32,8 +35,9 @@ _handle: Any = None
 
 
 def _begin(number: int) -> None:
-    global latest
+    global latest, thread
     if latest is None or latest[0] != number:
+        thread = threading.get_ident()
         latest = (number, time.time_ns(), time.monotonic())
         marks.append(latest)
         if listener:

@@ -9,6 +9,7 @@ from enum import Enum
 from fr_otel.host import proc
 
 _MOST_POLLED = 64
+LONG_TIMEOUT_S = 10.0
 # Each call's number on x86-64 and on arm64.
 _NUMBERS = {
     "transfer": (
@@ -17,8 +18,9 @@ _NUMBERS = {
     ),
     "sleep": ((35, 230), (101, 115)),
     "select": ((23, 270), (72,)),
-    "poll": ((7, 271), (73,)),
-    "epoll": ((232, 281, 441), (22, 441)),
+    "poll": ((7,), ()),
+    "ppoll": ((271,), (73,)),
+    "epoll": ((232, 281), (22,)),
     "futex": ((202,), (98,)),
     "wait": ((61,), (260,)),
 }
@@ -36,6 +38,8 @@ class Call(str, Enum):
     TRANSFER = "transfer"
     # A wait for a lock or a condition, with no timeout. It returns only when another thread says so.
     LOCK = "lock"
+    # A wait for files or sockets with a long timeout, or none. If it keeps returning, they keep being ready.
+    LISTEN = "listen"
     # Any other wait, most often with a timeout.
     POLL = "poll"
 
@@ -46,7 +50,7 @@ def blocked_call(pid: int, thread: int) -> tuple[Call, tuple[str, ...]]:
     names = _NAMES.get(os.uname().machine)
     if names is None or len(words) < 6:
         return Call.UNKNOWN, ()
-    name, first, second, fourth = names.get(number), int(words[0], 16), int(words[1], 16), int(words[3], 16)
+    name, (first, second, third, fourth) = names.get(number), (int(word, 16) for word in words[:4])
     # Before 3.11 Python sleeps in a select on nothing.
     if name == "sleep" or (name == "select" and not first):
         return Call.SLEEP, ()
@@ -54,19 +58,35 @@ def blocked_call(pid: int, thread: int) -> tuple[Call, tuple[str, ...]]:
         return Call.POLL if fourth else Call.LOCK, ()
     if name == "wait":
         return Call.POLL, (f"pid:{first}",)
-    descriptors = []
     if name == "transfer":
-        descriptors = [first]
-    elif name == "epoll":
+        return Call.TRANSFER, _files(pid, [first])
+    if name == "epoll":
         descriptors = list(map(int, re.findall(r"tfd: +(\d+)", proc.text(pid, "fdinfo", first))))
-    elif name == "poll":
-        with (
-            contextlib.suppress(OSError, struct.error),
-            open(f"/proc/{pid}/mem", "rb", buffering=0) as memory,
-        ):
-            polled = os.pread(memory.fileno(), 8 * min(second, _MOST_POLLED), first)
-            descriptors = [descriptor for (descriptor,) in struct.iter_unpack("=i4x", polled)]
-    files = tuple(
+    elif name in ("poll", "ppoll"):
+        descriptors = [row[0] for row in _structs(pid, first, "=i4x", min(second, _MOST_POLLED))]
+    else:
+        return Call.POLL, ()
+    if name == "ppoll":
+        is_long = not third or any(seconds >= LONG_TIMEOUT_S for (seconds,) in _structs(pid, third, "=q", 1))
+    else:
+        # In milliseconds. No timeout is -1, which /proc shows unsigned.
+        is_long = (third if name == "poll" else fourth) >= 1000 * LONG_TIMEOUT_S
+    return Call.LISTEN if is_long else Call.POLL, _files(pid, descriptors)
+
+
+def _files(pid: int, descriptors: list[int]) -> tuple[str, ...]:
+    return tuple(
         filter(None, (proc.link(pid, "fd", descriptor) for descriptor in descriptors[:_MOST_POLLED]))
     )
-    return Call.TRANSFER if name == "transfer" else Call.POLL, files
+
+
+def _structs(pid: int, address: int, layout: str, count: int) -> list[tuple[int, ...]]:
+    """An argument of the call, from the process's memory."""
+    with (
+        contextlib.suppress(OSError, OverflowError, struct.error),
+        open(f"/proc/{pid}/mem", "rb", buffering=0) as memory,
+    ):
+        return list(
+            struct.iter_unpack(layout, os.pread(memory.fileno(), count * struct.calcsize(layout), address))
+        )
+    return []

@@ -556,6 +556,7 @@ def server_never_answers():
 def _hang_beside(noise):
     """The noise is there while the job trains, and goes on."""
     threading.Thread(target=noise, daemon=True).start()
+    time.sleep(0.2)
     _, step = trainer()
     for _ in range(40):
         step()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fr_otel.agent.ranks.work import Recent, Used, awaited_work, transfers, work_of_helpers
 from fr_otel.diagnosis.stacks import in_distributed, users_frames, waits_for_a_thread
-from fr_otel.host.system_calls import Call
+from fr_otel.host.system_calls import LONG_TIMEOUT_S, Call
 from fr_otel.host.usage import ENDED, Counts, Task, Usage
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import RankSnapshot, ThreadState
@@ -68,7 +68,7 @@ class Movement:
         self._steps = False
         self._trained_share = 1.0
         self._last: _Sample | None = None
-        self._thread_moved_at = self._woke_at = self._old_until = -math.inf
+        self._thread_moved_at = self._woke_at = self._woke_before_at = self._old_until = -math.inf
         self._usual = Used({}, {})
         # The start of each interval since it last moved, and what was used in it.
         self._intervals: deque[tuple[float, Used]] = deque()
@@ -126,7 +126,8 @@ class Movement:
         self._add_usual_tasks(self._last)
         used = self._used_between(last, self._last)
         woke = used.tasks.get(trainer.id, Counts()).ran_s > 0
-        self._woke_at = now if woke else self._woke_at
+        if woke:
+            self._woke_before_at, self._woke_at = self._woke_at, now
         trained_at = max(signs.op_at, signs.step_at)
         # While the training thread does not run, the ops are those of another, such as a heartbeat's.
         if max(last.signs.op_at, last.signs.step_at) < trained_at <= self._woke_at + _OP_LAG_S:
@@ -195,7 +196,9 @@ class Movement:
             n for n, c in used.tasks.items() if max(c.read_bytes, c.written_bytes) > 0
         )
         stack, call = sample.signs.stack, sample.trainer.call
-        waits_for_helpers = woke or call in (Call.UNKNOWN, Call.POLL) or waits_for_a_thread(stack)
+        waits_for_helpers = (
+            woke or call in (Call.UNKNOWN, Call.POLL, Call.LISTEN) or waits_for_a_thread(stack)
+        )
         return Recent(
             sample.usage,
             Used(tasks, connections),
@@ -249,6 +252,8 @@ class Movement:
             return None
         if signs.random_at > last.signs.random_at:
             return "it computes"
-        if calls == {Call.TRANSFER}:
+        # A long timeout ends too, but not twice in such a short time.
+        is_early = sample.at - self._woke_before_at < LONG_TIMEOUT_S - (sample.at - last.at)
+        if calls == {Call.TRANSFER} or (calls == {Call.LISTEN} and is_early):
             return "its reads or writes keep returning"
         return "another of its threads keeps answering it" if calls == {Call.LOCK} else None

@@ -47,42 +47,43 @@ class Recent(NamedTuple):
     steady: frozenset[int]
 
 
+class _Deed(NamedTuple):
+    """One kind of work: its amount, three of the rates above, and its words."""
+
+    amount: float
+    least: float
+    least_of_helper: float
+    most_light: float
+    words: str
+
+
 def _rate(amount: float, seconds: float) -> str:
     rate = amount / seconds
     return f"{rate / 1e6:.0f} MB/s" if rate >= 1e6 else f"{rate / 1e3:.0f} kB/s" if rate >= 1e3 else "data"
 
 
-def _cpu_s(counts: Counts) -> float:
+def _cpu_s(counts: Counts, seconds: float) -> float:
     """On a busy host a thread may want a core all the time, and get little of one."""
-    computed_s = counts.ran_s - _WAKE_S * counts.wakes
-    return counts.ran_s + counts.queued_s if computed_s > counts.ran_s / 1.25 else computed_s
+    computed_s, wanted_s = max(0.0, counts.ran_s - _WAKE_S * counts.wakes), counts.ran_s + counts.queued_s
+    return wanted_s if wanted_s > 0.8 * seconds and computed_s > 0.8 * counts.ran_s else computed_s
 
 
-def _deeds(counts: Counts, recent: Recent) -> list[tuple[float, float, float, str]]:
-    """For each kind of work: its amount, the least rate of a helper that counts, the most that is light."""
-    read = max(counts.read_bytes, counts.fetched_bytes)
+def _deeds(counts: Counts, seconds: float) -> list[_Deed]:
+    written, read = counts.written_bytes, max(counts.read_bytes, counts.fetched_bytes)
     return [
-        (
-            counts.written_bytes,
-            _LEAST_BYTES,
-            _MOST_LIGHT_BYTES,
-            f"writes {_rate(counts.written_bytes, recent.seconds)}",
-        ),
-        (_cpu_s(counts), _LEAST_HELPER_CPU, _MOST_LIGHT_CPU, "computes"),
-        (read, _LEAST_BYTES, _MOST_LIGHT_BYTES, f"reads {_rate(read, recent.seconds)}"),
+        _Deed(written, _LEAST_BYTES, _LEAST_BYTES, _MOST_LIGHT_BYTES, f"writes {_rate(written, seconds)}"),
+        _Deed(_cpu_s(counts, seconds), _LEAST_CPU, _LEAST_HELPER_CPU, _MOST_LIGHT_CPU, "computes"),
+        _Deed(read, _LEAST_BYTES, _LEAST_BYTES, _MOST_LIGHT_BYTES, f"reads {_rate(read, seconds)}"),
     ]
 
 
 def awaited_work(task: Task, recent: Recent, counts_cpu: bool = True) -> str | None:
     """What the training thread does, or a helper that has no background to allow for."""
     counts = recent.used.tasks.get(task.id, Counts())
-    least = (_LEAST_BYTES, _LEAST_CPU if counts_cpu else float("inf"), _LEAST_BYTES)
-    deeds = zip(_deeds(counts, recent), least, strict=True)
-    return max(
-        ((amount / rate, words) for (amount, _, _, words), rate in deeds if amount >= rate * recent.window_s),
-        key=lambda deed: deed[0] / (1 if deed[1] == "computes" else 50),
-        default=(0, None),
-    )[1]
+    deeds = _deeds(counts if counts_cpu else counts._replace(ran_s=0.0, queued_s=0.0), recent.seconds)
+    enough = [deed for deed in deeds if deed.amount >= deed.least * recent.window_s]
+    heavy = [deed for deed in enough if deed.amount >= deed.most_light * recent.seconds]
+    return next((deed.words for deed in heavy or enough), None)
 
 
 def _is_background(amount: float, usual: float, least: float, most_light: float, recent: Recent) -> bool:
@@ -104,10 +105,9 @@ def _helpers_work(task: Task, recent: Recent) -> str | None:
     # This is a difference between totals that were read a moment apart, so one jump means nothing.
     if task.id == ENDED and not is_steady:
         counts = Counts(counts.ran_s)
-    deeds = zip(_deeds(counts, recent), _deeds(usual, recent), strict=True)
-    for (amount, least, most_light, words), (before, *_) in deeds:
-        if not _is_background(amount, before, least, most_light, recent):
-            return words
+    for deed, before in zip(_deeds(counts, recent.seconds), _deeds(usual, 1.0), strict=True):
+        if not _is_background(deed.amount, before.amount, deed.least_of_helper, deed.most_light, recent):
+            return deed.words
     return None
 
 

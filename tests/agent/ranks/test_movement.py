@@ -59,6 +59,11 @@ CASES = {
         "a, b = socket.socketpair(); start(lambda: b.send(b'x'), 0.1); train(); loop(lambda: a.recv(9), 0)",
         "keep returning",
     ),
+    "a unix socket with a timeout delivers": (
+        "a, b = socket.socketpair(); a.settimeout(60); start(lambda: b.send(b'x'), 0.1)\n"
+        "train(); loop(lambda: a.recv(9), 0)",
+        "keep returning",
+    ),
     "waits for a saver that was busy before": (
         "start(lambda: write(50_000), 0.1); train(); queue.Queue().get()",
         "another of its threads writes",
@@ -66,6 +71,11 @@ CASES = {
     "a new thread sends a little": (
         "train(); s = connect(b's'); start(lambda: s.send(bytes(999)), 0.1); queue.Queue().get()",
         "it sends",
+    ),
+    "hangs beside a thread that used to wake often": (
+        "threading.Thread(target=lambda: ([time.sleep(0.001) for _ in range(999)], deadlock())).start()\n"
+        "train(); deadlock()",
+        None,
     ),
     "sleeps": ("train(); time.sleep(600)", None),
     "polls a file": ("train(); loop(lambda: os.path.exists('done'), 0.05)", None),
