@@ -11,7 +11,7 @@ from fr_otel.model.verdict import Cause
 from fr_otel.text import duration
 
 _DEBUGGER = re.compile(r"/(i?pdb|bdb|pudb/\w+|debugpy/.*|pydevd\w*)\.py$")
-_LOADER = re.compile(r"torch/utils/data/|/(torchdata|webdataset|streaming|litdata)/")
+_LOADER = re.compile(r"(^|/)torch/utils/data/|-packages/(torchdata|webdataset|streaming|litdata)/")
 _LOCK = re.compile(r"/(file_baton|(filelock|fasteners|portalocker)/[\w/]+)\.py$")
 _STORAGE = re.compile(
     r"torch/serialization\.py$|/checkpoint/filesystem\.py$|/(shutil|safetensors/\w+)\.py$"

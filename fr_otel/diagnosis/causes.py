@@ -6,20 +6,10 @@ _CODE, _DATA, _MACHINE = Domain.CODE, Domain.DATA, Domain.MACHINE
 
 # The advice has no text of the job's, so that it can be a metric's label.
 _ROWS = {
-    "lone_call": (
-        _CODE,
-        "make every rank of the group make this call, or none; if a DDP model makes it, use model.module",
-    ),
-    "skipped_step": (
-        _CODE,
-        "give all ranks as many steps (drop_last, or DDP's join) and a backward pass through the same "
-        "parameters (find_unused_parameters); skip a batch on all ranks or on none",
-    ),
+    "lone_call": (_CODE, "make every rank of the group make this call, or none"),
+    "skipped_step": (_CODE, "make all ranks issue this op, or none"),
     "group_mismatch": (_CODE, "call new_group on every rank for every group, in one order, member or not"),
-    "op_mismatch": (
-        _CODE,
-        "make all ranks issue the same ops in one order, and give each thread its own group",
-    ),
+    "op_mismatch": (_CODE, "make all ranks issue the same ops in one order"),
     "exception": (_CODE, "fix that exception; any errors of other ranks follow from it"),
     "out_of_memory": (_CODE, "use a smaller batch or fewer loader workers, or ask for more memory"),
     "lock": (_CODE, "find who holds the lock; remove a lock file that a killed job has left"),

@@ -1,212 +1,228 @@
-"""Where ranks have taken different paths through the code: which side left the common one, and how.
+"""Where ranks have taken different paths through the code: the place, and the side that left the common one.
 
-The chains end at whoever is not in the op. That is the wrong side when the op should never have been issued.
+The chains of waits end at whoever is not in the op. That is the wrong side when the op should never have been
+issued, and in a cycle most ranks only wait. So the culprit is, by the first of these that holds:
+
+1. the ranks that have an exception in hand, where the others have none;
+2. the side that took a shortcut past an op that all had issued there time after time;
+3. the minority, since a call that is new, or the end of a loop, comes in every healthy job too;
+4. the side whose own earlier steps did not foretell its call, where the other's did;
+5. the one rank whose number stands in the condition that let it make a call of its own.
+
+With none of these, both sides are shown and nobody is named.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from fr_otel.diagnosis.blocked_on import what_holds
-from fr_otel.diagnosis.causes import cause
+from fr_otel.diagnosis.branches import Guard, SourceOrder, is_under, shared_depth, singles_out
+from fr_otel.diagnosis.contention import contention_in
 from fr_otel.diagnosis.endings import is_from_a_peer
-from fr_otel.diagnosis.explain import raised
 from fr_otel.diagnosis.indexed_job import IndexedJob
-from fr_otel.diagnosis.ops import INIT, NEW_GROUP, WAITS_FOR_ONE
+from fr_otel.diagnosis.ops import INIT
 from fr_otel.diagnosis.sides import Party, parties_of
-from fr_otel.diagnosis.stacks import issues_an_op, users_frames
-from fr_otel.model.record import CONNECT, Frame, Kind, Status
-from fr_otel.model.snapshot import RankState
-from fr_otel.model.verdict import Cause, Confidence, Verdict, VerdictKind
-from fr_otel.text import members_in_words, ranks_in_words
+from fr_otel.diagnosis.stacks import site_in
+from fr_otel.model.history import BranchKind
+from fr_otel.model.record import CONNECT
+from fr_otel.model.snapshot import Source
+from fr_otel.model.verdict import Confidence, Parting, Turn, Verdict, VerdictKind, Way
 
-_MOST_LISTS = 4
+_KINDS = (VerdictKind.ABSENT, VerdictKind.MISMATCH, VerdictKind.DEADLOCK, VerdictKind.PAUSED)
+_MOST_WAYS = 4
+
+
+class _Place(NamedTuple):
+    # The side whose call the other has passed by, and what decided that.
+    caller: Party | None = None
+    guards: tuple[Guard, ...] = ()
+    passes: int | None = None
+    # Each side is in one arm of the same `if`.
+    has_two_arms: bool = False
+
+
+class _Choice(NamedTuple):
+    culprits: set[int]
+    sure: bool = False
 
 
 def with_odd_one_out(indexed: IndexedJob, verdict: Verdict) -> Verdict:
-    if not verdict.alarming or not (verdict.stalls or verdict.mismatch):
+    """May choose the kind, the culprits and the suspects, and adds the place where the ranks parted."""
+    if not (verdict.stalls or verdict.mismatch):
         return verdict
-    found = _different_groups(indexed, verdict)
-    if verdict.kind not in (VerdictKind.CRASHED, VerdictKind.UNRESPONSIVE):
-        found = found or _exception_in_hand(indexed, verdict) or _two_threads(indexed, verdict)
-        found = found or _holds_a_lock(indexed, verdict) or _different_paths(indexed, verdict)
-    return found or verdict
+    if verdict.alarming and (found := contention_in(indexed, verdict)):
+        blamed = verdict if found.culprits and found.culprits == verdict.culprits else None
+        blamed = blamed or _blamed(verdict, _Choice(set(found.culprits), found.sure), VerdictKind.MISMATCH)
+        return replace(blamed, cause=found.cause)
+    readable = indexed.job.source is Source.RECORDS and not indexed.job.estimated
+    parties = parties_of(indexed, verdict) if readable and verdict.kind in _KINDS else []
+    if parties and not any(party.op and party.op.op in (INIT, CONNECT) for party in parties):
+        verdict = _parted(indexed, verdict, parties)
+    if verdict.kind is VerdictKind.DEADLOCK and not (verdict.parting and verdict.parting.has_odd_side):
+        return _blamed(verdict, _Choice(set(), verdict.confidence is Confidence.CERTAIN), verdict.kind)
+    return verdict
 
 
-def _blamed(verdict: Verdict, culprits: tuple[int, ...], why: Cause, sure: bool) -> Verdict:
-    if culprits and culprits == verdict.culprits:
-        return replace(verdict, cause=why)
+def _parted(indexed: IndexedJob, verdict: Verdict, parties: list[Party]) -> Verdict:
+    if any(party.turn is Turn.NONE_YET for party in parties):
+        return _with_ranks_in_no_op(indexed, verdict, parties)
+    choice = _by_firm_signs(indexed, parties)
+    # Sizes change in healthy jobs too, and a rank that is stuck in its own code needs no other explanation.
+    if choice is None and not all(party.is_committed and party.history.knows_calls for party in parties):
+        return verdict
+    choice = choice or _by_numbers(verdict, parties)
+    if choice is None and verdict.mismatch and verdict.culprits:
+        choice = _Choice(set(verdict.culprits))
+    if choice is None and not all(party.is_shared_code for party in parties):
+        return verdict
+    parties.sort(key=lambda party: not (choice and choice.culprits & party.ranks))
+    place = _place(parties[0], parties[-1])
+    if choice is None and len(parties) == 2 and place.caller and _is_singled_out(place):
+        choice = _Choice(place.caller.ranks, sure=True)
+        parties.sort(key=lambda party: party is not place.caller)
+    verdict = replace(verdict, parting=_parting(parties, place, has_odd_side=choice is not None))
+    if not verdict.alarming or (choice and choice.culprits == set(verdict.culprits)):
+        return verdict
+    # The same call in another group is a matter of order.
+    calls = {party.op and party.history.calls[party.at] for party in parties}
+    is_cycle = verdict.kind is VerdictKind.DEADLOCK and (choice is None or len(calls) == 1)
+    kind = VerdictKind.DEADLOCK if is_cycle else VerdictKind.MISMATCH
+    return _blamed(verdict, choice or _Choice(set(), sure=True), kind)
+
+
+def _with_turn(parties: list[Party], turn: Turn) -> set[int]:
+    return {rank for party in parties if party.turn is turn for rank in party.ranks}
+
+
+def _by_firm_signs(indexed: IndexedJob, parties: list[Party]) -> _Choice | None:
+    every = {rank for party in parties for rank in party.ranks}
+    usual, shortcut = _with_turn(parties, Turn.USUAL), _with_turn(parties, Turn.SHORTCUT)
+    raised = {r for r in every if (held := indexed.ranks[r].handling) and not is_from_a_peer(held)}
+    if raised and raised != every and not raised & usual:
+        return _Choice(raised, sure=True)
+    return _Choice(shortcut, sure=len(shortcut) <= len(usual)) if shortcut and usual else None
+
+
+def _by_numbers(verdict: Verdict, parties: list[Party]) -> _Choice | None:
+    *few, most = parties
+    # The stages of a pipeline make different calls by design, so only those that agree can be counted.
+    sends = most.op and most.op.is_message and most.turn is not Turn.USUAL
+    if not all(party.is_shared_code for party in parties) and (len(few) > 1 or sends):
+        return None
+    unseen = len({rank for stall in verdict.stalls for rank in stall.unseen})
+    if len(most.ranks) > len(few[-1].ranks) + unseen:
+        return _Choice({rank for party in few for rank in party.ranks}, sure=most.turn is Turn.USUAL)
+    others = [party for party in parties if party.turn is not Turn.USUAL]
+    return _Choice(others[0].ranks) if len(few) == len(others) == 1 and not unseen else None
+
+
+def _with_ranks_in_no_op(indexed: IndexedJob, verdict: Verdict, parties: list[Party]) -> Verdict:
+    """Ranks that are in their own code may yet come to a call that pairs with the one that waits."""
+    rest = next(party for party in parties if party.turn is Turn.NONE_YET)
+    caller = next((party for party in reversed(parties) if party.op), None)
+    if caller is None or caller.op is None or not caller.is_shared_code or not rest.path:
+        return verdict
+    place = _place(caller, rest)
+    has_passed = place.caller is caller and bool(place.guards)
+    if not has_passed:
+        guards = SourceOrder(caller.history.branches).guards(caller.path)
+        own = [g for g in guards if singles_out(g.branch, sorted(caller.ranks))]
+        place = _Place(caller, tuple(g for g in own if not is_under(rest.path, g, caller.path))[:1])
+    if not place.guards:
+        return verdict
+    goes_on = all(indexed.ranks[rank].working for rank in rest.ranks)
+    signs = _is_singled_out(place), has_passed, goes_on
+    is_alone = sum(signs) >= 2 and (signs[0] or len(caller.ranks) < len(rest.ranks))
+    if is_alone and len(parties) == 2 and caller.turn is Turn.NEW and not place.has_two_arms:
+        verdict = replace(verdict, parting=_parting([caller, rest], place, has_odd_side=True))
+        return _blamed(verdict, _Choice(caller.ranks), VerdictKind.MISMATCH) if verdict.alarming else verdict
+    has_left = has_passed and caller.turn is Turn.USUAL
+    return replace(verdict, parting=_parting([rest, caller], place, has_odd_side=has_left))
+
+
+def _is_singled_out(place: _Place) -> bool:
+    ranks = sorted(place.caller.ranks) if place.caller and not place.has_two_arms else []
+    return any(singles_out(guard.branch, ranks) for guard in place.guards)
+
+
+def _place(one: Party, other: Party) -> _Place:
+    source = SourceOrder(
+        (*one.history.branches, *other.history.branches), one.latest_paths or other.latest_paths
+    )
+    pair = next(
+        ((a, b) for a, b in ((one, other), (other, one)) if source.comes_before(a.path, b.path)), None
+    )
+    if not (one.is_shared_code and other.is_shared_code):
+        pair = _past_its_own_call(one, source)
+    if pair is None or pair[0].op is None or not (pair[1].path or pair[1].turn is Turn.ENDED):
+        return _Place()
+    caller, passer = pair
+    guards = source.deciders(caller.path, passer.path)
+    conditions = {guard.branch.frame for guard in guards if guard.branch.kind is BranchKind.IF}
+    arms = (guard.branch for guard in source.guards(passer.path) if guard.branch.kind is BranchKind.ELSE)
+    has_two_arms = any(arm.frame in conditions for arm in arms)
+    passes = _passes(caller, guards[0], source) if guards else None
+    return _Place(caller if caller.ranks else other, tuple(guards), passes, has_two_arms)
+
+
+def _past_its_own_call(party: Party, source: SourceOrder) -> tuple[Party, Party] | None:
+    """Where ranks run different code, a side's way is set against the call that was due on that side."""
+    due = party.history.due(party.at)
+    usual = None if due is None else Party(set(), party.history, due, False)
+    return (usual, party) if usual and source.comes_before(usual.path, party.path) else None
+
+
+def _passes(caller: Party, loop: Guard, source: SourceOrder) -> int | None:
+    """How many passes of the loop both sides had made. The caller's op is the first of one more."""
+    history, path, op = caller.history, caller.path, caller.op
+    loops = [guard for guard in source.guards(path) if guard.branch.kind is BranchKind.LOOP]
+    if op is None or loop not in loops or not caller.ranks:
+        return None
+    start = caller.at
+    while start and is_under(history.ops[start - 1].path, loop, path):
+        start -= 1
+    count = history.calls[start : caller.at].count(history.calls[caller.at])
+    # An inner loop repeats the call within one pass, and so do FSDP's modules of one size.
+    is_countable = (loop == loops[-1] or op.modules > 1) and count % op.modules == 0
+    return (
+        count // op.modules if start == caller.at or (is_countable and (start or history.is_whole)) else None
+    )
+
+
+def _parting(parties: list[Party], place: _Place, has_odd_side: bool) -> Parting:
+    shown = [*parties[:-1][: _MOST_WAYS - 1], parties[-1]]
+
+    def way(party: Party) -> Way:
+        path, op, history = party.path, party.op, party.history
+        depth = shared_depth(path, (shown[-1] if party is shown[0] else shown[0]).path)
+        return Way(
+            tuple(sorted(party.ranks)),
+            party.turn,
+            path[min(depth, len(path) - 1)] if path else None,
+            op.site if op else site_in(path[::-1]),
+            (op.called or op.op) if op else "",
+            op.channel if op and not op.is_message else "",
+            op.seq if op else 0,
+            op.module if op else "",
+            history.times_before(party.at) if op else 0,
+            is_caller=party is place.caller,
+            ops_since=sum(not later.is_open for later in history.ops[party.at :]),
+        )
+
+    branches = tuple(guard.branch for guard in place.guards)
+    return Parting(tuple(map(way, shown)), has_odd_side, branches, place.passes, place.has_two_arms)
+
+
+def _blamed(verdict: Verdict, choice: _Choice, kind: VerdictKind) -> Verdict:
+    waiting = {*verdict.waiting, *(rank for stall in verdict.stalls for rank in stall.waiting)}
+    sides = {rank for way in (verdict.parting.ways if verdict.parting else ()) for rank in way.ranks}
+    suspects = sides or {*verdict.suspects, *verdict.culprits} or waiting
     return replace(
         verdict,
-        kind=VerdictKind.MISMATCH,
-        confidence=Confidence.CERTAIN if sure else Confidence.INFERRED,
-        culprits=culprits,
-        waiting=tuple(sorted({rank for stall in verdict.stalls for rank in stall.waiting} - set(culprits))),
-        suspects=() if culprits else verdict.suspects or verdict.waiting,
-        waits_for=(),
+        kind=kind,
+        confidence=Confidence.CERTAIN if choice.sure else Confidence.INFERRED,
+        culprits=tuple(sorted(choice.culprits)),
+        waiting=tuple(sorted(waiting - choice.culprits)),
+        suspects=() if choice.culprits else tuple(sorted(suspects)),
+        waits_for=verdict.waits_for if kind is VerdictKind.DEADLOCK else (),
         reason="",
-        cause=why,
     )
-
-
-def _different_groups(indexed: IndexedJob, verdict: Verdict) -> Verdict | None:
-    """torch numbers groups in the order in which each rank makes them."""
-    for key in dict.fromkeys(stall.record.group for stall in verdict.stalls if stall.record.seq <= 1):
-        makers: dict[tuple[int, ...], list[int]] = {}
-        for rank, view in indexed.views.get(key, {}).items():
-            if view.ranks and not indexed.from_files:
-                makers.setdefault(view.ranks, []).append(rank)
-        if len(makers) > 1:
-            sides = sorted(makers.items(), key=lambda side: len(side[1]))
-            lists = "; ".join(
-                f"{ranks_in_words(ranks)} made it of [{members_in_words(members)}]"
-                for members, ranks in sides[:_MOST_LISTS]
-            )
-            has_majority = 2 * len(sides[-1][1]) > sum(len(ranks) for _, ranks in sides)
-            odd = sorted(rank for _, ranks in sides[:-1] for rank in ranks) if has_majority else []
-            why = cause("group_mismatch", f"different groups have the name {key}: {lists}")
-            return _blamed(replace(verdict, culprits=()), tuple(odd), why, sure=not odd)
-    return None
-
-
-def _exception_in_hand(indexed: IndexedJob, verdict: Verdict) -> Verdict | None:
-    """A `finally` block that waits for the others keeps the traceback from ever being printed."""
-    if verdict.kind is VerdictKind.ABSENT:
-        return None
-    involved = [
-        indexed.ranks[r] for r in sorted({*verdict.waiting, *verdict.culprits} & indexed.ranks.keys())
-    ]
-    holders = {r.rank: r.handling for r in involved if r.handling and not is_from_a_peer(r.handling)}
-    if not 0 < len(holders) < len(involved) or (
-        verdict.culprits and holders.keys().isdisjoint(verdict.culprits)
-    ):
-        return None
-    return _blamed(
-        verdict, tuple(holders), raised(next(iter(holders.values())), "is still handling"), sure=True
-    )
-
-
-def _holds_a_lock(indexed: IndexedJob, verdict: Verdict) -> Verdict | None:
-    """A rank waits in an op while it holds the file lock that the absent ranks need to get there."""
-    for absent in (indexed.ranks[rank] for rank in verdict.culprits[:1] if rank in indexed.ranks):
-        for rank in map(
-            indexed.ranks.__getitem__, verdict.waiting if absent.kernel and absent.kernel.holder else ()
-        ):
-            if absent.kernel and (rank.host, rank.pid) == (absent.host, absent.kernel.holder):
-                held = f"it holds the lock on {absent.kernel.file}, which rank {absent.rank} needs first"
-                return _blamed(
-                    verdict,
-                    (rank.rank,),
-                    cause("lock", held, advice="release the lock before the op"),
-                    sure=True,
-                )
-    return None
-
-
-def _two_threads(indexed: IndexedJob, verdict: Verdict) -> Verdict | None:
-    """Their ops reach the group in a different order on each rank, and no rank is more at fault."""
-    if verdict.mismatch is None:
-        return None
-    group = verdict.mismatch.sides[0].record.group
-    for rank in (indexed.ranks[number] for side in verdict.mismatch.sides for number in side.ranks[:8]):
-        stacks = [
-            stack for stack in (rank.stack, *(stack for _, stack in rank.threads)) if issues_an_op(stack)
-        ]
-        unfinished = [r for r in rank.records if r.group == group and r.status is not Status.DONE]
-        if len(stacks) > 1 and len(unfinished) > 1:
-            places = (f"{stack[0].function} from {_caller(stack).short}" for stack in stacks)
-            why = cause(
-                "op_mismatch", f"two threads of rank {rank.rank} use one group: {', and '.join(places)}"
-            )
-            return _blamed(replace(verdict, culprits=()), (), why, sure=True)
-    return None
-
-
-def _caller(stack: Sequence[Frame]) -> Frame:
-    """A thread that a library has started has no line of the user's."""
-    started = [frame for frame in stack if not frame.file.endswith(("/threading.py", "/futures/thread.py"))]
-    return next(iter(users_frames(started)), started[-1])
-
-
-def _different_paths(indexed: IndexedJob, verdict: Verdict) -> Verdict | None:
-    parties = parties_of(indexed, verdict)
-    if parties is None:
-        return None
-    both = (parties, parties[::-1])
-    # In a subgroup's op, the rank that waits alone may be the only one that is right.
-    skippers = [(odd, other) for one, other in both if (odd := one.that_left_out(other)).ranks]
-    # The many are never blamed for what the few did otherwise.
-    pairs = [(a, b) for a, b in (skippers if len(skippers) == 1 else both) if len(a.ranks) <= len(b.ranks)]
-    for test in (_calls_alone, _skips_a_step, _calls_what_the_rest_never_did):
-        found = [(one, other, why) for one, other in pairs if (why := test(one, other))]
-        if len(found) == 1:
-            odd, other, why = found[0]
-            return _blamed(verdict, odd.ranks, why, sure=odd.rank_test(other) is not None)
-    return None
-
-
-def _calls_alone(caller: Party, rest: Party) -> Cause | None:
-    record = caller.record
-    if record is None or record.kind is not Kind.COLLECTIVE or record.op in (INIT, CONNECT):
-        return None
-    made_before, test = rest.has_called(caller), caller.rank_test(rest)
-    makes_a_group = NEW_GROUP in (record.op, record.called)
-    never = "only it has come to this call" if made_before else "no other rank has ever made this call"
-    why = cause("lone_call", f"{never}: it is under the test of the rank at {test}" if test else never)
-    few = len(caller.ranks) < len(rest.ranks)
-    if rest.record:
-        # `if rank != 0: barrier()` is how ranks wait for one that goes first.
-        goes_second = record.op in WAITS_FOR_ONE and not few and 0 not in caller.ranks
-        return why if (test and not goes_second) or (makes_a_group and few) else None
-    if made_before or not (test or makes_a_group or made_before is False):
-        return None
-    if rest.has_ended:
-        return why
-    if any(
-        r.state not in (RankState.RUNNING, RankState.ENDED) or r.handling or what_holds(r)
-        for r in rest.snapshots
-    ):
-        return None
-    if record.op in WAITS_FOR_ONE:
-        return why if test and few else None
-    return why if test or (few and rest.works_on) else None
-
-
-def _skips_a_step(odd: Party, rest: Party) -> Cause | None:
-    # The stack of a rank that has ended is from some moment before. Under a framework all ops have one line.
-    if odd.record and (odd.place, odd.in_backward) == (rest.place, rest.in_backward) and not rest.has_ended:
-        return None
-    if rest.record and odd.has_called(rest) is not False:
-        waits = (
-            f"the others are in {'the backward pass at' if rest.in_backward else 'the op at'} {rest.place}"
-        )
-        if odd.has_ended and (odd.has_called(rest) or rest.in_backward):
-            return cause("skipped_step", f"it has ended, as when its data runs out; {waits}")
-        if (loop := odd.left_loop_of(rest)) and not any(map(what_holds, odd.snapshots[:1])):
-            return cause(
-                "skipped_step", f"it has left the loop at {loop}, as when its data runs out; {waits}"
-            )
-        if odd.record and rest.in_backward and not odd.in_backward and rest.has_called(odd) is not False:
-            return cause("skipped_step", f"it skipped a backward pass, or left parameters unused; {waits}")
-        few = len(odd.ranks) < len(rest.ranks) and odd.has_called(rest) and rest.has_called(odd)
-        if odd.record and (few or odd.that_left_out(rest).ranks):
-            return cause("skipped_step", f"it left out an op that it has issued before; {waits}")
-    more = len(odd.ranks) < len(rest.ranks) and odd.record and rest.has_called(odd)
-    if more and (rest.has_ended or rest.left_loop_of(odd)):
-        return cause(
-            "skipped_step", f"it has more steps than the others, which have left the loop around {odd.place}"
-        )
-    return None
-
-
-def _calls_what_the_rest_never_did(caller: Party, rest: Party) -> Cause | None:
-    """With no other evidence, the side whose op is new is the one that has left the common path."""
-    if not (caller.record and rest.record and rest.has_called(caller) is False and caller.has_called(rest)):
-        return None
-    # The stages of a pipeline run different lines by design.
-    if caller.record.kind is not Kind.COLLECTIVE:
-        return None
-    if rest.in_backward and caller.stays_in_loop_of(rest):
-        return cause("lone_call", "no other rank has ever made this call")
-    if rest.in_backward:
-        return cause("skipped_step", f"it has gone on without the backward pass at {rest.place}")
-    return cause("op_mismatch", "no other rank has ever issued an op from its line")

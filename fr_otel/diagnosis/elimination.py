@@ -9,10 +9,12 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from fr_otel.diagnosis.blocked_on import what_holds
+from fr_otel.diagnosis.branches import SourceOrder, singles_out
 from fr_otel.diagnosis.causes import cause
 from fr_otel.diagnosis.graph import Chains
 from fr_otel.diagnosis.indexed_job import STARTING, IndexedJob, has_timed_out, last_state
-from fr_otel.diagnosis.stacks import blocking_call, place_in_code, users_frames, without_ours
+from fr_otel.diagnosis.stacks import blocking_call, call_path, place_in_code, users_frames, without_ours
+from fr_otel.model.history import BranchKind
 from fr_otel.model.record import UNKNOWN_GROUP, UNKNOWN_OP
 from fr_otel.model.snapshot import BlockKind, RankSnapshot, RankState
 from fr_otel.model.verdict import Cause, VerdictKind
@@ -169,19 +171,17 @@ def _is_in_a_collective(rank: RankSnapshot) -> bool:
 
 
 def _lone_call(waiting: Sequence[RankSnapshot], away: Sequence[RankSnapshot]) -> Guess | None:
-    """A few ranks wait in a collective that the source shows to be under a test of the rank."""
-    tests = {
-        rank.rank: block
-        for rank in waiting
-        for block in rank.blocks
-        if block.kind is BlockKind.RANK_TEST and _is_in_a_collective(rank)
-    }
-    callers = [rank for rank in waiting if rank.rank in tests]
-    if not callers or 2 * len(callers) >= len(waiting) + len(away) or any(map(what_holds, away)):
+    """A few ranks wait in a collective under an `if` that has their number, or that the others are past."""
+    few = _by_place(waiting)[-1] if waiting else []
+    rest = [rank for rank in (*waiting, *away) if rank.rank not in _numbers(few)]
+    if not 0 < len(few) < len(rest) or 0 < len(away) < len(waiting) or any(map(what_holds, away)):
         return None
-    if 0 < len(away) < len(waiting) or len(_by_place(callers)) > 1:
+    source, path, theirs = SourceOrder(few[0].branches), call_path(few[0].stack), call_path(rest[0].stack)
+    tests = [branch for branch in few[0].branches if singles_out(branch, _numbers(few))]
+    if not away and _is_another_collective(few[0], rest[0]) and source.comes_before(path, theirs):
+        tests += (guard.branch for guard in source.deciders(path, theirs))
+    test = next((branch for branch in tests if branch.kind is BranchKind.IF), None)
+    if test is None or not _is_in_a_collective(few[0]):
         return None
-    test = tests[callers[0].rank]
-    where = test.frame._replace(line=test.first_line).short
-    why = cause("lone_call", f"its call is under the test of the rank at {where}")
-    return Guess(VerdictKind.MISMATCH, _numbers(callers), cause=why)
+    why = cause("lone_call", f"its call is under `{test.text}`, at {test.frame.short}")
+    return Guess(VerdictKind.MISMATCH, _numbers(few), cause=why)

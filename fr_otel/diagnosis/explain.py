@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from fr_otel.diagnosis.blocked_on import child_awaited, in_a_loader, what_holds
 from fr_otel.diagnosis.causes import AFTER_SIGNAL, cause
+from fr_otel.diagnosis.endings import is_from_a_peer
 from fr_otel.diagnosis.error_causes import cause_in
 from fr_otel.diagnosis.errors import first_line
 from fr_otel.diagnosis.indexed_job import IndexedJob, last_state
+from fr_otel.diagnosis.parting_cause import cause_of
 from fr_otel.diagnosis.stacks import is_leaving, users_frames
 from fr_otel.diagnosis.without_records import how_to_see_more
 from fr_otel.model.lost_time import Place
@@ -99,11 +101,15 @@ def _of_culprit(indexed: IndexedJob, rank: RankSnapshot, crashed: bool) -> Cause
     return _errors(rank) or (in_a_loader if rank.working else what_holds)(rank) or gpu_fault
 
 
+def _is_shared(indexed: IndexedJob) -> bool:
+    """Whether all ranks have caught an exception at the same place, or none has."""
+    return len({rank.handling and rank.handling.traceback for rank in indexed.ranks.values()}) == 1
+
+
 def _is_a_fallback(indexed: IndexedJob, rank: RankSnapshot) -> bool:
     """Those that wait for it have caught an exception at the same place, and all have gone on together."""
-    places = {other.handling and other.handling.traceback for other in indexed.ranks.values()}
     return (
-        len(places) == 1
+        _is_shared(indexed)
         and not any(record.status is Status.OPEN for record in rank.records)
         and any(record.status is Status.OPEN for other in indexed.ranks.values() for record in other.records)
     )
@@ -119,21 +125,31 @@ def _commonest(found: list[Cause | None]) -> Cause | None:
     return next((one for one in found if one and one.name == names.most_common(1)[0][0]), None)
 
 
+def _of_parting(indexed: IndexedJob, verdict: Verdict) -> Cause | None:
+    return cause_of(indexed, verdict.parting) if verdict.parting else None
+
+
+def _of_disagreement(indexed: IndexedJob, verdict: Verdict, culprits: list[RankSnapshot]) -> Cause:
+    """An exception in hand says why a rank went its own way, so it comes before the way itself."""
+    held = (rank.handling for rank in culprits if rank.handling and not is_from_a_peer(rank.handling))
+    if (first := next(held, None)) and not _is_shared(indexed):
+        return raised(first, "is still handling")
+    if found := _of_parting(indexed, verdict):
+        return found
+    aspect = verdict.mismatch.differs_in if verdict.mismatch else "order"
+    if aspect in ("size", "dtype") and not verdict.parting:
+        advice = f"find why the tensor of this call has another {aspect} on some ranks"
+        return cause("op_mismatch", f"the ranks' tensors differ in {aspect}", advice=advice)
+    return cause("op_mismatch", f"the ranks' ops differ in {'order' if aspect == 'order' else 'kind'}")
+
+
 def with_cause(indexed: IndexedJob, verdict: Verdict) -> Verdict:
     if verdict.cause or not verdict.alarming:
         return verdict
     kind, found = verdict.kind, None
     culprits = [indexed.ranks[rank] for rank in verdict.culprits[:_MOST_LOOKED_AT] if rank in indexed.ranks]
     if kind in (VerdictKind.MISMATCH, VerdictKind.DEADLOCK):
-        aspect = verdict.mismatch.differs_in if verdict.mismatch else "order"
-        advice = (
-            "find the input or the branch that differs between the sides"
-            if aspect in ("size", "dtype")
-            else None
-        )
-        found = cause(
-            "op_mismatch", f"the ranks' ops differ in {'kind' if aspect == 'op' else aspect}", advice=advice
-        )
+        found = _of_disagreement(indexed, verdict, culprits)
     elif kind is VerdictKind.STRAGGLER:
         found = _SLOW_AT.get(verdict.lags[0].place) if verdict.lags else None
     elif (
@@ -146,6 +162,9 @@ def with_cause(indexed: IndexedJob, verdict: Verdict) -> Verdict:
         found = _exit_hang(culprits[0])
     elif culprits:
         found = _commonest([_of_culprit(indexed, rank, kind is VerdictKind.CRASHED) for rank in culprits])
+        found = found or (
+            _of_parting(indexed, verdict) if verdict.parting and verdict.parting.has_odd_side else None
+        )
     elif verdict.failed_alike:
         found = _of_all_alike(indexed, verdict)
     elif kind is VerdictKind.ALL_STUCK:

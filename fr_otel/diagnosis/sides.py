@@ -1,171 +1,184 @@
-"""The two sets of ranks that a hang sets against each other, and what their histories and sources show."""
+"""Sorts the ranks of a hang into sides, by the call that each made first after they parted."""
 
-import os
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
+from fr_otel.diagnosis.forks import fork_of
+from fr_otel.diagnosis.histories import Detail, History, Issued, Path, likeness
 from fr_otel.diagnosis.indexed_job import IndexedJob
-from fr_otel.diagnosis.mismatch import comparable_size
-from fr_otel.diagnosis.stacks import is_leaving, users_frames
-from fr_otel.model.record import Frame, Kind, Record, Status
-from fr_otel.model.snapshot import MOST_SITES, Block, BlockKind, RankSnapshot, RankState
-from fr_otel.model.verdict import Verdict, VerdictKind
+from fr_otel.diagnosis.stacks import call_path, is_leaving
+from fr_otel.model.record import Status
+from fr_otel.model.snapshot import RankState
+from fr_otel.model.verdict import Turn, Verdict, VerdictKind
 
-# The cost of comparing sides grows with the square of their number.
-_MOST_SIDES = 32
-
-
-def _line(block: Block) -> str:
-    return f"{os.path.basename(block.frame.file)}:{block.first_line}"
+# Ranks with the same history are looked at once. Beyond this many different ones, none is.
+_MOST_HISTORIES = 64
+_LATEST = 200
+_Ranks = Sequence[int]
 
 
-def _alike(one: Record, other: Record) -> bool:
-    """A killed rank's last op has no line. An open op of DTensor has the line that uses its result."""
-    a, b = one.site, other.site
-    same_line = a is None or b is None or a == b or a.phase == b.phase == "forward"
-    return same_line and len({(r.group, r.op, comparable_size(r)) for r in (one, other)}) == 1
-
-
-def _left_out(rank: RankSnapshot, issued: Record, due: Record) -> bool:
-    """`due` has always come next after its previous op, and `issued` only at other times."""
-    ops = [record for record in rank.records if record.kind is Kind.COLLECTIVE]
-    # Each group keeps only its latest ops. Use only the stretch in which no group has lost any.
-    firsts = {record.group: n for n, record in reversed(list(enumerate(ops)))}
-    ops = ops[max((n for n in firsts.values() if ops[n].seq > 1), default=0) :]
-    at = next((n for n, r in enumerate(ops) if (r.group, r.seq) == (issued.group, issued.seq)), 0)
-    usual = [after for before, after in pairwise(ops[:at]) if _alike(before, ops[at - 1])]
-    known = any(_alike(record, issued) for record in ops[1:at])
-    return known and bool(usual) and all(_alike(record, due) for record in usual)
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Party:
-    snapshots: tuple[RankSnapshot, ...]
-    # The op that they wait in, as the first of them recorded it; None if they are in none.
-    record: Record | None
+    """Ranks that went the same way, as the history of one of them shows it."""
+
+    ranks: set[int]
+    history: History
+    # The position of its first op on that way. It is past its last op if it has issued none since.
+    at: int
+    is_shared_code: bool
 
     @property
-    def ranks(self) -> tuple[int, ...]:
-        return tuple(sorted(rank.rank for rank in self.snapshots))
+    def op(self) -> Issued | None:
+        return self.history.ops[self.at] if self.at < len(self.history.ops) else None
 
     @property
-    def stack(self) -> tuple[Frame, ...]:
-        first = self.snapshots[0]
-        return first.stack or (first.ending.traceback if first.ending else ())
+    def turn(self) -> Turn:
+        if self.op:
+            return self.history.turn(self.at)
+        return Turn.ENDED if _has_ended(self.history) else Turn.NONE_YET
 
     @property
-    def place(self) -> str:
-        site = (self.record and self.record.site) or next(iter(users_frames(self.stack)), None)
-        return "an unknown line" if site is None else site.short
+    def is_committed(self) -> bool:
+        """Whether it waits in an op or has ended, and so will make no other call."""
+        return any(op.is_open for op in self.history.ops) or _has_ended(self.history)
 
     @property
-    def in_backward(self) -> bool:
-        record = self.record
-        return bool(
-            record and (record.backward is not None or (record.site and record.site.phase == "backward"))
-        )
+    def path(self) -> Path:
+        """Where it went. The stack of a rank that has ended is from some moment before."""
+        if self.op:
+            return self.history.path_at(self.at)
+        return () if _has_ended(self.history) else call_path(self.history.rank.stack)
 
     @property
-    def has_ended(self) -> bool:
-        return all(rank.state is RankState.ENDED or is_leaving(rank) for rank in self.snapshots)
-
-    @property
-    def works_on(self) -> bool:
-        """Each works, has ended, or has gone on to other ops."""
-        return all(r.working or r.state is RankState.ENDED or r.idle_s is None for r in self.snapshots)
-
-    def has_called(self, other: "Party") -> bool | None:
-        """Whether any of these has ever issued an op from the other's line. None where that is not known.
-
-        The stages of a pipeline run different lines, so a message to or from the other counts too.
-        """
-        if other.record is None or (site := other.record.site) is None:
-            return None
-        partners = set(() if other.record.kind is Kind.COLLECTIVE else other.ranks)
-        for rank in self.snapshots:
-            if any(record.peer in partners and record.status is Status.DONE for record in rank.records):
-                return True
-            if site in (rank.sites or ()) or any(record.site == site for record in rank.records):
-                return True
-        known = all(rank.sites is not None and len(rank.sites) < MOST_SITES for rank in self.snapshots)
-        return False if known else None
-
-    def that_left_out(self, other: "Party") -> "Party":
-        """Those of these that, by their own history, were due to issue the others' op and did not."""
-        mine, theirs = self.record, other.record
-        ranks = (rank for rank in self.snapshots if mine and theirs and _left_out(rank, mine, theirs))
-        return Party(tuple(ranks), mine)
-
-    def _blocks(self, kind: BlockKind) -> list[Block]:
-        return [block for block in self.snapshots[0].blocks if block.kind is kind]
-
-    def rank_test(self, other: "Party") -> str | None:
-        """Where these are under a test of their rank, and the others are not."""
-        theirs = set(map(_line, other._blocks(BlockKind.RANK_TEST)))
-        return next(
-            (line for line in map(_line, self._blocks(BlockKind.RANK_TEST)) if line not in theirs), None
-        )
-
-    def _lines_in(self, loop: Block) -> list[int]:
-        return [frame.line for frame in self.stack if frame[:2] == loop.frame[:2]]
-
-    def left_loop_of(self, other: "Party") -> str | None:
-        """A loop that the others are in, and that these are past or have returned from."""
-        for loop in other._blocks(BlockKind.LOOP):
-            lines = self._lines_in(loop)
-            if lines and all(line > loop.last_line for line in lines):
-                return _line(loop)
-        return None
-
-    def stays_in_loop_of(self, other: "Party") -> bool:
-        """Whether these are in the others' innermost loop too."""
-        loops = other._blocks(BlockKind.LOOP)
-        inner = max(
-            (loop for loop in loops if loop.frame == loops[0].frame), key=lambda b: b.first_line, default=None
-        )
-        return inner is not None and any(
-            inner.first_line <= n <= inner.last_line for n in self._lines_in(inner)
-        )
+    def latest_paths(self) -> list[Path]:
+        """Those of its last ops before the ranks parted."""
+        return [op.path for op in self.history.ops[: self.at][-_LATEST:]]
 
 
-def _leaver_and_rest(parties: list[Party]) -> tuple[Party, Party] | None:
-    """In a pipeline or a mesh, the ranks that keep to the common path wait in several ops."""
-    found = []
-    for one in parties:
-        rest = [other for other in parties if other is not one]
-        if all(map(one.left_loop_of, rest)):
-            found.append((one, next((other for other in rest if one.has_called(other)), rest[0])))
-        elif missed := next((other for other in rest if one.that_left_out(other).ranks), None):
-            found.append((one, missed))
-    if len(found) != 1:
-        return None
-    ((one, nearest),) = found
-    ranks = {rank.rank: rank for other in (nearest, *parties) if other is not one for rank in other.snapshots}
-    return one, Party(tuple(ranks.values()), nearest.record)
+def _has_ended(history: History) -> bool:
+    return history.rank.state is RankState.ENDED or is_leaving(history.rank)
 
 
-def parties_of(indexed: IndexedJob, verdict: Verdict) -> tuple[Party, Party] | None:
-    """None unless they fall into two, and all their ranks are seen."""
-    sides: list[tuple[tuple[int, ...], Record | None]] = []
+def _opposed(verdict: Verdict) -> Iterator[tuple[_Ranks, _Ranks]]:
+    """The sets of ranks that the hang sets against each other."""
     if verdict.mismatch:
-        sides = [(side.ranks, side.record) for side in verdict.mismatch.sides]
-    elif verdict.kind is VerdictKind.DEADLOCK:
-        cycle = set(verdict.culprits)
-        sides = [
-            (stall.waiting, stall.record) for stall in verdict.stalls if cycle.intersection(stall.waiting)
-        ]
-    elif verdict.kind is VerdictKind.ABSENT:
-        stall = verdict.stalls[0]
-        # The others may wait behind the ranks that it waits for.
-        if set(verdict.culprits) <= set(stall.absent) and not stall.unseen:
-            sides = [(stall.waiting, stall.record), (stall.absent, None)]
-    if not 2 <= len(sides) <= _MOST_SIDES or not all(
-        ranks and all(map(indexed.seen, ranks)) for ranks, _ in sides
-    ):
-        return None
-    if sides[1][1] is None and (
-        set(sides[1][0]) != set(verdict.culprits) or any(map(indexed.computing, sides[1][0]))
-    ):
-        return None
-    parties = [Party(tuple(indexed.ranks[rank] for rank in ranks), record) for ranks, record in sides]
-    return (parties[0], parties[1]) if len(parties) == 2 else _leaver_and_rest(parties)
+        *few, most = verdict.mismatch.sides
+        yield from ((side.ranks, most.ranks) for side in few)
+        return
+    ends = set(verdict.awaited or verdict.culprits)
+    for stall in verdict.stalls:
+        if verdict.kind is not VerdictKind.DEADLOCK:
+            yield stall.waiting, [rank for rank in stall.absent if rank in ends]
+        elif ends.intersection(stall.waiting):
+            # On a GPU a rank can be in several ops of the cycle, and absent from none.
+            yield stall.waiting, [rank for rank in (*stall.absent, *stall.waiting) if rank in ends]
+
+
+class _Histories:
+    """Holds each rank's likeness, and the histories of the ranks that stand for others."""
+
+    def __init__(self, indexed: IndexedJob) -> None:
+        self._indexed = indexed
+        self._numbers: dict[Hashable, int] = {}
+        self._likeness: dict[int, int] = {}
+        self.read: dict[int, History] = {}
+
+    def likeness(self, rank: int) -> int:
+        if rank not in self._likeness:
+            key = likeness(self._indexed, self._indexed.ranks[rank])
+            self._likeness[rank] = self._numbers.setdefault(key, len(self._numbers))
+        return self._likeness[rank]
+
+    def alike(self, ranks: _Ranks) -> list[list[int]]:
+        """The ranks whose records are current, in sets with one history each, the largest first."""
+        found: dict[int, list[int]] = {}
+        for rank in ranks:
+            if self._indexed.seen(rank):
+                snapshot = self._indexed.ranks[rank]
+                if snapshot.records_current or any(r.status is not Status.DONE for r in snapshot.records):
+                    found.setdefault(self.likeness(rank), []).append(rank)
+        return sorted(found.values(), key=len, reverse=True)
+
+    def of(self, ranks: _Ranks) -> History:
+        if ranks[0] not in self.read:
+            self.read[ranks[0]] = History(self._indexed, self._indexed.ranks[ranks[0]])
+        return self.read[ranks[0]]
+
+
+def _pairs(histories: _Histories, verdict: Verdict) -> dict[tuple[int, int], tuple[list[int], list[int]]]:
+    """By their likenesses: the ranks to compare. The first of each list were opposed to each other."""
+    pairs: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
+    for one, other in _opposed(verdict):
+        ones, others = histories.alike(one if other else ()), histories.alike(other)
+        for a, b in [(a, b) for a in ones for b in others[:1]] + [
+            (a, b) for a in ones[:1] for b in others[1:]
+        ]:
+            known = pairs.setdefault((histories.likeness(a[0]), histories.likeness(b[0])), ([], []))
+            known[0].extend(a)
+            known[1].extend(b)
+    return pairs
+
+
+def _merged(parties: list[Party]) -> list[Party]:
+    """Those that kept to their usual order are one side, whatever code each runs."""
+
+    def way(party: Party, by_group: bool) -> Hashable:
+        if party.op is None or party.turn is Turn.USUAL:
+            return party.turn
+        return party.history.calls[party.at], by_group and party.op.channel
+
+    sides: dict[Hashable, Party] = {}
+    for by_group in (False, True):
+        sides = {}
+        for party in parties:
+            side = sides.setdefault(way(party, by_group), Party(set(), party.history, party.at, True))
+            side.ranks |= party.ranks
+            side.is_shared_code &= party.is_shared_code
+        if len(sides) > 1:
+            break
+    return sorted(sides.values(), key=lambda side: (len(side.ranks), min(side.ranks)))
+
+
+def parties_of(indexed: IndexedJob, verdict: Verdict) -> list[Party]:
+    """The smallest first. Empty where the ranks are not seen to have gone different ways."""
+    histories = _Histories(indexed)
+    pairs = _pairs(histories, verdict)
+    if not 0 < len(pairs) <= _MOST_HISTORIES:
+        return []
+    compared = [(a, histories.of(a), b, histories.of(b)) for a, b in pairs.values()]
+    best = max(histories.read.values(), key=lambda history: (history.detail, not history.has_gap))
+    for history in histories.read.values():
+        history.mend(best)
+    detail = best.detail
+    with_tensors = detail is Detail.OPS and all(history.has_tensors for history in histories.read.values())
+    for history in histories.read.values():
+        history.spell(detail, with_tensors)
+
+    found: list[Party] = []
+    for a, one, b, other in compared:
+        if fork := fork_of(one, other):
+            both = (
+                Party(set(a), one, fork.one, fork.is_shared_code),
+                Party(set(b), other, fork.other, fork.is_shared_code),
+            )
+            # A rank that waits in an earlier op is only behind.
+            if not any(p.op is None and any(op.is_open for op in p.history.ops) for p in both):
+                found += both
+        elif verdict.mismatch:
+            return []  # Ranks on one path disagree, so their paths do not explain it.
+    # Where a rank has parted from several others, the first time counts.
+    taken: set[int] = set()
+    found.sort(key=lambda party: party.at - len(party.history.ops))
+    for party in found:
+        party.ranks -= taken
+        taken |= party.ranks
+    by_likeness: dict[int, list[Party]] = {}
+    for party in (found := [party for party in found if party.ranks]):
+        by_likeness.setdefault(histories.likeness(party.history.rank.rank), []).append(party)
+    # Ranks elsewhere in the job that did just the same count too, unless they have yet to show their way.
+    for rank in indexed.ranks.keys() - taken if found else ():
+        same = by_likeness.get(histories.likeness(rank), ()) if indexed.seen(rank) else ()
+        if len(same) == 1 and same[0].turn is Turn.USUAL:
+            same[0].ranks.add(rank)
+    sides = _merged(found)
+    return sides if len(sides) > 1 else []

@@ -56,7 +56,7 @@ class Session:
         self.over = False
         self._commands: dict[str, Callable[[Message], None]] = {
             "refresh": lambda _: self._refresh(),
-            "stacks": lambda _: None if self._byes else self.reporter.send_stacks(),
+            "stacks": lambda _: self._send_stacks(),
             "ptracer": lambda message: ptracer.allow(message["pid"]),
             "ask": self.answers.ask,
             "ack": lambda _: setattr(self, "_acked", True),
@@ -150,6 +150,13 @@ class Session:
     def _refresh(self) -> None:
         self.reporter.refresh()
         self._due_at = 0.0
+
+    def _send_stacks(self) -> None:
+        """After a report that is due, which matters more where the launcher is about to end the rank."""
+        if not self._byes:
+            if not self._due_at:
+                self.reporter.tick()
+            self.reporter.send_stacks()
 
     def _run(self) -> None:
         try:

@@ -33,8 +33,12 @@ def _handled(thread: int) -> Message | None:
     found = sys._current_exceptions().get(thread)
     # A triple before Python 3.12.
     error = found[1] if isinstance(found, tuple) else found
-    if not isinstance(error, Exception) or isinstance(error, _HARMLESS):
+    if not isinstance(error, BaseException) or isinstance(error, _HARMLESS):
         return None
+    return _described(error)
+
+
+def _described(error: BaseException) -> Message:
     # `str` would run the job's code, and could wait for a GPU.
     text = " ".join(part[:1000] for part in error.args[:3] if type(part) is str)
     name = type(error).__name__

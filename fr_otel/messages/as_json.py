@@ -7,6 +7,7 @@ from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import wait_times
 from fr_otel.messages.lost_time_words import lost_time_as_json
 from fr_otel.messages.others import site_of
+from fr_otel.messages.parting import parting_as_json
 from fr_otel.messages.straggler_words import lag_as_json
 from fr_otel.messages.verdict_words import explain, notes
 from fr_otel.model.record import Frame, Record
@@ -63,6 +64,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
                     {"ranks": list(side.ranks), **_op(indexed, side.record)} for side in mismatch.sides
                 ],
             },
+            "parted": verdict.parting and parting_as_json(verdict.parting),
             "excuse": excuse
             and {
                 "kind": excuse.kind.value,

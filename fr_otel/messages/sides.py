@@ -1,9 +1,6 @@
 """Says what each side did, where ranks disagree or wait for each other."""
 
-from collections.abc import Sequence
-
 from fr_otel.diagnosis.indexed_job import IndexedJob
-from fr_otel.diagnosis.stacks import without_ours
 from fr_otel.messages import others, wording
 from fr_otel.model.record import Kind
 from fr_otel.model.verdict import Verdict, VerdictKind
@@ -14,39 +11,22 @@ _MOST_SHOWN = 4
 
 def describe(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     if verdict.mismatch:
-        return [
-            *_mismatch(indexed, verdict),
-            *_parting(indexed, [side.ranks for side in verdict.mismatch.sides]),
-        ]
+        return _mismatch(indexed, verdict)
     if verdict.kind is VerdictKind.DEADLOCK:
         return _deadlock(indexed, verdict)
-    stall = next((s for s in verdict.stalls if set(s.waiting) & set(verdict.culprits)), verdict.stalls[0])
+    named = set(verdict.culprits)
+    stalls = [stall for stall in verdict.stalls if named.intersection(stall.waiting)]
+    if verdict.parting and verdict.parting.ways[-1].is_caller:
+        stalls = [stall for stall in verdict.stalls if named.intersection(stall.absent)] or stalls
+    stall = (stalls or verdict.stalls)[0]
     site = others.site_of(indexed, stall)
     call = wording.op(indexed, stall.record) + (f", from {wording.frame(site)}" if site else "")
     if not verdict.culprits:
         return [f"ranks disagree on {call}"]
-    alone = "alone " * (set(stall.waiting) <= set(verdict.culprits))
-    rest = [rank for rank in stall.absent or stall.waiting if rank not in verdict.culprits]
-    return [
-        f"{wording.who_all(indexed, verdict.culprits)} {alone}called {call}",
-        *_parting(indexed, [verdict.culprits, rest]),
-    ]
-
-
-def _parting(indexed: IndexedJob, sides: Sequence[Sequence[int]]) -> list[str]:
-    """The outermost frames in which two sides' stacks differ."""
-    pair = sides[0], sides[-1]
-    if not all(ranks and ranks[0] in indexed.ranks for ranks in pair):
-        return []
-    one, other = (without_ours(indexed.ranks[ranks[0]].stack)[::-1] for ranks in pair)
-    for frames in zip(one, other, strict=False):
-        if frames[0] != frames[1]:
-            parts = (
-                f"{wording.ranks(ranks)} at {wording.frame(frame)}"
-                for ranks, frame in zip(pair, frames, strict=True)
-            )
-            return [f"their paths part with {' and '.join(parts)}"]
-    return []
+    who = wording.who_all(indexed, verdict.culprits)
+    if set(stall.waiting).isdisjoint(verdict.culprits):
+        return [f"{who} never entered {call}"]
+    return [f"{who} {'alone ' * (set(stall.waiting) <= set(verdict.culprits))}called {call}"]
 
 
 def _mismatch(indexed: IndexedJob, verdict: Verdict) -> list[str]:
@@ -55,7 +35,12 @@ def _mismatch(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     record = sides[0].record
     place = f"#{record.seq}" if record.kind is Kind.COLLECTIVE else "a message"
     about = f"the {verdict.mismatch.differs_in} of {place} on {wording.group(indexed, record.group)}"
-    if len(verdict.culprits) == 1:
+    if not set(verdict.culprits) <= {rank for side in sides for rank in side.ranks}:
+        lines = [
+            f"{wording.who_all(indexed, verdict.culprits)} went another way",
+            f"ranks disagree on {about}",
+        ]
+    elif len(verdict.culprits) == 1:
         lines = [f"{wording.who(indexed, verdict.culprits[0])} disagrees with the others on {about}"]
     elif verdict.culprits:
         lines = [f"{wording.ranks(verdict.culprits)} disagree with the others on {about}"]
@@ -71,12 +56,14 @@ def _mismatch(indexed: IndexedJob, verdict: Verdict) -> list[str]:
 
 
 def _deadlock(indexed: IndexedJob, verdict: Verdict) -> list[str]:
-    cycle = set(verdict.culprits)
+    cycle = set(verdict.awaited or verdict.suspects or verdict.culprits)
     parts = [(inside, s) for s in verdict.stalls if (inside := [rank for rank in s.waiting if rank in cycle])]
     parts.sort(key=lambda part: len(part[0]))
     lines = [
         f"{wording.ranks(cycle)} are in a deadlock: they issued ops in different orders, or one skipped an op"
     ]
+    if verdict.culprits and set(verdict.culprits) < cycle:
+        lines.insert(0, f"{wording.who_all(indexed, verdict.culprits)} left the order that the others keep")
     for inside, stall in parts[:_MOST_SHOWN]:
         needs = f", waiting for {wording.ranks(stall.absent)}" if stall.absent else ""
         site = others.site_of(indexed, stall)

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob
 from fr_otel.diagnosis.judge import wait_times
 from fr_otel.diagnosis.ops import INIT
-from fr_otel.messages import culprits, lost_time_words, others, sides, straggler_words, waits, wording
+from fr_otel.messages import (
+    culprits,
+    lost_time_words,
+    others,
+    parting,
+    sides,
+    straggler_words,
+    waits,
+    wording,
+)
 from fr_otel.messages import from_logs_and_stacks as unprepared
 from fr_otel.messages.message import Message, Row
 from fr_otel.model.lost_time import LostTime
@@ -38,6 +47,7 @@ def explain(
         "culprit" if verdict.culprits else "problem" if verdict.alarming else "awaited": _what(
             indexed, verdict
         ),
+        "parted": parting.describe(verdict.parting),
         "cause": [_why(verdict.cause)],
         "why": [why and (why if verdict.culprits else f"no rank is named: {why}")],
         "wait": waits.judgement(indexed, verdict),

@@ -20,8 +20,13 @@ class Call(NamedTuple):
     # A position in `CallHistory.channels`, and by how much the op's number there exceeds the one before.
     channel: int = 0
     advance: int = 1
-    # The module whose parameters or gradients FSDP moves.
+    # The position of the user's innermost line, with its phase.
+    site: int | None = None
+    # The module whose parameters or gradients FSDP moves, and how many modules of its size there are.
     module: str = ""
+    modules: int = 1
+    # As Record.called.
+    called: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +39,8 @@ class CallHistory:
     order: str = ""
     # Each group, and each direction between two ranks, with the number of the last op on it.
     channels: tuple[tuple[str, int], ...] = ()
+    # False where the ring's stacks were not read, so that a path is at most the op's own line.
+    has_paths: bool = True
     # Between nodes: the rank of the same report that has the frames, calls, order and branches of this one.
     same_as: int | None = None
 
@@ -42,8 +49,10 @@ class BranchKind(str, Enum):
     LOOP = "loop"
     IF = "if"
     ELSE = "else"
-    # The lines after an `if` that holds a `return`, `continue` or `break`.
-    EXIT = "exit"
+    # The lines after an `if` that holds such a statement.
+    RETURN = "return"
+    BREAK = "break"
+    CONTINUE = "continue"
 
 
 class Branch(NamedTuple):

@@ -3,7 +3,8 @@
 Times are ages, not instants, so nothing here depends on two nodes' clocks agreeing.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -12,8 +13,6 @@ from fr_otel.model.history import Branch, CallHistory
 from fr_otel.model.log import Failure, Quote, Told
 from fr_otel.model.pace import Pace
 from fr_otel.model.record import Frame, Record, Totals
-
-MOST_SITES = 64
 
 
 class RankState(str, Enum):
@@ -109,11 +108,12 @@ class GroupView:
 
 
 class BlockKind(str, Enum):
-    LOOP = "loop"
-    RANK_TEST = "rank_test"  # code that only some ranks run, as under `if rank == 0`
-    SPIN = "spin"  # a loop with nothing in it
     LOCK = "lock"  # the line takes a lock
     SUBGROUP = "subgroup"  # the line passes a process group to a call
+    # These are only in the folders of release 0.1.
+    LOOP = "loop"
+    RANK_TEST = "rank_test"
+    SPIN = "spin"
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,7 +193,7 @@ class RankSnapshot:
     step_is_counted: bool = False
     # It has left the process group, or its script has ended, and its process lives on.
     exiting: bool = False
-    # The first MOST_SITES lines from which it has issued ops; None where they are not noted.
+    # Only in the folders of release 0.1: the first lines from which it had issued ops.
     sites: tuple[Frame, ...] | None = None
     # For how long nothing has moved in it: neither its training thread, nor what that may be waiting for.
     idle_s: float | None = None
@@ -214,6 +214,20 @@ class RankSnapshot:
     # Its recent ops with their call paths, and the branches of the source around those and its stack.
     calls: CallHistory | None = None
     branches: tuple[Branch, ...] = ()
+
+
+def sharing_calls(ranks: Iterable[RankSnapshot]) -> tuple[RankSnapshot, ...]:
+    """The same ranks, of which only the first with each history of calls carries it."""
+    firsts: dict[object, int] = {}
+
+    def shared(rank: RankSnapshot) -> RankSnapshot:
+        if rank.calls is None or rank.calls.same_as is not None:
+            return rank
+        first = firsts.setdefault((replace(rank.calls, channels=()), rank.branches), rank.rank)
+        own = CallHistory(channels=rank.calls.channels, same_as=first)
+        return rank if first == rank.rank else replace(rank, calls=own, branches=())
+
+    return tuple(map(shared, ranks))
 
 
 class Source(str, Enum):

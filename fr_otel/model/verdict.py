@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from fr_otel.model.history import Branch
 from fr_otel.model.lost_time import LostTime
 from fr_otel.model.pace import Lag
-from fr_otel.model.record import Record
+from fr_otel.model.record import Frame, Record
 from fr_otel.model.snapshot import Excuse
 
 # How many of a verdict's stalls get their traces completed, and so are passed to other nodes.
@@ -107,6 +108,68 @@ class Mismatch:
     sides: tuple[Side, ...]
 
 
+class Turn(str, Enum):
+    """How the first thing that a side did after the ranks parted compares with its own earlier steps."""
+
+    USUAL = "usual"  # they foretold this call
+    SHORTCUT = "shortcut"  # it has always come to this call by way of another, which was due
+    UNUSUAL = "unusual"  # it has made this call before, but they foretold another
+    FIRST = "first"  # it has made this call before, and they foretell nothing here
+    NEW = "new"  # it has not made this call before
+    ENDED = "ended"
+    NONE_YET = "none_yet"  # it is in its own code
+
+
+@dataclass(frozen=True, slots=True)
+class Way:
+    """Where one side went when the ranks parted."""
+
+    ranks: tuple[int, ...]
+    turn: Turn
+    # Its outermost frame that differs from the other side's, and the user's innermost line.
+    frame: Frame | None = None
+    site: Frame | None = None
+    # Its first op on that way, if any. A send or recv has no group here.
+    op: str = ""
+    group: str = ""
+    seq: int = 0
+    module: str = ""
+    times_before: int = 0
+    # The other side has passed this call by.
+    is_caller: bool = False
+    # How many ops it has finished since.
+    ops_since: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Parting:
+    """The place at which the ranks took different paths through the code."""
+
+    ways: tuple[Way, ...]
+    # The first of the ways has left the common path.
+    has_odd_side: bool = False
+    # The conditions that can have decided it, the likeliest first.
+    branches: tuple[Branch, ...] = ()
+    # Where that is a loop: how many passes both sides made.
+    passes: int | None = None
+    # Each side is in one arm of the same `if`.
+    has_two_arms: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class OutOfStep:
+    """A job that runs on, while ranks that used to pair the same calls now pair different ones."""
+
+    # The ranks that are out of step. Empty where the sides are as large as each other.
+    ranks: tuple[int, ...]
+    group: str
+    # The last sampled op at which all were in step, and the first at which they were not.
+    in_step_at: int
+    since: int
+    # Each side's call in that op, the smallest side first.
+    ways: tuple[Way, ...] = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Verdict:
     kind: VerdictKind
@@ -147,6 +210,9 @@ class Verdict:
     still_s: float | None = None
     # Until FR_OTEL_ABORT_SECONDS ends the job, if nothing changes. None where it never will.
     abort_in_s: float | None = None
+    parting: Parting | None = None
+    # It changes nothing else in the verdict.
+    out_of_step: OutOfStep | None = None
 
     @property
     def alarming(self) -> bool:

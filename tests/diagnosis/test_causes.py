@@ -80,7 +80,7 @@ LOSS = {"payload": Payload(size_bytes=20), "site": Frame("average", "/job/train.
 
 @pytest.mark.parametrize(
     ("turn", "culprit", "left_out"),
-    [((LOSS, GRADIENTS), 1, "left out an op"), ((GRADIENTS, LOSS), 0, "skipped a backward")],
+    [((LOSS, GRADIENTS), 1, "left out all_reduce #9, which"), ((GRADIENTS, LOSS), 0, "of the backward pass")],
 )
 def test_of_two_ranks_the_history_tells_a_skipped_backward_from_a_skipped_op(turn, culprit, left_out):
     history = [live.op(seq, **turn[(seq + 1) % 2]) for seq in range(1, 9)]

@@ -51,10 +51,8 @@ def checked(job):
 
 def assert_no_innocent(cluster, verdict):
     if verdict.kind is VerdictKind.DEADLOCK:
-        # The cycle is the answer, and only ops out of order make one.
         assert {fault.kind for fault in cluster.faults} & {"skip", "swap"}
-    else:
-        assert set(verdict.culprits) <= guilty(cluster)
+    assert set(verdict.culprits) <= guilty(cluster)
 
 
 @seeded

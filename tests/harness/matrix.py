@@ -48,8 +48,6 @@ class Case:
     def is_right(self, verdict):
         if verdict.kind.value not in KINDS[self.fault]:
             return False
-        if verdict.kind.value == "deadlock":
-            return set(self.culprits) < set(verdict.culprits)
         return verdict.culprits == self.culprits
 
     def innocents(self, verdict):

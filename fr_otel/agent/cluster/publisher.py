@@ -13,7 +13,7 @@ from fr_otel.agent.cluster import reduce
 from fr_otel.agent.cluster.boards import Board
 from fr_otel.agent.cluster.posts import Beat, Head, Periods, beat_key, pack, report_key
 from fr_otel.model.record import Frame, Record, Status
-from fr_otel.model.snapshot import Job, RankSnapshot, RankState
+from fr_otel.model.snapshot import Job, RankSnapshot, RankState, sharing_calls
 from fr_otel.runfolder.layout import Motion, NodeReport
 from fr_otel.runfolder.peers import aged
 
@@ -123,7 +123,18 @@ def _pulse(job: Job) -> object:
 
 def _details(job: Job) -> object:
     return [
-        (r.stack, r.notes, r.threads, r.handling, r.blocks, r.kernel, r.health, [c.stack for c in r.children])
+        (
+            r.stack,
+            r.notes,
+            r.threads,
+            r.handling,
+            r.blocks,
+            r.calls,
+            r.branches,
+            r.kernel,
+            r.health,
+            [c.stack for c in r.children],
+        )
         for r in job.ranks
     ]
 
@@ -143,7 +154,7 @@ def _trimmed(update: Update, full: bool, stacks: bool) -> NodeReport:
             pace=None if update.troubled else rank.pace,
         )
 
-    return replace(report, job=replace(report.job, ranks=tuple(map(trim, report.job.ranks))))
+    return replace(report, job=replace(report.job, ranks=sharing_calls(map(trim, report.job.ranks))))
 
 
 class Publisher:

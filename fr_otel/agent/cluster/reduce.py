@@ -20,7 +20,7 @@ def for_calm(rank: RankSnapshot) -> RankSnapshot:
     """While no rank waits for long, the leader looks only for stragglers."""
     last = rank.records[-1:]
     records = tuple(record for record in rank.records if record in last or record.status is not Status.DONE)
-    return replace(rank, records=records, sites=None)
+    return replace(rank, records=records, calls=None, branches=())
 
 
 def with_stack(rank: RankSnapshot, latest: tuple[Frame, ...]) -> RankSnapshot:

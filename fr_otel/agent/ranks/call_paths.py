@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fr_otel.diagnosis.stacks import call_path, site_in
-from fr_otel.model.history import FIRST_LETTER, MOST_CALLS, Call, CallHistory
-from fr_otel.model.record import Frame, Kind, Record, Status, channel_of
+from fr_otel.diagnosis.stacks import call_path, site_in, users_frames
+from fr_otel.model.history import FIRST_LETTER, MOST_CALLS, Branch, Call, CallHistory
+from fr_otel.model.record import Frame, Record, Status, channel_of
 from fr_otel.model.snapshot import RankSnapshot
 from fr_otel.recorder import untrusted
 from fr_otel.recorder.context import frames
@@ -19,6 +19,8 @@ from fr_otel.wire import Message
 _EARLIEST, _LATEST = 0.25, 0.6
 _MOST_DISTINCT_CALLS = 400
 _MOST_NAMES = 3
+# The source of libraries is read only for so many of the latest paths.
+_PATHS_WITH_LIBRARIES = 4
 
 
 class _Origin(NamedTuple):
@@ -27,18 +29,21 @@ class _Origin(NamedTuple):
     path: tuple[Frame, ...]
     site: Frame | None
     by_fsdp: bool
+    # gloo runs a reduce_scatter as all_reduces.
+    scatters: bool
 
 
 def _origin(raw: dict[str, Any]) -> _Origin:
     stack = frames(frame[:3] for frame in untrusted.frames(raw))
     by_fsdp = any("/torch/distributed/fsdp/" in frame.file for frame in stack)
-    return _Origin(call_path(stack), site_in(stack), by_fsdp)
+    scatters = any(f.function.startswith("reduce_scatter") for f in stack if "/torch/distributed/" in f.file)
+    return _Origin(call_path(stack), site_in(stack), by_fsdp, scatters)
 
 
 def _one_name(names: Sequence[str]) -> str:
     """Modules of one size cannot be told apart, so `layers.0` and `layers.1` are `layers.*`."""
     alike = names if len(names) == 1 else dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names)
-    return " or ".join(alike) if len(alike) <= _MOST_NAMES else ""
+    return " or ".join(alike) if len(alike) <= _MOST_NAMES and list(alike) != ["*"] else ""
 
 
 class CallPaths:
@@ -53,10 +58,11 @@ class CallPaths:
         # By recorder, and then by the instant at which the op was issued.
         self._origins: dict[str, dict[int, _Origin]] = {}
         # By the elements of a shard.
-        self._modules: dict[int, str] = {}
+        self._modules: dict[int, tuple[str, int]] = {}
         self._built: tuple[object, CallHistory | None] = None, None
-        # The distinct paths of the latest dumps, the most recently used first.
-        self.paths: tuple[tuple[Frame, ...], ...] = ()
+        # The lines whose source has yet to be read, and what that reading has found.
+        self.unread: tuple[Frame, ...] = ()
+        self.branches: tuple[Branch, ...] = ()
 
     def is_due(self, waits_began_at: Iterable[float], now: float) -> bool:
         """Whether to ask for the stacks now, which is once for each wait that has lasted."""
@@ -68,7 +74,7 @@ class CallPaths:
         self._asked_at = now
         return True
 
-    def take(self, message: Message, dump: bytes) -> None:
+    def take(self, message: Message, dump: bytes, stack: Sequence[Frame]) -> None:
         # A pickle holds each frame once, so a stack is known by its frames' identities.
         known: dict[tuple[int, ...], _Origin] = {}
         origins = {}
@@ -78,11 +84,13 @@ class CallPaths:
         self._origins[str(message["recorder"])[:40]] = origins
         self._read_ns = int(message["taken_ns"])
         every = (origin.path for found in self._origins.values() for origin in found.values())
-        self.paths = tuple(dict.fromkeys(every))
+        paths = list(dict.fromkeys((call_path(stack), *every)))
+        lines = (*map(users_frames, paths[:1]), *paths[:_PATHS_WITH_LIBRARIES], *map(users_frames, paths))
+        self.unread = tuple(dict.fromkeys(frame for found in lines for frame in reversed(found)))
         names: dict[int, list[str]] = {}
         for name, elements in message.get("modules", ()):
             names.setdefault(int(elements), []).append(printable(name, 100))
-        self._modules = {elements: _one_name(alike) for elements, alike in names.items()}
+        self._modules = {elements: (_one_name(alike), len(alike)) for elements, alike in names.items()}
 
     def _origin_of(self, record: Record) -> _Origin | None:
         for origins in self._origins.values():
@@ -91,26 +99,35 @@ class CallPaths:
         return None
 
     def with_site(self, record: Record) -> Record:
-        origin = None if record.site else self._origin_of(record)
-        return record._replace(site=origin.site) if origin and origin.site else record
+        if (origin := self._origin_of(record)) is None:
+            return record
+        called = "reduce_scatter" if origin.scatters and record.op == "all_reduce" else record.called
+        return record._replace(site=record.site or origin.site, called=called)
 
     def added_to(self, snapshot: RankSnapshot, ended: Sequence[Record]) -> RankSnapshot:
         records = tuple(map(self.with_site, snapshot.records))
-        return replace(snapshot, records=records, calls=self._history(ended, records))
+        calls = self._history(ended, records, has_left=snapshot.ending is not None)
+        return replace(snapshot, records=records, calls=calls, branches=self.branches if calls else ())
 
-    def _history(self, ended: Sequence[Record], latest: Sequence[Record]) -> CallHistory | None:
-        """The calls up to the last reading of the stacks. None if the rank has gone on since."""
+    def _history(
+        self, ended: Sequence[Record], latest: Sequence[Record], has_left: bool
+    ) -> CallHistory | None:
+        """The calls up to the last reading of the stacks. None if the rank has gone on since.
+
+        A rank that has left cannot be asked, so it has the lines that the hook has noted.
+        """
         waits = [record for record in latest if record.status is not Status.DONE]
         # Another thread may go on in another group while this one waits.
-        newest = waits or latest
-        if not (newest and newest[-1].start_ns <= self._read_ns):
+        newest = max((record.start_ns for record in waits or latest), default=0)
+        has_paths = newest < self._read_ns
+        if not (has_paths or has_left):
             return None
-        key = self._read_ns, [(record.start_ns, record.site) for record in waits]
+        key = self._read_ns, newest, [(record.start_ns, record.site) for record in waits]
         if key != self._built[0]:
-            records = {
-                (r.start_ns, r.group, r.seq): r for r in (*ended, *latest) if r.start_ns <= self._read_ns
-            }
-            self._built = key, self._build([records[at] for at in sorted(records)[-MOST_CALLS:]], waits)
+            until_ns = self._read_ns if has_paths else math.inf
+            records = {(r.start_ns, r.group, r.seq): r for r in (*ended, *latest) if r.start_ns <= until_ns}
+            built = self._build([records[at] for at in sorted(records)[-MOST_CALLS:]], waits)
+            self._built = key, replace(built, has_paths=has_paths)
         return self._built[1]
 
     def _path(self, record: Record) -> tuple[Frame, ...]:
@@ -118,11 +135,11 @@ class CallPaths:
         origin = self._origin_of(record)
         return (origin and origin.path) or ((record.site,) if record.site else ())
 
-    def _module(self, record: Record) -> str:
+    def _module(self, record: Record) -> tuple[str, int]:
         origin, payload = self._origin_of(record), record.payload
         sizes = (sum(map(math.prod, shapes)) for shapes in (payload.input_shapes, payload.output_shapes))
         names = (self._modules.get(size) for size in sorted(sizes))
-        return next(filter(None, names), "") if origin and origin.by_fsdp else ""
+        return next(filter(None, names if origin and origin.by_fsdp else ()), ("", 1))
 
     def _of_one_thread(self, records: list[Record], waits: Sequence[Record]) -> list[Record]:
         """Leaves out the groups that only another thread uses, since their ops come at any time."""
@@ -154,8 +171,11 @@ class CallPaths:
             channel, last = channels.get(key, (len(channels), record.seq - 1))
             channels[key] = channel, record.seq
             path = tuple(places.setdefault(frame, len(places)) for frame in self._path(record))
-            module = self._module(record) if record.kind is Kind.COLLECTIVE else ""
-            call = Call(record.op, path, channel, record.seq - last, module)
+            known = self.with_site(record)
+            site = None if known.site is None else places.setdefault(known.site, len(places))
+            call = Call(
+                record.op, path, channel, record.seq - last, site, *self._module(record), known.called
+            )
             order.append(chr(FIRST_LETTER + calls.setdefault(call, len(calls))))
         ends = tuple((key, last) for key, (_, last) in channels.items())
         return CallHistory(tuple(places), tuple(calls), "".join(order), ends)

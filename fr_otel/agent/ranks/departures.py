@@ -29,6 +29,7 @@ class Departures:
                     for other in self._trackers:
                         if not other.departure:
                             other.send({"type": "refresh"})
+                            other.ask_for_stacks()
 
     def is_settled(self, now: float) -> bool:
         if any(tracker.departure and tracker.departure.in_doubt(now) for tracker in self._trackers):

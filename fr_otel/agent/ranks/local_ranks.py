@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fr_otel.agent.loop import Loop
+from fr_otel.agent.ranks.call_paths import CallPaths
 from fr_otel.agent.ranks.departures import Departures
 from fr_otel.agent.ranks.hello import Hello
 from fr_otel.agent.ranks.machine_health import MachineHealth
@@ -12,11 +13,13 @@ from fr_otel.agent.ranks.nccl_status import NcclStatus
 from fr_otel.agent.ranks.not_started import NotStarted
 from fr_otel.agent.ranks.sample_idle_ranks import IdleSampler
 from fr_otel.agent.ranks.silent_ranks import SilentRankReader
+from fr_otel.agent.ranks.source_blocks import branches_around
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.config import Settings
 from fr_otel.host.cores import Cores
 from fr_otel.host.processes import Process, children_by_rank, kill
 from fr_otel.host.worker_server import remove_socket
+from fr_otel.model.history import Branch
 from fr_otel.model.snapshot import RankSnapshot
 from fr_otel.wire import Message
 
@@ -41,6 +44,7 @@ class LocalRanks:
         self.trackers: dict[int, RankTracker] = {}
         self.expected = () if in_process else first.local_ranks
         self.departures = Departures(self.trackers.values())
+        self._loop = loop
         self._outside = loop.outside
         self._guard = loop.failures.guard
         self._settings = settings
@@ -108,6 +112,7 @@ class LocalRanks:
                     tracker.notice_giving_up(now)
                 tracker.observe(now)
                 self._silent_reader.read_if_silent(tracker, now)
+                self._read_source(tracker.call_paths)
         with self._guard("ranks"):
             self.health.read(self.trackers.values(), now)
         with self._guard("ranks"):
@@ -118,6 +123,14 @@ class LocalRanks:
             self._outside.call(
                 self._cores.avoid, [t.process.pid for t in self.trackers.values() if t.process]
             )
+
+    def _read_source(self, paths: CallPaths) -> None:
+        def keep(found: tuple[Branch, ...] | None) -> None:
+            paths.branches = found or ()
+
+        lines, paths.unread = paths.unread, ()
+        if lines:
+            self._loop.in_background(lambda: self._outside.call(branches_around, lines), keep)
 
     def _judge_unknown(self, now: float) -> None:
         ends = [tracker.departure.at if tracker.departure else now for tracker in self.trackers.values()]

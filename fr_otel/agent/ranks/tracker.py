@@ -17,7 +17,6 @@ from fr_otel.config import Settings
 from fr_otel.host.processes import Process
 from fr_otel.model.record import SPLIT, Frame, Record
 from fr_otel.model.snapshot import (
-    MOST_SITES,
     Ending,
     RankSnapshot,
     RankState,
@@ -96,7 +95,7 @@ class RankTracker:
         elif kind == "dump":
             self.records.hear_dump(message, blob)
         elif kind == "stacks":
-            self.call_paths.take(message, blob)
+            self.call_paths.take(message, blob, self._stack)
         elif kind == "bye":
             # The last report shows the rank on its way out, which says nothing.
             if self.departure is None and now - self._stack_since < 0.5:
@@ -213,8 +212,11 @@ class RankTracker:
             if self.departure or not group.destroyed
         ]
         began_at = (self.progress_at, *(self.reported_at - (r.age_s or 0.0) for r, _ in self.open))
-        may_ask = self._settings.call_sites and self.state is RankState.RUNNING
-        if may_ask and self.call_paths.is_due(began_at, self.reported_at):
+        if self.state is RankState.RUNNING and self.call_paths.is_due(began_at, self.reported_at):
+            self.ask_for_stacks()
+
+    def ask_for_stacks(self) -> None:
+        if self._settings.call_sites:
             self.send({"type": "stacks"})
 
     def _without_pauses(self, record: Record) -> Record:
@@ -307,7 +309,6 @@ class RankTracker:
             self.records.hides_p2p,
             in_distributed=self._died_in_an_op,
             gpu=self.gpu,
-            sites=tuple(op_log.context.sites[:MOST_SITES]) if self._settings.call_sites else None,
             step_is_counted=self.records.step_is_counted,
         )
         if departure and self.exiting and now - departure.at >= _EXIT_S:

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from fr_otel import config
 from fr_otel.agent.ranks.movement import Movement, Signs
-from fr_otel.agent.ranks.source_blocks import blocks_around
+from fr_otel.agent.ranks.source_blocks import blocks_around, branches_around
 from fr_otel.commands.attach.discovery import LocalJob, Process
 from fr_otel.commands.attach.numbering import number
 from fr_otel.diagnosis.stacks import in_distributed, users_frames
@@ -22,6 +22,7 @@ from fr_otel.host import processes
 from fr_otel.host.ras import RasReport, ask_ras
 from fr_otel.host.usage import Usage, usage
 from fr_otel.model.errors import InputError
+from fr_otel.model.history import Branch
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Block, Child, GroupView, Job, Limits, RankSnapshot, RankState, Source
 from fr_otel.sources.stacks import nccl_counts
@@ -45,6 +46,7 @@ _DOES_NOT = re.compile(r"\b(sleep|open|input|read|readline|acquire|flock|recv)\(
 class _SourceLines(NamedTuple):
     blocks: tuple[Block, ...] = ()
     waits: bool | None = None
+    branches: tuple[Branch, ...] = ()
 
 
 def _all_at_once(tasks: Mapping[int, Callable[[], T]], within_s: float, width: int) -> dict[int, T]:
@@ -76,7 +78,8 @@ def _source_lines(stack: tuple[Frame, ...], backend: str) -> _SourceLines:
     is_file = os.path.isfile(frame.file) and os.path.getsize(frame.file) < 1 << 22
     line = linecache.getline(frame.file, frame.line) if is_file else ""
     waits = _WAITS_FOR_AN_OP.search(line) or (backend == "nccl" and _WAITS_FOR_THE_GPU.search(line))
-    return _SourceLines(blocks_around(stack), True if waits else False if _DOES_NOT.search(line) else None)
+    is_known = True if waits else False if _DOES_NOT.search(line) else None
+    return _SourceLines(blocks_around(stack), is_known, branches_around(users_frames(stack)))
 
 
 def _moved(first: Look, last: Look, backend: str) -> bool:
@@ -174,6 +177,7 @@ def _snapshot(process: Process, rank: int, seen: _Observation, source: _SourceLi
         pod=process.place.attributes.get("k8s.pod.name"),
         exiting=look.exiting and not in_distributed(look.stack),
         blocks=source.blocks,
+        branches=source.branches,
         kernel=kernel,
         children=tuple(children),
     )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fr_otel.diagnosis.blocked_on import what_holds
+from fr_otel.diagnosis.branches import singles_out
 from fr_otel.diagnosis.stacks import (
     blocking_call,
     in_distributed,
@@ -16,7 +17,7 @@ from fr_otel.diagnosis.stacks import (
     without_ours,
 )
 from fr_otel.model.record import UNKNOWN_GROUP, Record, Status
-from fr_otel.model.snapshot import BlockKind, Job, RankSnapshot, RankState
+from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 
 # Calls with no frame in torch.distributed that wait for an op, or for the GPU that runs it.
 _WAITS_FOR_OPS = re.compile(
@@ -76,7 +77,7 @@ def _with_credible_counts(ranks: Sequence[RankSnapshot], world_size: int) -> Seq
     """A rank that launches an op alone leaves all the others behind, so the counts would blame them."""
     behind = _behind(ranks)
     ahead = (rank for rank in ranks if rank.rank not in behind)
-    under_a_test = any(block.kind is BlockKind.RANK_TEST for rank in ahead for block in rank.blocks)
+    under_a_test = any(singles_out(branch, [rank.rank]) for rank in ahead for branch in rank.branches)
     if 2 * len(behind) < world_size + (not under_a_test):
         return ranks
     return [replace(r, groups=tuple(replace(view, entered=None) for view in r.groups)) for r in ranks]

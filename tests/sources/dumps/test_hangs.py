@@ -69,7 +69,7 @@ def test_groups_used_in_opposite_order_are_a_deadlock(runs_ahead):
         rank: dump(history(2) + order[: 1 + runs_ahead], groups)
         for rank, order in enumerate((ops, ops[::-1]))
     }
-    assert answer(dumps) == ("deadlock", [0, 1])
+    assert answer(dumps) == ("deadlock", [])
 
 
 @pytest.mark.parametrize(
@@ -274,7 +274,7 @@ def test_a_pipeline_of_recvs_ends_at_the_stage_that_sends_nothing():
 @pytest.mark.parametrize("op", ["send {}->{}", "recv {}<-{}"])
 def test_two_ranks_that_both_send_or_both_receive_are_a_deadlock(op):
     dumps = {rank: dump([p2p(op.format(rank, 1 - rank), 1, False)], 2) for rank in (0, 1)}
-    assert answer(dumps) == ("deadlock", [0, 1])
+    assert answer(dumps) == ("deadlock", [])
 
 
 def test_a_send_and_its_recv_that_both_hang_blame_nobody():

@@ -4,12 +4,14 @@ import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.messages.verdict_words import explain
+from fr_otel.model.history import Branch, BranchKind
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Block, BlockKind, GroupView, Job, Limits, RankSnapshot, RankState, Source
 from fr_otel.sources.stacks.waits import with_waits
 
 C10D = "/env/torch/distributed/distributed_c10d.py"
 GUARDED = Frame("main", "/job/train.py", 91)
+ON_RANK_0 = Branch(BranchKind.IF, GUARDED._replace(line=90), "if rank == 0:", 91, 91, number=0)
 ON_A_GROUP = Frame("main", "/job/train.py", 60)
 STACKS = {
     "R": (Frame("all_reduce", C10D, 3000), Frame("main", "/job/train.py", 80)),
@@ -39,8 +41,8 @@ def job(letters, backend):
             groups=(GroupView("0", backend=backend),),
             stack=STACKS[letter.upper()],
             stack_unchanged_s=3.0 * letter.isupper(),
-            blocks=(Block(BlockKind.RANK_TEST, GUARDED, 90, 91),) * (letter in "GD")
-            + (Block(BlockKind.SUBGROUP, ON_A_GROUP, 60, 60),) * (letter == "T"),
+            branches=(ON_RANK_0,) * (letter in "GD"),
+            blocks=(Block(BlockKind.SUBGROUP, ON_A_GROUP, 60, 60),) * (letter == "T"),
         )
         for rank, letter in enumerate(letters)
         if letter != "."
