@@ -20,4 +20,6 @@ _ENCLOSING = ("evaluation", "checkpoint")
 def phase_of(functions: Iterable[str]) -> str:
     """`functions` are a stack's, innermost first. Empty where none of them says."""
     phases = [PHASE_OF[function] for function in functions if function in PHASE_OF]
-    return next((phase for phase in phases if phase in _ENCLOSING), phases[0] if phases else "")
+    # A backward pass runs forward functions again, under activation checkpointing.
+    inner = "backward" if "backward" in phases else phases[0] if phases else ""
+    return next((phase for phase in phases if phase in _ENCLOSING), inner)

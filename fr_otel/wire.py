@@ -39,6 +39,7 @@ NO_BACKWARD = -2
 
 # The last op's memory: a state (0 while nothing is known); the op's number (0 if unknown), its start on the
 # monotonic clock, its site and its elements (-1 if unknown); then a line: its group's key, name and dtype.
+# The two lists of an all_to_all's splits may follow it.
 LAST_OP = struct.Struct("Bqqqq255p")
 IN_AN_OP, BETWEEN_OPS = 1, 2
 

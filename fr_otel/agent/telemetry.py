@@ -149,7 +149,7 @@ class Telemetry:
         if self.otlp.logs:
             severity = (
                 "WARN"
-                if verdict.kind in (VerdictKind.STRAGGLER, VerdictKind.PAUSED)
+                if verdict.kind in (VerdictKind.STRAGGLER, VerdictKind.PAUSED) or verdict.out_of_step
                 else "ERROR"
                 if verdict.alarming
                 else "INFO"

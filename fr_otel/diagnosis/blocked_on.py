@@ -115,7 +115,11 @@ def _storage(rank: RankSnapshot) -> Cause | None:
     if frame := _in(inner, _STORAGE):
         if is_in_a_socket(stack):
             advice = "check that server, and the way to it from the culprit's host"
-            return cause("storage", f"it waits for a server, in {frame.short}", advice=advice)
+            return cause(
+                "storage",
+                f"it waits for a server{rank.peer and f' at {rank.peer}'}, in {frame.short}",
+                advice=advice,
+            )
         return cause("storage", f"it reads or writes a file, in {frame.short}")
     found = _waits_for_child(rank, "process")
     return cause("storage", found[1]) if found and _file_wait(found[0].kernel) else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from fr_otel.diagnosis.histories import Path, place
@@ -54,6 +55,7 @@ class SourceOrder:
         )
         self._latest = set(latest)
         self._last = latest[-1] if latest else ()
+        self._repeats = any(a == b == self._last for a, b in pairwise(latest))
 
     def guards(self, path: Path) -> list[Guard]:
         """In the order in which the code comes to them."""
@@ -69,7 +71,9 @@ class SourceOrder:
         # torch can issue several ops from one line. A new pass would have begun with the loop's first op.
         loops = [guard for guard in self.guards(last) if guard.branch.kind is BranchKind.LOOP]
         earlier = (one for one in self._latest if _lines(one) < _lines(last))
-        return bool(last) and not (loops and any(is_under(one, loops[-1], last) for one in earlier))
+        return bool(last) and not (
+            self._repeats and loops and any(is_under(one, loops[-1], last) for one in earlier)
+        )
 
     def _loops_back(self, path: Path) -> list[Guard]:
         """The loops that can have led from the last op back to this path, outermost first."""

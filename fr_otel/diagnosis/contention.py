@@ -1,5 +1,6 @@
-"""Hangs in which ranks or threads get in each other's way over a group's name, a group or a lock."""
+"""Hangs in which ranks or threads get in each other's way over a group's name, a group, a lock or splits."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,10 +8,11 @@ from fr_otel.diagnosis.causes import cause
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.stacks import issues_an_op, users_frames
 from fr_otel.model.record import Frame, Status
-from fr_otel.model.verdict import Cause, Verdict
+from fr_otel.model.verdict import Cause, Confidence, Verdict, VerdictKind
 from fr_otel.text import members_in_words, ranks_in_words
 
 _MOST_LISTS = 4
+_SAME_SPLITS = "give each all_to_all the splits of its own exchange of counts, in the same order on all ranks"
 
 
 class Contention(NamedTuple):
@@ -21,9 +23,11 @@ class Contention(NamedTuple):
 
 
 def contention_in(indexed: IndexedJob, verdict: Verdict) -> Contention | None:
-    return (
-        _different_groups(indexed, verdict) or _two_threads(indexed, verdict) or _held_lock(indexed, verdict)
-    )
+    if found := _different_groups(indexed, verdict) or _different_splits(indexed, verdict):
+        return found
+    if verdict.kind in (VerdictKind.CRASHED, VerdictKind.UNRESPONSIVE):
+        return None
+    return _two_threads(indexed, verdict) or _held_lock(indexed, verdict)
 
 
 def _different_groups(indexed: IndexedJob, verdict: Verdict) -> Contention | None:
@@ -44,6 +48,44 @@ def _different_groups(indexed: IndexedJob, verdict: Verdict) -> Contention | Non
             why = cause("group_mismatch", f"different groups have the name {key}: {lists}")
             return Contention(tuple(odd), why, sure=not odd)
     return None
+
+
+def _different_splits(indexed: IndexedJob, verdict: Verdict) -> Contention | None:
+    """What one rank sends to another in an all_to_all must be what that one expects."""
+    stall = next((stall for stall in verdict.stalls if stall.record.op == "all_to_all"), None)
+    if stall is None or verdict.mismatch or (verdict.culprits and verdict.confidence is Confidence.CERTAIN):
+        return None
+    op, members = (stall.record.group, stall.record.seq), indexed.members(stall.record.group)
+    ranks = [indexed.ranks[rank] for rank in members if rank in indexed.ranks]
+    splits = {
+        members.index(rank.rank): own
+        for rank in ranks
+        if (own := rank.splits) and own[:2] == op and len(own.sent) == len(own.received) == len(members)
+    }
+    wrong = [(a, b) for a in splits for b in splits if splits[a].sent[b] != splits[b].received[a]]
+    if wrong:
+        in_all = set(wrong[0]).intersection(*wrong)
+        a, b = wrong[0]
+        seen = (
+            f"the splits of all_to_all #{op[1]} differ: rank {members[a]} sends {splits[a].sent[b]} rows "
+            f"to rank {members[b]}, which expects {splits[b].received[a]}"
+        )
+        odd = tuple(members[at] for at in in_all) if len(in_all) == 1 else ()
+        seen += (
+            f"; rank {odd[0]} differs so with several ranks, and those agree with each other" if odd else ""
+        )
+        return Contention(odd, cause("op_mismatch", seen, advice=_SAME_SPLITS), len(splits) == len(members))
+    # The recorder has no splits, but the elements that all send must add up to those that all expect.
+    records = [r for rank in ranks for r in rank.records if (r.group, r.seq) == op and r.op == "all_to_all"]
+    payloads = [
+        r.payload for r in records if r.payload.input_shapes and r.payload.output_shapes and not r.coalesced
+    ]
+    sent = sum(math.prod(shape) for payload in payloads for shape in payload.input_shapes)
+    expected = sum(math.prod(shape) for payload in payloads for shape in payload.output_shapes)
+    if len(payloads) < len(members) or sent == expected or not indexed.knows_members(op[0]):
+        return None
+    seen = f"the splits of all_to_all #{op[1]} differ: the ranks send {sent} elements, and expect {expected}"
+    return Contention((), cause("op_mismatch", seen, advice=_SAME_SPLITS))
 
 
 def _held_lock(indexed: IndexedJob, verdict: Verdict) -> Contention | None:

@@ -12,6 +12,7 @@ from fr_otel.diagnosis.judge import judge
 from fr_otel.diagnosis.mismatch import Disagreement, Mismatches, in_pair
 from fr_otel.diagnosis.no_stall import without_a_stall
 from fr_otel.diagnosis.ops import Op
+from fr_otel.diagnosis.out_of_step import with_out_of_step
 from fr_otel.diagnosis.reported import as_reported
 from fr_otel.diagnosis.told import prefer_told
 from fr_otel.diagnosis.waits import Waits
@@ -29,6 +30,8 @@ def diagnose(job: Job, stragglers: bool = True) -> Verdict:
         return as_reported(job, job.reported)
     indexed = IndexedJob(job)
     verdict = with_odd_one_out(indexed, judge(indexed, _who_is_awaited(indexed, stragglers)))
+    if not verdict.is_hang_or_crash:
+        verdict = with_out_of_step(indexed, verdict)
     return prefer_told(job, with_cause(indexed, with_unplaced(verdict, job.failure)))
 
 

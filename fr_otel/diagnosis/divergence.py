@@ -193,7 +193,8 @@ def _parting(parties: list[Party], place: _Place, has_odd_side: bool) -> Parting
 
     def way(party: Party) -> Way:
         path, op, history = party.path, party.op, party.history
-        depth = shared_depth(path, (shown[-1] if party is shown[0] else shown[0]).path)
+        theirs = (shown[-1] if party is shown[0] else shown[0]).path
+        depth = shared_depth(path, theirs or path)
         return Way(
             tuple(sorted(party.ranks)),
             party.turn,

@@ -14,7 +14,7 @@ from fr_otel.diagnosis.stacks import is_leaving, users_frames
 from fr_otel.diagnosis.without_records import how_to_see_more
 from fr_otel.model.lost_time import Place
 from fr_otel.model.record import UNNAMED_GROUP, Kind, Status
-from fr_otel.model.snapshot import Ending, RankSnapshot, RankState
+from fr_otel.model.snapshot import Ending, RankSnapshot, RankState, ThreadState
 from fr_otel.model.verdict import Cause, Domain, Proof, Verdict, VerdictKind
 from fr_otel.text import duration
 
@@ -41,6 +41,10 @@ _SHARED = {
     "gpu_error": "check what these ranks share: the driver, the image and the hosts' set-up",
     "storage": "check the file system that these ranks share",
 }
+_BY_THREAD_STATE: dict[ThreadState | None, str] = {
+    ThreadState.SLEEPING: f"find what the culprit sleeps for; {_DECLARE}",
+    ThreadState.POLLING: f"find why what the culprit polls for does not come; {_DECLARE}",
+}
 _STORE_GONE = (
     "read that node's log, since a launcher also ends when one of its ranks fails; "
     "if the host or pod is down, restart without it"
@@ -49,6 +53,7 @@ _SET_UP = (
     "suspect the set-up: run again with NCCL_DEBUG=INFO, try nccl-tests on these hosts, "
     "and try NCCL_P2P_DISABLE=1, another NCCL_SOCKET_IFNAME or other hosts"
 )
+_STOP_TOGETHER = "a signal reaches ranks in different steps, so let them agree to stop: all_reduce a flag"
 _HOLDS_THE_GIL = "find why the call at the top of the culprit's stack does not return; it keeps the GIL"
 _STILL_WORKS = f"it is still computing, so look for a loop that never ends; {_DECLARE}"
 _EARLY_RECV = (
@@ -60,6 +65,33 @@ def raised(ending: Ending, verb: str = "raised") -> Cause:
     text, own = ending.exception or "", users_frames(ending.traceback)
     evidence = f"it {verb} {first_line(text)}" + (f", at {own[0].short}" if own else "")
     return cause_in(text, None if verb == "raised" else evidence) or cause("exception", evidence)
+
+
+def _in_hand(rank: RankSnapshot) -> Cause | None:
+    held = rank.handling
+    if held is None:
+        return None
+    if held.signal:
+        own = users_frames(held.traceback)
+        doing = f", whose handler raised {first_line(held.exception)}" if held.exception else ""
+        seen = f"it is handling {held.signal}{doing}" + (f", at {own[0].short}" if own else "")
+        return cause("exception", seen, advice=_STOP_TOGETHER)
+    if rank.ending:
+        return raised(held, "destroyed its process group while it was handling")
+    found = raised(held, "is still handling")
+    if rank.exit_handler:
+        handler = rank.exit_handler.short
+        seen = f"{found.evidence}; that asks it to exit, as after a SIGTERM, which {handler} handles"
+        return cause("exception", seen, advice=_STOP_TOGETHER)
+    return found
+
+
+def _dead_thread(rank: RankSnapshot) -> Cause | None:
+    if rank.dead_thread is None or rank.working:
+        return None
+    name, ending = rank.dead_thread
+    seen = raised(ending).evidence.replace("it raised", f"its thread {name} has died of", 1)
+    return cause("exception", seen, advice="fix that exception, and let a thread's failure end its rank")
 
 
 def _machine(rank: RankSnapshot) -> Cause | None:
@@ -97,8 +129,13 @@ def _of_culprit(indexed: IndexedJob, rank: RankSnapshot, crashed: bool) -> Cause
             return cause("gpu_stuck", gpu_fault.evidence, domain=Domain.MACHINE, advice=gpu_fault.advice)
         return _errors(rank) or cause("gpu_stuck", "its GPU has not reached the op, and shows no fault")
     if rank.handling and not _is_a_fallback(indexed, rank):
-        return raised(rank.handling, "is still handling")
-    return _errors(rank) or (in_a_loader if rank.working else what_holds)(rank) or gpu_fault
+        return _in_hand(rank)
+    return (
+        _errors(rank)
+        or _dead_thread(rank)
+        or (in_a_loader if rank.working else what_holds)(rank)
+        or gpu_fault
+    )
 
 
 def _is_shared(indexed: IndexedJob) -> bool:
@@ -131,9 +168,9 @@ def _of_parting(indexed: IndexedJob, verdict: Verdict) -> Cause | None:
 
 def _of_disagreement(indexed: IndexedJob, verdict: Verdict, culprits: list[RankSnapshot]) -> Cause:
     """An exception in hand says why a rank went its own way, so it comes before the way itself."""
-    held = (rank.handling for rank in culprits if rank.handling and not is_from_a_peer(rank.handling))
+    held = (_in_hand(rank) for rank in culprits if rank.handling and not is_from_a_peer(rank.handling))
     if (first := next(held, None)) and not _is_shared(indexed):
-        return raised(first, "is still handling")
+        return first
     if found := _of_parting(indexed, verdict):
         return found
     aspect = verdict.mismatch.differs_in if verdict.mismatch else "order"
@@ -192,7 +229,7 @@ def _of_all_alike(indexed: IndexedJob, verdict: Verdict) -> Cause:
 def _without_culprit(indexed: IndexedJob, verdict: Verdict) -> Verdict:
     ranks = indexed.ranks.values()
     errors = [_errors(rank) for rank in ranks if rank.ending or verdict.stalls]
-    errors += (raised(rank.handling, "is still handling") for rank in ranks if rank.handling)
+    errors += map(_in_hand, ranks)
     if any(rank.ending and rank.ending.out_of_memory for rank in ranks):
         errors.append(cause("out_of_memory", "their cgroup counts a kill for lack of memory"))
     if not verdict.stalls and all(rank.stack_unchanged_s and what_holds(rank) for rank in ranks):
@@ -209,6 +246,14 @@ def _nothing_has_worked(indexed: IndexedJob, verdict: Verdict) -> bool:
         for stall in verdict.stalls
     )
     return numbers - {0} == {1} and not any(finished) and not in_a_subgroup
+
+
+def _advice_on_its_wait(rank: RankSnapshot) -> str | None:
+    if rank.ending:
+        return "find why the culprit ended before it had issued this op"
+    if rank.peer:
+        return "check the server that the culprit waits for, and give that call a timeout"
+    return _BY_THREAD_STATE.get(rank.thread_state)
 
 
 def _unknown(indexed: IndexedJob, verdict: Verdict) -> Cause:
@@ -235,6 +280,8 @@ def _unknown(indexed: IndexedJob, verdict: Verdict) -> Cause:
         return Cause(evidence=evidence, advice=_HOLDS_THE_GIL)
     if ranks and ranks[0].working:
         return Cause(evidence=evidence, advice=_STILL_WORKS)
+    if ranks and verdict.kind is VerdictKind.ABSENT and (advice := _advice_on_its_wait(ranks[0])):
+        return Cause(evidence=evidence, advice=advice)
     early = (
         verdict.kind is VerdictKind.ABSENT and verdict.stalls and verdict.stalls[0].record.kind is Kind.RECV
     )

@@ -54,19 +54,18 @@ def spelled(keys: Iterable[Hashable], letters: dict[Hashable, str]) -> str:
     return "".join([letters.get(key) or letters.setdefault(key, chr(len(letters) + 1)) for key in keys])
 
 
-def _owner(indexed: IndexedJob, rank: RankSnapshot) -> RankSnapshot:
+def owner_of(indexed: IndexedJob, rank: RankSnapshot) -> RankSnapshot:
     """The rank that carries this one's history."""
     same_as = rank.calls.same_as if rank.calls else None
     return rank if same_as is None else indexed.ranks.get(same_as, rank)
 
 
-def likeness(indexed: IndexedJob, rank: RankSnapshot) -> Hashable:
+def likeness(rank: RankSnapshot) -> Hashable:
     """Equal for ranks that have made the same calls in the same order, in whichever groups."""
-    calls = _owner(indexed, rank).calls
-    if calls and calls.order:
-        return rank.state, calls.order, len(calls.calls), calls.frames
+    if (calls := rank.calls) and calls.order:
+        return calls.order, calls.calls, calls.frames
     groups: dict[str, int] = {}
-    return rank.state, *(
+    return tuple(
         (r.op, r.site, r.status, comparable_size(r), groups.setdefault(r.group, len(groups)))
         for r in rank.records[-64:]
     )
@@ -110,7 +109,7 @@ class History:
     """Holds one rank's ops, oldest first, and after `spell` the text that stands for them."""
 
     def __init__(self, indexed: IndexedJob, rank: RankSnapshot) -> None:
-        owner = _owner(indexed, rank)
+        owner = owner_of(indexed, rank)
         self.rank = rank
         self.branches: tuple[Branch, ...] = owner.branches
         try:

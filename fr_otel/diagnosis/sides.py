@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fr_otel.diagnosis.forks import fork_of
-from fr_otel.diagnosis.histories import Detail, History, Issued, Path, likeness
+from fr_otel.diagnosis.histories import Detail, History, Issued, Path, likeness, owner_of
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.stacks import call_path, is_leaving
 from fr_otel.model.record import Status
@@ -14,6 +14,8 @@ from fr_otel.model.verdict import Turn, Verdict, VerdictKind
 # Ranks with the same history are looked at once. Beyond this many different ones, none is.
 _MOST_HISTORIES = 64
 _LATEST = 200
+_Likeness = tuple[int, RankState]
+_Pairs = dict[tuple[_Likeness, _Likeness], tuple[list[int], list[int]]]
 _Ranks = Sequence[int]
 
 
@@ -83,15 +85,16 @@ class _Histories:
         self._likeness: dict[int, int] = {}
         self.read: dict[int, History] = {}
 
-    def likeness(self, rank: int) -> int:
-        if rank not in self._likeness:
-            key = likeness(self._indexed, self._indexed.ranks[rank])
-            self._likeness[rank] = self._numbers.setdefault(key, len(self._numbers))
-        return self._likeness[rank]
+    def likeness(self, number: int) -> _Likeness:
+        rank = self._indexed.ranks[number]
+        owner = owner_of(self._indexed, rank)
+        if owner.rank not in self._likeness:
+            self._likeness[owner.rank] = self._numbers.setdefault(likeness(owner), len(self._numbers))
+        return self._likeness[owner.rank], rank.state
 
     def alike(self, ranks: _Ranks) -> list[list[int]]:
         """The ranks whose records are current, in sets with one history each, the largest first."""
-        found: dict[int, list[int]] = {}
+        found: dict[_Likeness, list[int]] = {}
         for rank in ranks:
             if self._indexed.seen(rank):
                 snapshot = self._indexed.ranks[rank]
@@ -105,9 +108,9 @@ class _Histories:
         return self.read[ranks[0]]
 
 
-def _pairs(histories: _Histories, verdict: Verdict) -> dict[tuple[int, int], tuple[list[int], list[int]]]:
+def _pairs(histories: _Histories, verdict: Verdict) -> _Pairs:
     """By their likenesses: the ranks to compare. The first of each list were opposed to each other."""
-    pairs: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
+    pairs: _Pairs = {}
     for one, other in _opposed(verdict):
         ones, others = histories.alike(one if other else ()), histories.alike(other)
         for a, b in [(a, b) for a in ones for b in others[:1]] + [
@@ -172,13 +175,15 @@ def parties_of(indexed: IndexedJob, verdict: Verdict) -> list[Party]:
     for party in found:
         party.ranks -= taken
         taken |= party.ranks
-    by_likeness: dict[int, list[Party]] = {}
+    by_likeness: dict[_Likeness, list[Party]] = {}
     for party in (found := [party for party in found if party.ranks]):
         by_likeness.setdefault(histories.likeness(party.history.rank.rank), []).append(party)
-    # Ranks elsewhere in the job that did just the same count too, unless they have yet to show their way.
-    for rank in indexed.ranks.keys() - taken if found else ():
-        same = by_likeness.get(histories.likeness(rank), ()) if indexed.seen(rank) else ()
-        if len(same) == 1 and same[0].turn is Turn.USUAL:
-            same[0].ranks.add(rank)
+    # Ranks elsewhere in the job that have kept to the usual order in just the same way count too.
+    usual = {
+        key: same[0] for key, same in by_likeness.items() if len(same) == 1 and same[0].turn is Turn.USUAL
+    }
+    for rank in filter(indexed.seen, indexed.ranks.keys() - taken if usual else ()):
+        if like := usual.get(histories.likeness(rank)):
+            like.ranks.add(rank)
     sides = _merged(found)
     return sides if len(sides) > 1 else []

@@ -59,7 +59,10 @@ def site_in(stack: Sequence[Frame]) -> Frame | None:
     own = next(iter(users_frames(stack)), None)
     if own is None:
         return None
-    return own._replace(phase=phase_of(frame.function for frame in stack[: stack.index(own) + 1]))
+    inner = stack[: stack.index(own) + 1]
+    return own._replace(
+        phase=phase_of(f.function for f in stack if f in inner or "/torch/autograd/" in f.file)
+    )
 
 
 def call_path(stack: Sequence[Frame]) -> tuple[Frame, ...]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fr_otel import config, runtime, stderr
-from fr_otel.hook import graphs, guard, introduction, sites, steps
+from fr_otel.hook import graphs, guard, in_hand, introduction, sites, steps
 from fr_otel.hook.groups import backends_of, backends_of_group, is_nccl
 from fr_otel.hook.guard import guarded
 from fr_otel.hook.link import Connector
@@ -238,6 +238,7 @@ class _Rank:
 
     @guarded("timing ops")
     def _instrument(self, session: Session) -> None:
+        in_hand.follow_threads()
         steps.follow_optimizers()
         pauses.follow()
         wanted = self._settings.probe

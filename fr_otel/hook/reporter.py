@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any
 
 from fr_otel.config import Settings
-from fr_otel.hook import expected, sites, standstill, steps
+from fr_otel.hook import expected, in_hand, sites, standstill, steps
 from fr_otel.hook.calls import Calls
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.guard import guarded
@@ -227,6 +227,7 @@ class Reporter:
                 if thread.name.startswith("fr-otel") and thread.native_id
             ],
             **({"random_at": self._random.changed_at(now)} if still else {}),
+            "dead_thread": in_hand.dead_thread,
             "threads": standstill.other_threads(training.ident or 0),
             **(standstill.look(training.ident or 0, int(now * 10)) if still else standstill.NOTHING),
         }

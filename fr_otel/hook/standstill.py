@@ -6,7 +6,7 @@ import threading
 import time
 from types import FrameType
 
-from fr_otel.hook import sites
+from fr_otel.hook import in_hand, sites
 from fr_otel.wire import Message
 
 _MOST_THREADS = 3
@@ -14,8 +14,6 @@ _LOOKS = 4
 _C10D = "distributed_c10d.py"
 # A thread that is seen at one of these is running Python code, and is not blocked in a call.
 _RUNNING = frozenset(code for name, code in dis.opmap.items() if "JUMP" in name or name == "RESUME")
-# Ordinary control flow.
-_HARMLESS = (StopIteration, StopAsyncIteration, GeneratorExit, ImportError)
 
 NOTHING: Message = {"handling": None, "position": 0}
 
@@ -26,26 +24,6 @@ def _issues_an_op(frame: FrameType | None) -> bool:
             return True
         frame = frame and frame.f_back
     return False
-
-
-def _handled(thread: int) -> Message | None:
-    """What an `except` or a `finally` block of that thread has in hand."""
-    found = sys._current_exceptions().get(thread)
-    # A triple before Python 3.12.
-    error = found[1] if isinstance(found, tuple) else found
-    if not isinstance(error, BaseException) or isinstance(error, _HARMLESS):
-        return None
-    return _described(error)
-
-
-def _described(error: BaseException) -> Message:
-    # `str` would run the job's code, and could wait for a GPU.
-    text = " ".join(part[:1000] for part in error.args[:3] if type(part) is str)
-    name = type(error).__name__
-    return {
-        "exception": f"{name}: {text}" if text else name,
-        "traceback": sites.frames_of(error.__traceback__),
-    }
 
 
 def _frames() -> dict[int, FrameType]:
@@ -69,7 +47,10 @@ def look(training: int, tick: int) -> Message:
     for _ in range(_LOOKS):
         seen.add(_instruction(training))
         time.sleep(0.0002)
-    return {"handling": _handled(training), "position": -tick if -1 in seen or len(seen) > 1 else seen.pop()}
+    return {
+        "handling": in_hand.of(training),
+        "position": -tick if -1 in seen or len(seen) > 1 else seen.pop(),
+    }
 
 
 def other_threads(training: int) -> list[tuple[str, list[sites.WireFrame]]]:

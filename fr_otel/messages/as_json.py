@@ -7,6 +7,7 @@ from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import wait_times
 from fr_otel.messages.lost_time_words import lost_time_as_json
 from fr_otel.messages.others import site_of
+from fr_otel.messages.out_of_step import out_of_step_as_json
 from fr_otel.messages.parting import parting_as_json
 from fr_otel.messages.straggler_words import lag_as_json
 from fr_otel.messages.verdict_words import explain, notes
@@ -37,6 +38,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
         "cause": cause and cause.name,
         "domain": cause and cause.domain.value,
         "advice": cause and cause.advice,
+        "out_of_step": verdict.out_of_step and out_of_step_as_json(verdict.out_of_step),
         "hosts": hosts_of(job, verdict),
         "lost_time": lost_time_as_json(verdict.lost_time),
         "longest_still_seconds": job.limits.longest_still_s or None,

@@ -17,7 +17,11 @@ def describe(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     named = set(verdict.culprits)
     stalls = [stall for stall in verdict.stalls if named.intersection(stall.waiting)]
     if verdict.parting and verdict.parting.ways[-1].is_caller:
-        stalls = [stall for stall in verdict.stalls if named.intersection(stall.absent)] or stalls
+        stalls = [
+            stall
+            for stall in verdict.stalls
+            if named.intersection(stall.absent) and stall.record.kind is Kind.COLLECTIVE
+        ] or stalls
     stall = (stalls or verdict.stalls)[0]
     site = others.site_of(indexed, stall)
     call = wording.op(indexed, stall.record) + (f", from {wording.frame(site)}" if site else "")

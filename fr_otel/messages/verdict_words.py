@@ -9,6 +9,7 @@ from fr_otel.messages import (
     culprits,
     lost_time_words,
     others,
+    out_of_step,
     parting,
     sides,
     straggler_words,
@@ -20,7 +21,7 @@ from fr_otel.messages.message import Message, Row
 from fr_otel.model.lost_time import LostTime
 from fr_otel.model.record import REPLAY, Kind, Stage
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState, Source
-from fr_otel.model.verdict import Cause, Confidence, Verdict, VerdictKind
+from fr_otel.model.verdict import Cause, Confidence, OutOfStep, Verdict, VerdictKind
 from fr_otel.text import duration, printable
 
 _MOST_SHOWN = 4
@@ -41,6 +42,8 @@ def explain(
     indexed = IndexedJob(job)
     if retold := unprepared.retold(job, verdict):
         return retold
+    if verdict.out_of_step and verdict.kind is VerdictKind.HEALTHY:
+        return desync(job, verdict.out_of_step)
     suspects = verdict.suspects if verdict.kind is not VerdictKind.MISMATCH else ()
     why = verdict.reason if verdict.alarming and verdict.kind is not VerdictKind.STRAGGLER else ""
     rows: dict[str, Sequence[str | None]] = {
@@ -72,6 +75,10 @@ def explain(
     return Message(
         title, _about(job, situation, _step(indexed, verdict)), tuple(row for row in shown if row.lines)
     )
+
+
+def desync(job: Job, found: OutOfStep) -> Message:
+    return Message("DESYNC", _about(job, out_of_step.SITUATION), out_of_step.rows(IndexedJob(job), found))
 
 
 def bare_message(job: Job, verdict: Verdict) -> Message:

@@ -45,6 +45,26 @@ class CallHistory:
     same_as: int | None = None
 
 
+class LineSamples(NamedTuple):
+    """Some finished collectives of one group, with the lines that issued them."""
+
+    group: str
+    lines: tuple[Frame, ...]
+    # Each op's number, and the position of its line.
+    ops: tuple[tuple[int, int], ...]
+    # The latest ops at which the rank came to a known line from another than ever before.
+    shortcuts: tuple[int, ...] = ()
+
+
+class Splits(NamedTuple):
+    """How many rows a rank sends to each member in one all_to_all, and expects from each."""
+
+    group: str
+    seq: int
+    sent: tuple[int, ...]
+    received: tuple[int, ...]
+
+
 class BranchKind(str, Enum):
     LOOP = "loop"
     IF = "if"

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from fr_otel.model.health import HealthSignal
-from fr_otel.model.history import Branch, CallHistory
+from fr_otel.model.history import Branch, CallHistory, LineSamples, Splits
 from fr_otel.model.log import Failure, Quote, Told
 from fr_otel.model.pace import Pace
 from fr_otel.model.record import Frame, Record, Totals
@@ -203,17 +203,28 @@ class RankSnapshot:
     work: str = ""
     # The rest is read once it has stood still for a while.
     thread_state: ThreadState | None = None
+    # The other end of the socket that its training thread waits on.
+    peer: str = ""
     blocks: tuple[Block, ...] = ()
     kernel: KernelView | None = None
     children: tuple[Child, ...] = ()
     # Its main thread if another trains, and any other that is inside an op: each name and stack.
     threads: tuple[tuple[str, tuple[Frame, ...]], ...] = ()
-    # An exception that it has yet to finish with, as when a `finally` block waits.
+    # An exception that it has yet to finish with, as when a `finally` block waits. Or, with `signal`, a
+    # signal whose handler it is in, or whose handler has raised that exception.
     handling: Ending | None = None
     health: tuple[HealthSignal, ...] = ()
     # Its recent ops with their call paths, and the branches of the source around those and its stack.
     calls: CallHistory | None = None
     branches: tuple[Branch, ...] = ()
+    # The name of another thread that has lately died of an exception, and that exception.
+    dead_thread: tuple[str, Ending] | None = None
+    # Its handler of SIGTERM, where the exception in hand asks it to exit.
+    exit_handler: Frame | None = None
+    # Of the all_to_all that it died in.
+    splits: Splits | None = None
+    # Unlike the above, these are also there while it runs.
+    samples: tuple[LineSamples, ...] = ()
 
 
 def sharing_calls(ranks: Iterable[RankSnapshot]) -> tuple[RankSnapshot, ...]:

@@ -160,14 +160,14 @@ class Parting:
 class OutOfStep:
     """A job that runs on, while ranks that used to pair the same calls now pair different ones."""
 
-    # The ranks that are out of step. Empty where the sides are as large as each other.
+    # The ranks that are out of step. Empty where nothing singles one side out.
     ranks: tuple[int, ...]
     group: str
-    # The last sampled op at which all were in step, and the first at which they were not.
-    in_step_at: int
-    since: int
-    # Each side's call in that op, the smallest side first.
+    # In how many sampled ops the sides differed, and their lines in the latest of those.
+    samples: int = 0
     ways: tuple[Way, ...] = ()
+    # The op at which these ranks left their usual order, where every op's line is known.
+    since: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

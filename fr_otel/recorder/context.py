@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -24,6 +25,12 @@ def frames(rows: Iterable[Sequence[Any]]) -> tuple[Frame, ...]:
         )
         for function, file, line, *phase in rows
     )
+
+
+@lru_cache(maxsize=1024)
+def _in_backward(site: Frame) -> Frame:
+    """The hook reads a stack only up to the user's line, which may be in a `forward` that runs again."""
+    return site._replace(phase="backward") if site.phase == "forward" else site
 
 
 class Context:
@@ -94,7 +101,8 @@ class Context:
             if place and time_ns <= (call := self._calls[place - 1])[1]:
                 site = call[2]
         sites = self.sites
-        return step, sites[site] if site is not None and 0 <= site < len(sites) else None, backward
+        line = sites[site] if site is not None and 0 <= site < len(sites) else None
+        return step, _in_backward(line) if backward is not None and line else line, backward
 
     def _stretch_around(self, time_ns: int) -> _Stretch:
         step_from, step_until, step = _around(self._step_starts, self._steps, time_ns)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fr_otel.model.history import Splits
 from fr_otel.model.record import DurationSource, Kind, Payload, Record, Stage, Status
 from fr_otel.recorder.context import Context
 from fr_otel.recorder.entries import make_payload, op_name
@@ -29,7 +30,7 @@ _DTYPES = {
     "complex64": "ComplexFloat",
     "complex128": "ComplexDouble",
 }
-_WHAT = re.compile(r"(.*)\t([a-z_]+)\t(.*)\n", re.A)
+_WHAT = re.compile(r"(.*)\t([a-z_]+)\t(.*)\n(?:\[([\d, ]+)\]\[([\d, ]+)\]$)?", re.A)
 _HOST = DurationSource.HOST
 _MOST_STAMPS = 100_000
 # One call becomes several entries only where it takes a list with an element for each rank.
@@ -114,6 +115,18 @@ def own_record(row: Mapping[str, Any], group: Group, context: Context, is_open: 
     )
 
 
+def splits_in(note: bytes) -> Splits | None:
+    """From the note that `wire` describes, where its op is an all_to_all that was given splits."""
+    if len(note) != LAST_OP.size:
+        return None
+    _, seq, _, _, _, what = LAST_OP.unpack(note)
+    match = _WHAT.match(what.decode(errors="replace"))
+    if match is None or not match[4] or seq <= 0:
+        return None
+    sent, received = (tuple(map(int, re.findall(r"\d{1,18}", text))) for text in match.group(4, 5))
+    return Splits(printable(match[1], 100), seq, sent, received)
+
+
 def last_op_record(
     note: bytes, clock_offset_ns: int, groups: Mapping[str, Group], context: Context
 ) -> tuple[Record, Group] | None:
@@ -121,12 +134,12 @@ def last_op_record(
     if len(note) != LAST_OP.size:
         return None
     state, seq, start, site, elements, what = LAST_OP.unpack(note)
-    match = _WHAT.fullmatch(what.decode(errors="replace"))
+    match = _WHAT.match(what.decode(errors="replace"))
     group = groups.get(match[1]) if match else None
     start_ns = start + clock_offset_ns
     if match is None or group is None or state != IN_AN_OP or seq <= 0 or not 0 < start_ns < 1 << 63:
         return None
-    _, op, dtype = match.groups()
+    op, dtype = match[2], match[3]
     row = {"op": op, "seq": seq, "start_ns": start_ns, "site": site}
     if elements < 0:
         return own_record(row, group, context, is_open=True), group

@@ -12,6 +12,7 @@ import os
 import pdb
 import queue
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -372,6 +373,145 @@ def batch_skipped_on_a_mesh():
         for size in (3, 4, 5):
             dist.all_reduce(torch.ones(size), group=columns[RANK % 2])
         dist.all_reduce(torch.ones(1))
+
+
+def most_ranks_return_early():
+    flags = dist.new_group()
+
+    def execute(requests):
+        if not requests:
+            return
+        dist.all_to_all_single(torch.ones(4), torch.ones(4))
+
+    for number in range(9):
+        dist.all_reduce(torch.ones(1), group=flags)
+        execute(RANK == 0 or number < 5)
+
+
+def _sharded(*modules):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (LAST + 1,))
+    return [fully_shard(module, mesh=mesh) for module in modules][-1]
+
+
+def one_more_micro_batch():
+    layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    model = _sharded(*layers, layers)
+    for number in range(9):
+        for _ in range(4 if (RANK, number) == (1, 3) else 3):
+            model(torch.ones(4)).detach()
+        dist.all_reduce(torch.ones(1))
+
+
+class TwoTowers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.vision, self.text = torch.nn.Linear(12, 4), torch.nn.Linear(4, 4)
+
+    def forward(self, words, pixels):
+        if pixels is not None:
+            words = words + self.vision(pixels)
+        return self.text(words)
+
+
+def batch_without_an_image():
+    towers = TwoTowers()
+    model = _sharded(towers.vision, towers.text, towers)
+    for number in range(9):
+        model(torch.ones(4), None if (RANK, number) == (LAST, 5) else torch.ones(12)).sum().backward()
+
+
+class Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(context, rows, received, sent):
+        context.splits = sent, received
+        result = rows.new_empty(sum(received), 2)
+        dist.all_to_all_single(result, rows.contiguous(), received, sent)
+        return result
+
+    @staticmethod
+    def backward(context, gradient):
+        return Exchange.apply(gradient, *context.splits), None, None
+
+
+def idle_expert_leaves_the_graph():
+    for number in range(9):
+        idle = number == 5
+        sent = [int(not idle or rank < LAST) for rank in range(LAST + 1)]
+        received = [sent[RANK]] * (LAST + 1)
+        tokens = Exchange.apply(torch.ones(sum(sent), 2, requires_grad=True), received, sent)
+        tokens = tokens * 2 if len(tokens) else torch.zeros(0, 2, requires_grad=True)
+        Exchange.apply(tokens, sent, received).sum().backward()
+        dist.all_reduce(torch.ones(1))
+
+
+def stale_splits():
+    for number in range(9):
+        rows = 1 + number - (2 if (RANK, number) == (LAST, 5) else 0)
+        Exchange.apply(torch.ones(rows * (LAST + 1), 2), [rows] * (LAST + 1), [rows] * (LAST + 1))
+
+
+def no_shard_for_the_last_rank():
+    _, step = trainer()
+    for _ in DataLoader(range(0 if RANK == LAST else 5)):
+        step()
+    dist.barrier()
+
+
+def _stop_on_sigterm(handler, wants_to_stop):
+    _, step = trainer()
+    signal.signal(signal.SIGTERM, handler)
+    try:
+        for number in range(9):
+            step()
+            if (RANK, number) == (0, 4):
+                signal.raise_signal(signal.SIGTERM)
+            if wants_to_stop:
+                sys.exit()
+    except SystemExit:
+        dist.barrier()
+
+
+def preempted_with_a_flag():
+    flag = []
+
+    def remember(number, _):
+        flag.append(number)
+
+    _stop_on_sigterm(remember, flag)
+
+
+def saves_in_its_signal_handler():
+    def save(*_):
+        dist.barrier()
+
+    _stop_on_sigterm(save, False)
+
+
+def thread_dies_before_its_op():
+    if RANK == LAST:
+        threading.Thread(target=lambda: {}["dtype"], name="dispatcher").start()
+        hang()
+    dist.broadcast(torch.ones(1), 0)
+
+
+def destroys_with_an_exception_in_hand():
+    _, step = trainer()
+    try:
+        for number in range(9):
+            if (RANK, number) == (LAST, 4):
+                raise KeyError("label")
+            step()
+    except KeyError:
+        dist.destroy_process_group()
+
+
+def reduce_scatter_without_the_last():
+    if RANK == LAST:
+        hang()
+    dist.reduce_scatter_tensor(torch.ones(1), torch.ones(LAST + 1))
 
 
 def forgotten_breakpoint():

@@ -20,7 +20,11 @@ _HEAD_EVERY_S = 0.4
 def _gist(leader_state: LeaderState) -> object:
     verdict = leader_state.verdict
     judged = verdict and (verdict.awaited, verdict.proof, verdict.activity, verdict.severity)
-    return verdict and (verdict.kind, verdict.culprits, bool(verdict.excuse)), judged, leader_state.told
+    return (
+        verdict and (verdict.kind, verdict.culprits, bool(verdict.excuse), bool(verdict.out_of_step)),
+        judged,
+        leader_state.told,
+    )
 
 
 class Leadership:

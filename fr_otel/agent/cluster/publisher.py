@@ -152,6 +152,7 @@ def _trimmed(update: Update, full: bool, stacks: bool) -> NodeReport:
             rank if full else reduce.for_calm(rank),
             counters=tuple(counter for counter in rank.counters if stacks or counter.active),
             pace=None if update.troubled else rank.pace,
+            samples=() if update.troubled else rank.samples,
         )
 
     return replace(report, job=replace(report.job, ranks=sharing_calls(map(trim, report.job.ranks))))

@@ -22,7 +22,7 @@ from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import place_of
 from fr_otel.diagnosis.summary_line import summary_line
 from fr_otel.messages.as_json import as_json
-from fr_otel.messages.verdict_words import aborted, bare_message, cleared, ended, explain
+from fr_otel.messages.verdict_words import aborted, bare_message, cleared, desync, ended, explain
 from fr_otel.model.snapshot import Job, RankState
 from fr_otel.model.verdict import Verdict, VerdictKind
 from fr_otel.runfolder.layout import SavedVerdict
@@ -137,6 +137,12 @@ class IncidentReporter:
             stderr.say(*lines, summary_line(verdict))
             with self._failures.guard("export"):
                 self._telemetry.log(verdict, lines, self._telemetry.trace_of(verdict))
+        elif effect is Effect.DESYNC and verdict.out_of_step:
+            lines = desync(job, verdict.out_of_step).lines()
+            stderr.say(*lines)
+            self._notifier.post(lines)
+            with self._failures.guard("export"):
+                self._telemetry.log(verdict, lines, None)
         elif effect is Effect.ABORT:
             self._order_abort(job, verdict)
 

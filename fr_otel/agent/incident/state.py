@@ -31,6 +31,7 @@ class Effect(Enum):
     CLEAR = "clear"
     PAUSE = "pause"  # a wait that is no fault yet
     ABORT = "abort"
+    DESYNC = "desync"  # the job runs on with its ranks out of step
 
 
 class Pause(NamedTuple):
@@ -57,6 +58,8 @@ class State:
     # For how long the present wait has been still, and the longest such wait that has cleared.
     still_s: float = 0.0
     longest_still_s: float = 0.0
+    # Some node has told that ranks are out of step, which is told only once.
+    out_of_step: bool = False
 
 
 def heard(state: State, told: Verdict | None, ordered: bool, now: float) -> State:
@@ -66,12 +69,14 @@ def heard(state: State, told: Verdict | None, ordered: bool, now: float) -> Stat
 
 def step(state: State, findings: Findings, now: float, last: bool) -> tuple[State, list[Effect]]:
     """`last`: there will be no later verdict to wait for."""
-    state = _learn(state, findings)
+    is_out_of_step = findings.verdict.out_of_step is not None and not state.out_of_step
+    state = _learn(replace(state, out_of_step=True) if is_out_of_step else state, findings)
     if not findings.speaks:
         return state, []
     state = _time(state, findings, now)
     job, verdict, told = findings.job, findings.verdict, state.told
     state, effects = _pause(state, job, verdict, now)
+    effects += [Effect.DESYNC] * is_out_of_step
     if told and _has_cleared(state, told, job, verdict, now, last):
         state, told = replace(state, told=None, ordered=False), None
         effects.append(Effect.CLEAR)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fr_otel.diagnosis.stacks import call_path, site_in, users_frames
+from fr_otel.diagnosis.stacks import call_path, site_in, users_frames, with_site_of_wait
 from fr_otel.model.history import FIRST_LETTER, MOST_CALLS, Branch, Call, CallHistory
 from fr_otel.model.record import Frame, Record, Status, channel_of
 from fr_otel.model.snapshot import RankSnapshot
@@ -19,6 +19,7 @@ from fr_otel.wire import Message
 _EARLIEST, _LATEST = 0.25, 0.6
 _MOST_DISTINCT_CALLS = 400
 _MOST_NAMES = 3
+_SOURCE_S = 1.5
 # The source of libraries is read only for so many of the latest paths.
 _PATHS_WITH_LIBRARIES = 4
 
@@ -60,9 +61,14 @@ class CallPaths:
         # By the elements of a shard.
         self._modules: dict[int, tuple[str, int]] = {}
         self._built: tuple[object, CallHistory | None] = None, None
-        # The lines whose source has yet to be read, and what that reading has found.
+        # The lines whose source has yet to be read, since when it is being read, and what that has found.
         self.unread: tuple[Frame, ...] = ()
+        self.read_since: float | None = None
         self.branches: tuple[Branch, ...] = ()
+
+    def awaits_source(self, now: float) -> bool:
+        """A verdict waits for the source, but not for a file system that hangs."""
+        return bool(self.unread) or (self.read_since is not None and now - self.read_since < _SOURCE_S)
 
     def is_due(self, waits_began_at: Iterable[float], now: float) -> bool:
         """Whether to ask for the stacks now, which is once for each wait that has lasted."""
@@ -106,6 +112,7 @@ class CallPaths:
 
     def added_to(self, snapshot: RankSnapshot, ended: Sequence[Record]) -> RankSnapshot:
         records = tuple(map(self.with_site, snapshot.records))
+        records = with_site_of_wait(records, snapshot.stack, alone=not snapshot.threads)
         calls = self._history(ended, records, has_left=snapshot.ending is not None)
         return replace(snapshot, records=records, calls=calls, branches=self.branches if calls else ())
 

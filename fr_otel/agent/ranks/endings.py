@@ -33,6 +33,8 @@ class Departure:
     # The ending that it will have if the exception in flight turns out to end the process.
     doubt: Ending | None = None
     status_known: bool = False
+    # The exception that it had in hand when it destroyed its process group, whatever came of that.
+    in_hand: Ending | None = None
 
     def in_doubt(self, now: float) -> bool:
         return self.doubt is not None and now - self.at < _DOUBT_S
@@ -46,7 +48,7 @@ class Departure:
         if bye.get("interrupted"):
             self.state, self.ending, self.doubt = RankState.CANCELLED, raised or self.ending, None
         elif self.reason != "exit":
-            self.doubt = raised
+            self.doubt = self.in_hand = raised
         elif raised and bye.get("exception"):
             self.state, self.ending, self.doubt = RankState.CRASHED, raised, None
 

@@ -82,6 +82,7 @@ class LocalRanks:
         trackers = self.trackers.values()
         overdue = any(tracker.is_overdue(now) for tracker in trackers)
         looks = not self.any_left and (overdue or self._sampler.is_behind(trackers, now))
+        looks |= any(tracker.call_paths.awaits_source(now) for tracker in trackers)
         return self.departures.is_settled(now) and not (looks or self.health.awaits_health(now))
 
     def join(
@@ -126,10 +127,11 @@ class LocalRanks:
 
     def _read_source(self, paths: CallPaths) -> None:
         def keep(found: tuple[Branch, ...] | None) -> None:
-            paths.branches = found or ()
+            paths.branches, paths.read_since = found or (), None
 
         lines, paths.unread = paths.unread, ()
         if lines:
+            paths.read_since = self._outside.now()
             self._loop.in_background(lambda: self._outside.call(branches_around, lines), keep)
 
     def _judge_unknown(self, now: float) -> None:

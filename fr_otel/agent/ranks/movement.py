@@ -92,14 +92,26 @@ class Movement:
         working = still_s < self._stall_s if self.work else trains
         work = self.work or ("it takes steps" if self._steps else "it issues other ops")
         work = work if working else self._waits_in()
-        return replace(snapshot, idle_s=still_s, working=working, work=work, thread_state=self.thread_state)
+        return replace(
+            snapshot,
+            idle_s=still_s,
+            working=working,
+            work=work,
+            thread_state=self.thread_state,
+            peer=self._peer(),
+        )
+
+    def _peer(self) -> str:
+        """The other end of the socket that the training thread waits on."""
+        connections = (self._last and self._last.usage.connections) or {}
+        names = self._last.trainer.waits_on if self._last else ()
+        return next((connections[name].peer for name in names if name in connections), "")
 
     def _waits_in(self) -> str:
         """What the training thread of a rank that stands still is seen to do, in words."""
         if self._last is None or self.thread_state is None:
             return ""
-        trainer, connections = self._last.trainer, self._last.usage.connections or {}
-        if peer := next((connections[name].peer for name in trainer.waits_on if name in connections), None):
+        if peer := self._peer():
             return f"it waits for {peer}, and no byte moves"
         if self.thread_state is ThreadState.POLLING:
             return "it wakes again and again, but nothing moves"

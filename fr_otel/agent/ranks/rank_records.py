@@ -16,6 +16,7 @@ from fr_otel.recorder.context import frames
 from fr_otel.recorder.counts import Statuses
 from fr_otel.recorder.groups import Group
 from fr_otel.recorder.in_order import InOrder
+from fr_otel.recorder.line_samples import LineSampler
 from fr_otel.recorder.op_log import OpLog
 from fr_otel.recorder.pace_tracker import PaceTracker
 from fr_otel.scrub import scrubbed
@@ -50,6 +51,7 @@ class RankRecords:
         # The back ends whose ops are not seen; None for all.
         self.unrecorded: tuple[str, ...] | None = None
         self._hello = hello
+        self.lines = LineSampler()
         self._in_order = InOrder()
         self._pace = PaceTracker(self.op_log.gpu.wait_of)
         # What has happened since `take_news` was last called.
@@ -150,8 +152,10 @@ class RankRecords:
         ended = self.op_log.release(now, final)
         self._ended += ended
         until_ns = math.inf if final else self.op_log.released_until_ns
-        for record, group in self._in_order.take(ended, until_ns):
+        in_order = self._in_order.take(ended, until_ns)
+        for record, group in in_order:
             self._pace.add(record, len(group.ranks or ()))
+        self.lines.add(record for record, _ in in_order)
 
     def see_running(self, stack: tuple[Frame, ...], now: float) -> None:
         """Takes the stack of a rank that makes progress, as a sample of where its time goes."""

@@ -5,15 +5,28 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fr_otel.agent.ranks.movement import Movement, Signs
-from fr_otel.diagnosis.stacks import users_frames, with_site_of_wait
+from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Block, Child, Ending, KernelView, RankSnapshot
 from fr_otel.recorder.context import frames
 from fr_otel.scrub import scrubbed
+from fr_otel.text import printable
 from fr_otel.wire import Message
 
 # A rank that has stood still for this long is where its last report says, and its stack means something.
 STILL_S = 1.0
+# A rank that has gone on for this long after one of its threads died did not need that thread.
+_OUTLIVED_S = 60.0
+
+
+def _as_ending(raised: Message, now_ns: int) -> Ending:
+    exception, signal = raised.get("exception"), raised.get("signal")
+    return Ending(
+        now_ns,
+        signal=printable(signal, 20) if signal else None,
+        exception=scrubbed(exception, 1000) if exception else None,
+        traceback=frames(raised["traceback"]),
+    )
 
 
 class Surroundings(NamedTuple):
@@ -39,6 +52,9 @@ class Standstill:
         self.stack_changed_at = -math.inf
         self._threads: tuple[tuple[str, tuple[Frame, ...]], ...] = ()
         self._handling: Ending | None = None
+        self._exit_handler: Frame | None = None
+        self._dead_thread: tuple[str, Ending] | None = None
+        self._died_at = self._progress_at = 0.0
 
     def see_step(self, at: float) -> None:
         self.signs = self.signs._replace(step_at=at)
@@ -59,21 +75,25 @@ class Standstill:
         )
         if "threads" in report:
             self._threads = tuple((scrubbed(name, 60), frames(rows)) for name, rows in report["threads"][:4])
-        if raised := report.get("handling"):
-            exception, traceback = scrubbed(raised["exception"], 1000), frames(raised["traceback"])
-            self._handling = Ending(now_ns, exception=exception, traceback=traceback)
-        elif "handling" in report:
-            self._handling = None
+        if "handling" in report:
+            held = report["handling"]
+            self._handling = _as_ending(held, now_ns) if held else None
+            self._exit_handler = next(iter(frames(held.get("exit_handler", ()))), None) if held else None
+        if died := report.get("dead_thread"):
+            self._dead_thread = scrubbed(died["name"], 60), _as_ending(died, now_ns)
+            self._died_at = float(died["at"])
+        self._progress_at = float(report["progress_at"])
 
     def added_to(self, snapshot: RankSnapshot) -> RankSnapshot:
         near = self.surroundings
         same_place = users_frames(near.stack)[:1] == users_frames(snapshot.stack)[:1]
         return replace(
             snapshot,
-            records=with_site_of_wait(snapshot.records, snapshot.stack, alone=not self._threads),
             blocks=tuple(block for block in near.blocks if block.frame in snapshot.stack),
             kernel=near.kernel if same_place else None,
             children=near.children if same_place else (),
             threads=self._threads,
-            handling=None if snapshot.ending else self._handling,
+            handling=snapshot.handling if snapshot.ending else self._handling,
+            exit_handler=self._exit_handler,
+            dead_thread=self._dead_thread if self._progress_at - self._died_at < _OUTLIVED_S else None,
         )

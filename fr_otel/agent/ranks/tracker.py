@@ -23,6 +23,7 @@ from fr_otel.model.snapshot import (
 )
 from fr_otel.recorder.context import frames
 from fr_otel.recorder.groups import Group
+from fr_otel.recorder.probed import splits_in
 from fr_otel.scrub import scrubbed
 from fr_otel.text import printable
 from fr_otel.wire import IN_AN_OP, Message
@@ -310,12 +311,16 @@ class RankTracker:
             in_distributed=self._died_in_an_op,
             gpu=self.gpu,
             step_is_counted=self.records.step_is_counted,
+            handling=departure.in_hand if departure and departure.state is RankState.ENDED else None,
+            splits=splits_in(self._last_op) if departure else None,
+            samples=self.records.lines.samples,
         )
         if departure and self.exiting and now - departure.at >= _EXIT_S:
-            return self.standstill.added_to(self._as_exiting(snapshot, now - departure.at, now))
+            exiting = self._as_exiting(snapshot, now - departure.at, now)
+            return self.call_paths.added_to(self.standstill.added_to(exiting), op_log.history)
         snapshot = self.standstill.movement.added_to(snapshot, idle_s)
         if departure or stands:
-            snapshot = self.standstill.added_to(self.call_paths.added_to(snapshot, op_log.history))
+            snapshot = self.call_paths.added_to(self.standstill.added_to(snapshot), op_log.history)
         excuse = (
             None
             if departure

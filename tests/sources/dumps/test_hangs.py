@@ -108,7 +108,7 @@ def test_an_old_harmless_difference_does_not_hide_the_absent_rank():
 
 
 LEGAL = {
-    "all_to_all": lambda rank: ("nccl:all_to_all", [[10 + rank]], [[20 - rank]]),
+    "all_to_all": lambda rank: ("nccl:all_to_all", [[10 + rank]], [[13 - rank]]),
     "same elements in other shapes": lambda rank: ("nccl:all_reduce", *[[[2, 4] if rank else [8]]] * 2),
     "gather": lambda rank: ("nccl:gather", [[8]], [] if rank else [[8]] * 4),
     "gather, stacked": lambda rank: ("nccl:gather", [[8]], [[0]] if rank else [[4, 8]]),

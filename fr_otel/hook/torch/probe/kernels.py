@@ -7,7 +7,7 @@ from typing import Any
 from fr_otel.hook.guard import hide_own_frame, swallow
 from fr_otel.hook.torch import new_groups
 from fr_otel.hook.torch.dynamo import never_compiled, never_traced
-from fr_otel.hook.torch.probe.last_op import entry_of
+from fr_otel.hook.torch.probe.last_op import entry_of, splits_of
 from fr_otel.hook.torch.probe.ops import Op, Probe, clock, storage_of
 from fr_otel.hook.torch.state import c10d
 
@@ -59,6 +59,7 @@ def _kernel(torch: Any, name: str) -> Callable[..., Any]:
     blocks = name == "monitored_barrier_"
     call = "monitored_barrier" if blocks else _WAITED.get(name)
     entry, sized = entry_of(name)
+    has_splits = name == "alltoall_base_"
 
     @never_compiled
     def kernel(keys: Any, *args: Any) -> Any:
@@ -66,7 +67,12 @@ def _kernel(torch: Any, name: str) -> Callable[..., Any]:
         if probe is not None:
             try:
                 group = unbox_group(args[group_at])
-                op = probe.begin(group, entry, args[group_at - 1] if sized else None)
+                op = probe.begin(
+                    group,
+                    entry,
+                    args[group_at - 1] if sized else None,
+                    splits_of(args) if has_splits else b"",
+                )
                 if op and call:
                     op.call = call
                     if blocks:

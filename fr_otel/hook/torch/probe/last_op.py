@@ -6,6 +6,8 @@ note is in anonymous shared memory, so writing it makes no system call and touch
 
 import mmap
 import os
+from collections.abc import Sequence
+from typing import Any
 
 from fr_otel import wire
 from fr_otel.runtime import anonymous_file
@@ -18,6 +20,7 @@ _SIZED = {
     "allgather_": "all_gather",
     "_allgather_base_": "all_gather",
 }
+_MOST_SPLITS = 16
 _UNSIZED = {"alltoall_": "all_to_all", "alltoall_base_": "all_to_all", "barrier": "barrier"}
 
 
@@ -28,6 +31,12 @@ def entry_of(operator: str) -> tuple[str, bool]:
 
 def what_of(key: str, name: str, dtype: object) -> bytes:
     return f"{key}\t{name}\t{dtype or ''}\n".encode(errors="replace")
+
+
+def splits_of(arguments: Sequence[Any]) -> bytes:
+    """For all_to_all_single, where the note has room for them."""
+    received, sent = arguments[3:5]
+    return f"{sent}{received}".encode() if 0 < len(sent) <= _MOST_SPLITS else b""
 
 
 class LastOp:

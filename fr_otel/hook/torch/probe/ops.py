@@ -67,7 +67,7 @@ class Probe:
         self._thread = threading.Thread(target=self._watch, name="fr-otel-probe", daemon=True)
         self._thread.start()
 
-    def begin(self, group: Any, name: str, tensor: Any) -> Op | None:
+    def begin(self, group: Any, name: str, tensor: Any, splits: bytes = b"") -> Op | None:
         """Before the op is handed to gloo, which may abort the process in it. None on another back end.
 
         `name` is the op's in the recorder, and `tensor` its input, where that says how large it is.
@@ -98,7 +98,9 @@ class Probe:
             what = track.notes.get((name, dtype))
             if what is None:
                 what = track.notes[name, dtype] = what_of(track.key, name, dtype)
-            _write_note(self._note, 0, IN_AN_OP, seq, start, -1 if site is None else site, elements, what)
+            _write_note(
+                self._note, 0, IN_AN_OP, seq, start, -1 if site is None else site, elements, what + splits
+            )
         return op
 
     def left(self, op: Op) -> None:
