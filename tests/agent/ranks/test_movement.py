@@ -33,7 +33,7 @@ def write(size):
     os.write(null, bytes(size))
 def train():
     time.sleep(2)
-    print(flush=True)
+    print(time.monotonic(), flush=True)
 def deadlock():
     (lock := threading.Lock()).acquire()
     lock.acquire()
@@ -118,9 +118,9 @@ def watch(code, port, found, name):
     began_at = time.monotonic()
     command = [sys.executable, "-S", "-c", textwrap.dedent(PRELUDE) + code, str(port)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
-        process.stdout.readline()
+        op_at = float(process.stdout.readline())
         stack = (Frame("wait", "/lib/python3.11/threading.py", 1),) if "Queue" in code else ()
-        signs = Signs(process.pid, op_at=time.monotonic(), stack=stack)
+        signs = Signs(process.pid, op_at=op_at, stack=stack)
         movement, seen = Movement(STALL_S, None, began_at), []
         while len(seen) < 14:
             time.sleep(0.5)  # The time between samples is the input here.
