@@ -16,7 +16,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _requesting = threading.local()
 
 # httpx logs each request's URL, which inside a rank would reach the job's own logging.
-for _logger in ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy"):
+for _logger in ("httpx", "httpx._client", "httpcore.connection", "httpcore.http11", "httpcore.proxy"):
     logging.getLogger(_logger).addFilter(lambda _: not getattr(_requesting, "now", False))
 
 

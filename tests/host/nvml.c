@@ -67,3 +67,8 @@ int nvmlDeviceGetCurrentClocksEventReasons(Gpu *gpu, u64 *bits) {
     *bits = gpu->throttle_bits;
     return gpu->error;
 }
+
+// Its name before release 535.
+int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu *gpu, u64 *bits) {
+  return nvmlDeviceGetCurrentClocksEventReasons(gpu, bits);
+}

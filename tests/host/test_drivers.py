@@ -152,11 +152,11 @@ def test_what_was_found_before_a_call_hung_is_kept_and_one_thread_is_spent(drive
 
 
 def test_throttle_reasons_leave_out_idleness_and_do_not_wait_for_a_hung_driver(driver):
-    driver.gpus[0].throttle_bits = pynvml.nvmlClocksEventReasonGpuIdle
+    driver.gpus[0].throttle_bits = pynvml.nvmlClocksThrottleReasonGpuIdle
     driver.gpus[1].throttle_bits = (
-        pynvml.nvmlClocksEventReasonSwPowerCap
-        | pynvml.nvmlClocksEventReasonSwThermalSlowdown
-        | pynvml.nvmlClocksEventReasonHwThermalSlowdown
+        pynvml.nvmlClocksThrottleReasonSwPowerCap
+        | pynvml.nvmlClocksThrottleReasonSwThermalSlowdown
+        | pynvml.nvmlClocksThrottleReasonHwThermalSlowdown
     )
     assert throttle_reasons(GPU0, 60) == throttle_reasons("no such GPU", 60) == ()
     assert throttle_reasons(GPU1.removeprefix("GPU-"), 60) == ("its power cap", "heat")

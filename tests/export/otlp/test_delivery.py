@@ -353,7 +353,9 @@ def test_neither_a_success_nor_a_retry_advances_random_or_logs(caplog, protocol)
 
     caplog.set_level("DEBUG")
     with grpc_server(export) if protocol == "grpc" else http_server(answer) as url:
+        # tests/test_activation.py covers the imports too, in a rank.
+        (through := sender(url, protocol)).load()
         before = random.getstate()
-        assert sender(url, protocol).send_patiently(BATCH).outcome is Outcome.SENT
+        assert through.send_patiently(BATCH).outcome is Outcome.SENT
     assert random.getstate() == before and next(answers, None) is None
     assert [record.name for record in caplog.records if not record.name.startswith("grpc")] == []
