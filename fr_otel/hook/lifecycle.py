@@ -29,6 +29,7 @@ from fr_otel.hook.torch import (
     recorders,
     timed_marks,
 )
+from fr_otel.hook.torch.legacy import wrappers
 from fr_otel.hook.torch.probe import kernels
 from fr_otel.hook.torch.probe.ops import Probe
 from fr_otel.hook.torch.state import has_distributed, tables
@@ -272,6 +273,8 @@ class _Rank:
             session.unrecorded.may_split(tables().default_pg.group_name)
         if on_nccl or settings.call_sites:
             intercepts.watch(calls, with_gloo=not session.reporter.probe)
+            if not intercepts.has_hooks():
+                wrappers.wrap(calls)
 
     def _watch_for_exit(self) -> None:
         if self._pid == os.getpid():

@@ -26,6 +26,7 @@ _NATIVE_CALLERS = (
     "/torch/nn/parallel/",
     "/torch/autograd/",
     "/hook/torch/intercepts.py",
+    "/hook/torch/legacy/",
 )
 
 

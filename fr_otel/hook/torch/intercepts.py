@@ -1,7 +1,7 @@
 """Where the hook sees a call that issues an op, a backward pass, or a wait for an op.
 
-From torch 2.14 a process group has hooks, which see every op and leave no frame of ours on the stack. Before
-that the methods of ProcessGroup and the functional collectives are wrapped, which leaves out DDP's ops.
+From torch 2.14 a process group has hooks, which see every op and leave no frame of ours on the stack. For
+earlier releases see `legacy.wrappers`.
 """
 
 import functools
@@ -24,22 +24,11 @@ from fr_otel.wire import NO_BACKWARD
 
 # Hooks run in the order of their ids, and ours must come before the one with which torch 2.16 records the op.
 _HOOK_ID = -int.from_bytes(b"fr-otel", "big")
-_METHODS = (
-    "allreduce allreduce_coalesced allgather _allgather_base all_gather_single allgather_coalesced "
-    "allgather_into_tensor_coalesced all_gather_single_coalesced reduce_scatter _reduce_scatter_base "
-    "reduce_scatter_single reduce_scatter_tensor_coalesced reduce_scatter_single_coalesced alltoall "
-    "alltoall_base all_to_all_single barrier broadcast gather scatter reduce send recv recv_anysource"
-).split()
-_FUNCTIONAL = (
-    "all_reduce all_reduce_ all_reduce_coalesced all_reduce_coalesced_ all_gather_into_tensor "
-    "all_gather_into_tensor_out all_gather_into_tensor_coalesced reduce_scatter_tensor "
-    "reduce_scatter_tensor_coalesced all_to_all_single broadcast broadcast_"
-).split()
 P2P = ("send", "recv", "recv_anysource")
 
 # Set while a session wants calls to be noted. What is wrapped stays wrapped.
 watching: Calls | None = None
-_hooked: "weakref.WeakSet[Any]" = weakref.WeakSet()
+followed: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _get_ident = threading.get_ident
 
 
@@ -55,9 +44,9 @@ def watch(calls: Calls, with_gloo: bool) -> None:
     global watching
     watching = calls
     for group in list(tables().pg_names):
-        if group in _hooked:
+        if group in followed:
             continue
-        _hooked.add(group)
+        followed.add(group)
         target = Target(group)
         if target.on_gloo and not (with_gloo or target.on_nccl):
             continue
@@ -65,10 +54,6 @@ def watch(calls: Calls, with_gloo: bool) -> None:
         calls.has_works |= target.on_gloo
         if has_hooks():
             _hook(group, target, calls)
-        else:
-            _wrap_methods()
-        if target.on_nccl and not has_hooks():
-            _wrap_functional_collectives()
         if calls.timed_marks:
             _wrap_wait_tensor()
         if calls.timed_marks or (target.on_gloo and with_gloo):
@@ -79,10 +64,10 @@ def watch(calls: Calls, with_gloo: bool) -> None:
 @guarded("following calls")
 def unhook() -> None:
     """A group that outlived the interpreter could not let go of our functions."""
-    for group in list(_hooked) if has_hooks() else ():
+    for group in list(followed) if has_hooks() else ():
         group.unregister_pre_hook(_HOOK_ID)
         group.unregister_post_hook(_HOOK_ID)
-    _hooked.clear()
+    followed.clear()
 
 
 def describe(call: Call) -> None:
@@ -156,7 +141,7 @@ def _hook(group: Any, target: Target, calls: Calls) -> None:
 def _begin_in_detail(calls: Calls, target: Target, arguments: Any) -> Call:
     device = target.device
     if device < 0 and target.on_nccl:
-        device = _device_of(arguments.input_tensors or arguments.output_tensors)
+        device = device_of(arguments.input_tensors or arguments.output_tensors)
     call = calls.begin(target, device)
     if device < 0 or arguments.root >= 0:
         call.arguments = arguments
@@ -173,108 +158,12 @@ def _end_in_detail(calls: Calls, call: Call, arguments: Any) -> None:
         calls.works[work], calls.last_work = call, work
 
 
-def _device_of(tensors: Any) -> int:
+def device_of(tensors: Any) -> int:
     """The GPU of a tensor, or of the first in a list; -1 for none, and for one that is only being traced."""
     while type(tensors) is list and tensors:
         tensors = tensors[0]
     torch = sys.modules["torch"]
     return int(tensors.get_device()) if type(tensors) in (torch.Tensor, torch.nn.Parameter) else -1
-
-
-def _target_named(calls: Calls, name: str) -> Target | None:
-    """`split_group` makes its groups unseen."""
-    group = next((group for group, its in list(tables().pg_names.items()) if its == name), None)
-    if group is None or group in _hooked:
-        return None
-    _hooked.add(group)
-    return calls.targets.setdefault(name, Target(group))
-
-
-@functools.cache
-def _wrap_methods() -> None:
-    group_type = c10d().ProcessGroup
-    for name in _METHODS:
-        if hasattr(group_type, name):
-            setattr(group_type, name, _wrapped_method(name, getattr(group_type, name)))
-
-
-def _wrapped_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    is_p2p = name in P2P
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        calls, call = watching, None
-        try:
-            if calls and (
-                target := calls.targets.get(self.group_name) or _target_named(calls, self.group_name)
-            ):
-                device = target.device
-                if device < 0 and target.on_nccl and args:
-                    device = _device_of(args[0])
-                call = calls.begin(target, device)
-                call.op = name
-                if is_p2p:
-                    target.has_p2p = True
-                    call.peer = args[1] if len(args) > 2 else -1
-        except RuntimeError as error:
-            raise_if_the_jobs(error)  # Otherwise a group that was made without torch's tables has no name.
-        except Exception as error:
-            swallow("following a call", error)
-        try:
-            work = original(self, *args, **kwargs)
-        except BaseException as error:
-            if calls and call:
-                calls.raised(call)
-            hide_own_frame(error)
-            raise
-        if calls and call:
-            if call.timed and calls.timed_marks:
-                calls.timed_marks.end(call.timed, OP if work is None else ASYNC_OP)
-            calls.end(call)
-            if is_p2p and call.device < 0 and work is not None:
-                calls.works[work] = call
-        return work
-
-    # pybind11 looks for Python overrides on subclasses, and knows a call from within one by its name.
-    method.__code__ = method.__code__.replace(co_name=name)
-    method.__name__, method.__doc__ = name, original.__doc__
-    return never_traced(method)
-
-
-@functools.cache
-def _wrap_functional_collectives() -> None:
-    """DTensor and compiled code call these. The operator objects stay, since Dynamo knows them."""
-    operators = sys.modules["torch"].ops._c10d_functional
-    for name in _FUNCTIONAL:
-        if packet := getattr(operators, name, None):
-            for operator in (packet.default, packet):
-                operator._op = _wrapped_operator(name, operator._op)
-
-
-def _wrapped_operator(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    @never_compiled
-    @functools.wraps(original)
-    def operator(*args: Any, **kwargs: Any) -> Any:
-        calls, call = watching, None
-        try:
-            if calls and args and type(group := args[-1]) is str and (device := _device_of(args[0])) >= 0:
-                target = calls.targets.get(group) or _target_named(calls, group)
-                if target and target.on_nccl:
-                    call = calls.begin(target, device)
-                    call.op = name
-        except Exception as error:
-            swallow("following a call", error)
-        try:
-            return original(*args, **kwargs)
-        except BaseException as error:
-            hide_own_frame(error)
-            raise
-        finally:
-            if calls and call:
-                if call.timed and calls.timed_marks:
-                    calls.timed_marks.end(call.timed, ASYNC_OP)
-                calls.end(call)
-
-    return operator
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""What only torch before 2.14 needs."""
