@@ -3,7 +3,6 @@
 python -m benchmarks.lost_time real [--only REGEX]
 python -m benchmarks.lost_time traceml [--only REGEX]    # needs `pip install traceml-ai`
 python -m benchmarks.lost_time offline [--ranks 256 1024]
-python -m benchmarks.lost_time marks    # on the stand-in or a GPU, as `make bench-nccl` sets it up
 """
 
 import argparse
@@ -21,7 +20,6 @@ from pathlib import Path
 
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.sources.load import load_job
-from tests.gpu.scripts import script_of
 from tests.harness.jobs import JOBS, clean_environ, launcher
 from tests.harness.paced import Run, adds, dumps_of
 from tests.harness.waiting import free_port
@@ -143,41 +141,13 @@ def offline(args):
     return True
 
 
-MARKED_STEPS = """
-import statistics, fr_otel
-from fr_otel.hook.torch.timed_marks import EVERY
-spent = {True: [], False: []}
-for number in range(1, 211):
-    began = time.thread_time()
-    fr_otel.step(number)
-    for _ in range(50):
-        work = dist.all_reduce(x, async_op=%s)
-        work and work.wait()
-    spent[number %% EVERY == 0].append(time.thread_time() - began)
-    time.sleep(0.05)
-show("added", (statistics.median(spent[True]) - statistics.median(spent[False])) / EVERY)
-"""
-
-
-def marks(_args):
-    """The training thread's CPU in steps with timed marks against the others, spread over all steps."""
-    for overlapped in (False, True):
-        with tempfile.TemporaryDirectory() as folder, launcher(folder) as launch:
-            job = launch(**script_of(MARKED_STEPS % overlapped), ranks=2).succeeds()
-            added_s = max(map(float, re.findall(r"added (\S+)", job.output)))
-        print(f"async_op={overlapped}: {added_s / 50 * 1e6:.1f} µs an op, {added_s / 0.1:.2%} of 100 ms")
-    return True
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["real", "traceml", "offline", "marks"])
+    parser.add_argument("part", choices=["real", "traceml", "offline"])
     parser.add_argument("--only", default="", metavar="REGEX", help="the jobs whose arguments match")
     parser.add_argument("--ranks", type=int, nargs="+", default=[256, 1024])
     args = parser.parse_args()
-    raise SystemExit(
-        not {"real": real, "traceml": traceml, "offline": offline, "marks": marks}[args.part](args)
-    )
+    raise SystemExit(not {"real": real, "traceml": traceml, "offline": offline}[args.part](args))
 
 
 if __name__ == "__main__":

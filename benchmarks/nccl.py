@@ -25,6 +25,7 @@ def compare(what, found, unit):
         pairs = list(zip(values, base, strict=True))
         if unit == " µs":
             added = shown([value - plain for value, plain in pairs], unit)
+            added += f", {shown([value / plain for value, plain in pairs], ' times', 2)}"
         else:
             added = shown([100 * (value / plain - 1) for value, plain in pairs], "%", 2)
         print(f"  added by {name}: {added}", flush=True)
@@ -39,6 +40,8 @@ def main():
         compare("the training thread's CPU for each op", found, " µs")
         found = bench.turns(NAMES, ("steps_of_50_ops", 5), rounds, batches=2)
         compare("a step of 100 ms of the host's work, with 50 ops", found, " ms")
+        for name, values in bench.turns(["none", "fr-otel"], ("spin", 2), rounds // 3).items():
+            print(f"longest pause in 2 s, {name}: {shown(values, ' ms')}, {max(values):.1f} at worst")
         if standin.is_loaded():
             return
         for connections in ("8", "1"):
