@@ -35,6 +35,8 @@ class Signs(NamedTuple):
     ran_python_at: float = -math.inf
     # Since when its GPU has had the same unfinished work.
     gpu_behind_since: float | None = None
+    # When it was last heard that its GPU had finished that work and was busy with more.
+    gpu_moved_at: float = -math.inf
 
 
 class _Sample(NamedTuple):
@@ -253,6 +255,8 @@ class Movement:
     def _other_signs(self, last: _Sample, sample: _Sample, runs: bool) -> str | None:
         """Work that is too light for the kernel's counts to tell it from waking up to try again."""
         signs, calls = sample.signs, {last.trainer.call, sample.trainer.call}
+        if signs.gpu_moved_at > last.signs.gpu_moved_at:
+            return "its GPU computes"
         place = tuple(users_frames(signs.stack))
         # It has to stay, since a loop that polls is now and then seen at one of its other lines.
         if place and signs.stack == last.signs.stack and place not in self._places:

@@ -65,6 +65,7 @@ class Standstill:
         if stack != signs.stack:
             self.stack_changed_at = now
         behind_since = report.get("gpu_behind_since", signs.gpu_behind_since)
+        gpu_moved = signs.gpu_behind_since is not None and behind_since not in (None, signs.gpu_behind_since)
         self.signs = signs._replace(
             thread=int(report.get("thread") or signs.thread),
             own_threads=tuple(map(int, report.get("own_threads", signs.own_threads))),
@@ -72,6 +73,7 @@ class Standstill:
             stack=stack,
             ran_python_at=now if "position" in report or stack != signs.stack else signs.ran_python_at,
             gpu_behind_since=None if behind_since is None else float(behind_since),
+            gpu_moved_at=now if gpu_moved else signs.gpu_moved_at,
         )
         if "threads" in report:
             self._threads = tuple((scrubbed(name, 60), frames(rows)) for name, rows in report["threads"][:4])
