@@ -30,11 +30,15 @@ _COLLECTIVE, _DONE = Kind.COLLECTIVE, Status.DONE
 _SlotKey = tuple[str, str, int | None, bool, Frame | None]
 
 
+def _never_timed(_start_ns: int) -> None:
+    return None
+
+
 class PaceTracker:
     """One rank's. `add` runs for every op of a node, so it does little, and `pace` does the rest."""
 
     def __init__(
-        self, wait_of: Callable[[int], tuple[int, int] | None] = lambda _: None, blocks: bool = True
+        self, wait_of: Callable[[int], tuple[int, int] | None] = _never_timed, blocks: bool = True
     ) -> None:
         """`wait_of` says, of an op that was issued then, when the GPU came to it and how long it stood.
 
