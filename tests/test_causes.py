@@ -15,7 +15,7 @@ from tests.harness.matrix import HEADLINE
 from tests.harness.mistakes import MISTAKES, UNDER_FRAMEWORKS, play
 
 QUICK = {
-    "gather_on_rank_0-2",
+    "gather_while_the_rest_sleep-2",
     "one_batch_short-2",
     "cleanup_after_an_exception-2",
     "worker_hangs-2",

@@ -55,8 +55,11 @@ def _different_splits(indexed: IndexedJob, verdict: Verdict) -> Contention | Non
     stall = next((stall for stall in verdict.stalls if stall.record.op == "all_to_all"), None)
     if stall is None or verdict.mismatch or (verdict.culprits and verdict.confidence is Confidence.CERTAIN):
         return None
-    op, members = (stall.record.group, stall.record.seq), indexed.members(stall.record.group)
+    group, members = stall.record.group, indexed.members(stall.record.group)
     ranks = [indexed.ranks[rank] for rank in members if rank in indexed.ranks]
+    # gloo aborts only the ranks that get too much, and the others may have gone on to the next op.
+    died_in = [r.splits.seq for r in ranks if r.splits and r.splits.group == group and not r.records_current]
+    op = group, min([stall.record.seq, *(seq for seq in died_in if seq == stall.record.seq - 1)])
     splits = {
         members.index(rank.rank): own
         for rank in ranks

@@ -106,7 +106,8 @@ def _by_numbers(verdict: Verdict, parties: list[Party]) -> _Choice | None:
     *few, most = parties
     # The stages of a pipeline make different calls by design, so only those that agree can be counted.
     sends = most.op and most.op.is_message and most.turn is not Turn.USUAL
-    if not all(party.is_shared_code for party in parties) and (len(few) > 1 or sends):
+    outvotes = len(most.ranks) > len(few[-1].ranks)
+    if not all(party.is_shared_code for party in parties) and (len(few) > 1 or (sends and outvotes)):
         return None
     unseen = len({rank for stall in verdict.stalls for rank in stall.unseen})
     if len(most.ranks) > len(few[-1].ranks) + unseen:

@@ -278,7 +278,7 @@ def _unknown(indexed: IndexedJob, verdict: Verdict) -> Cause:
         return Cause(evidence=evidence, advice=AFTER_SIGNAL[ending.signal])
     if ranks and last_state(ranks[0]) is RankState.SILENT and ranks[0].stack:
         return Cause(evidence=evidence, advice=_HOLDS_THE_GIL)
-    if ranks and ranks[0].working:
+    if ranks and ranks[0].working and not ranks[0].ending:
         return Cause(evidence=evidence, advice=_STILL_WORKS)
     if ranks and verdict.kind is VerdictKind.ABSENT and (advice := _advice_on_its_wait(ranks[0])):
         return Cause(evidence=evidence, advice=advice)

@@ -170,7 +170,9 @@ class History:
             (op.op, where(op), op.module if detail is Detail.PATHS else "", with_tensors and op.tensors)
             for op in self.ops
         ]
-        self._text = spelled(zip(self.calls, (op.channel for op in self.ops), strict=True), {})
+        # A message's channel ends in its tag, which may count the steps.
+        channels = (op.channel.rpartition(" ")[0] if op.is_message else op.channel for op in self.ops)
+        self._text = spelled(zip(self.calls, channels, strict=True), {})
 
     def path_at(self, at: int) -> Path:
         """The path of an op. That of a wait which has no entry in the ring is in the rank's stack."""

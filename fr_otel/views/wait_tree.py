@@ -79,7 +79,7 @@ def wait_tree(view: Overview) -> tuple[list[Box], list[int]]:
     """The roots, and the waiting ranks that found no place."""
     verdict = view.verdict
     followers = _followers(view)
-    culprits = list(verdict.culprits)
+    culprits = list(verdict.awaited if verdict.kind is VerdictKind.DEADLOCK else verdict.culprits)
     apart = len(culprits) <= _MOST_ROOTS and verdict.kind is not VerdictKind.DEADLOCK
     roots = [_box(view, ranks) for ranks in ([[r] for r in culprits] if apart else _by_op(view, culprits))]
     placed = set(culprits)
@@ -125,6 +125,8 @@ def walk(boxes: list[Box], depth: int = 0) -> Iterator[tuple[Box, int]]:
 
 def cycle(view: Overview, roots: list[Box]) -> list[tuple[Box, Box]]:
     """The roots that wait for another root, each with that one."""
-    home = {rank: root for root in roots for rank in root.ranks if view.roles[rank] is Role.CULPRIT}
-    pairs = ((home[a], home[b]) for a, b in view.verdict.waits_for if a in home and b in home)
+    verdict = view.verdict
+    ends = set(verdict.awaited if verdict.kind is VerdictKind.DEADLOCK else verdict.culprits)
+    home = {rank: root for root in roots for rank in root.ranks if rank in ends}
+    pairs = ((home[a], home[b]) for a, b in verdict.waits_for if a in home and b in home)
     return [(source, target) for source, target in dict.fromkeys(pairs) if source is not target]

@@ -1,7 +1,6 @@
 """Ranks that pair different calls while nothing hangs, and jobs whose ranks use different lines by design."""
 
 import random
-import zlib
 
 import pytest
 
@@ -10,6 +9,7 @@ from fr_otel.messages.as_json import as_json
 from fr_otel.model.record import Frame, Record
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.recorder.line_samples import LineSampler
+from fr_otel.sampling import is_sampled
 from tests.harness.sim.engine import play
 from tests.harness.sim.live import Live
 from tests.harness.sim.program import Layout, Op, Program, Work
@@ -17,8 +17,8 @@ from tests.harness.sim.program import Layout, Op, Program, Work
 RATE = 60
 
 
-def job_of(lines_of, size, ops, one_in=1):
-    """`lines_of(rank, step)` gives a step's lines. After 1,000 ops, one in `one_in` has its line."""
+def job_of(lines_of, size, ops, on_nccl=False):
+    """`lines_of(rank, step)` gives a step's lines. On NCCL only sampled ops have theirs."""
     ranks = []
     for rank in range(size):
         lines = [line for step in range(ops // 2) for line in lines_of(rank, step)]
@@ -27,7 +27,7 @@ def job_of(lines_of, size, ops, one_in=1):
             # The nodes' clocks differ, and so do the moments of their reports.
             Record("0", "all_reduce", seq, start_ns=int((seq / RATE + 1.3 * rank) * 1e9), site=site)
             for seq, line in enumerate(lines[: ops - RATE * (rank % 2)], 1)
-            if seq <= 1000 or zlib.crc32(b"%d" % seq) % one_in == 0
+            if not on_nccl or is_sampled(seq)
             for site in [Frame("main", f"/node-{rank}/train.py", line)]
         )
         ranks.append(RankSnapshot(rank, RankState.RUNNING, quiet_s=0.0, samples=sampler.samples))
@@ -38,11 +38,13 @@ def skips(rank, step):
     return [11, 12] if (rank, step) == (1, 500) else [10, 11, 12]
 
 
-@pytest.mark.parametrize(("size", "one_in", "ranks"), [(4, 1, [1]), (2, 1, [1]), (4, 100, [1]), (2, 100, [])])
-def test_a_skipped_op_of_the_same_size_is_seen_within_15_s_and_ever_after(size, one_in, ranks):
-    assert diagnose(job_of(skips, size, 1500, one_in)).out_of_step is None
+@pytest.mark.parametrize(
+    ("size", "on_nccl", "ranks"), [(4, False, [1]), (2, False, [1]), (4, True, [1]), (2, True, [])]
+)
+def test_a_skipped_op_of_the_same_size_is_seen_within_15_s_and_ever_after(size, on_nccl, ranks):
+    assert diagnose(job_of(skips, size, 1500, on_nccl)).out_of_step is None
     for ops in (1500 + 15 * RATE, 6000):
-        job = job_of(skips, size, ops, one_in)
+        job = job_of(skips, size, ops, on_nccl)
         verdict = diagnose(job)
         shown = as_json(job, verdict)
         assert (shown["verdict"], shown["out_of_step"]["ranks"], verdict.abort_in_s) == (

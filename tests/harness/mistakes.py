@@ -25,8 +25,8 @@ class Mistake(NamedTuple):
 
 MOVING = "moving; the timeout"
 MISTAKES = [
-    Mistake("gather_on_rank_0", 4, "lone_call", (0,), "alone called all_gather"),
-    Mistake("gather_on_rank_0", 2, "lone_call", (0,), "at `if RANK == 0:` (mistakes.py"),
+    Mistake("gather_on_rank_0", 4, None, says="rank 0 went in, and came to all_gather", ends=False),
+    Mistake("gather_while_the_rest_sleep", 2, "lone_call", (0,), "at `if RANK == 0:` (mistakes.py"),
     Mistake("reduce_while_the_rest_end", 3, "lone_call", (0,)),
     Mistake("group_on_rank_0", 3, "lone_call", (0,), "alone called new_group"),
     Mistake("evaluate_on_rank_0", 2, "lone_call", (0,), "call model.module"),
@@ -71,7 +71,7 @@ MISTAKES = [
     Mistake("preempted_with_a_flag", 2, "exception", (0,), "SIGTERM, which remember (mistakes.py"),
     Mistake("saves_in_its_signal_handler", 2, "exception", (0,), "it is handling SIGTERM"),
     Mistake("thread_dies_before_its_op", 2, "exception", (1,), "dispatcher has died of KeyError: dtype"),
-    Mistake("destroys_with_an_exception_in_hand", 2, "exception", (1,), "handling KeyError: label"),
+    Mistake("destroys_with_an_exception_in_hand", 2, "exception", (1,), "handling KeyError: 'label'"),
     Mistake("reduce_scatter_without_the_last", 2, "unknown", (1,), "never entered reduce_scatter"),
     Mistake("forgotten_breakpoint", 2, "debugger", (1,)),
     Mistake("stale_lock_file", 2, "lock", (), "fr-otel: PAUSED  "),

@@ -71,6 +71,12 @@ def gather_on_rank_0():
     work()
 
 
+def gather_while_the_rest_sleep():
+    if RANK == 0:
+        dist.all_gather_object([None] * (LAST + 1), "text")
+    hang()
+
+
 def reduce_while_the_rest_end():
     dist.all_reduce(torch.ones(1))
     if os.environ["RANK"] == "0":
@@ -420,6 +426,7 @@ def batch_without_an_image():
     towers = TwoTowers()
     model = _sharded(towers.vision, towers.text, towers)
     for number in range(9):
+        time.sleep(0.3)
         model(torch.ones(4), None if (RANK, number) == (LAST, 5) else torch.ones(12)).sum().backward()
 
 
@@ -449,7 +456,8 @@ def idle_expert_leaves_the_graph():
 
 def stale_splits():
     for number in range(9):
-        rows = 1 + number - (2 if (RANK, number) == (LAST, 5) else 0)
+        time.sleep(0.3)
+        rows = 4 if (RANK, number) == (LAST, 5) else 2
         Exchange.apply(torch.ones(rows * (LAST + 1), 2), [rows] * (LAST + 1), [rows] * (LAST + 1))
 
 

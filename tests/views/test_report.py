@@ -289,7 +289,7 @@ def test_filters_know_ranks_and_say_what_they_hide(show):
 
 def test_a_deadlock_is_drawn_as_a_loop(show):
     page = show(scenes.stuck("swap", 1, 0.32))
-    assert page.locator("#graph .box.culprit").count() == 2
+    assert page.locator("#graph .box.culprit").count() == 0
     assert sum("C" in path.get_attribute("d") for path in page.locator(".arrow").all()) == 2
 
 

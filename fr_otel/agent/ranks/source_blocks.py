@@ -25,7 +25,7 @@ _LONGEST_TEXT = 120
 _ABOUT_LOCK = re.compile(r"(?i)(?<!b)(?<![^f]c)lock|mutex|semaphore|\.acquire\b")
 _ABOUT_GROUP = re.compile(r"(?i)group|(?<![a-z])pg(?![a-z])")
 _EXITS = {ast.Return: BranchKind.RETURN, ast.Break: BranchKind.BREAK, ast.Continue: BranchKind.CONTINUE}
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 
 
 class _Scope(NamedTuple):
@@ -65,8 +65,9 @@ def _branches_in(node: ast.AST, scope: _Scope) -> Iterator[_Found]:
     elif isinstance(node, ast.For | ast.AsyncFor | ast.While):
         yield _Found(BranchKind.LOOP, name, node, node.lineno, _end(node.body[-1]))
         scope = scope._replace(loop_end=_end(node.body[-1]), condition=None)
-    elif isinstance(node, _COMPREHENSIONS):
-        yield _Found(BranchKind.LOOP, name, node, node.lineno, _end(node))
+    elif isinstance(node, ast.Assign | ast.Expr | ast.Return) and isinstance(node.value, _COMPREHENSIONS):
+        # One that is only a part of its statement need not hold the call that the line makes.
+        yield _Found(BranchKind.LOOP, name, node.value, node.lineno, _end(node))
     elif isinstance(node, ast.If):
         for kind, arm in ((BranchKind.IF, node.body), (BranchKind.ELSE, node.orelse)):
             if arm:

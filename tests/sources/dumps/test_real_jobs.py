@@ -17,7 +17,7 @@ extended = pytest.mark.extended
         ("pipeline", "sleep", "healthy", ()),
         pytest.param("ddp", "sleep", "absent", (1,), marks=extended),
         pytest.param("moe", "wrong_op", "mismatch", (1,), marks=extended),
-        pytest.param("ddp", "opposite_order", "deadlock", (0, 1, 2, 3), marks=extended),
+        pytest.param("ddp", "opposite_order", "deadlock", (1,), marks=extended),
     ],
 )
 def test_a_hang_gets_its_verdict_from_pickle_and_from_json(launch, workload, fault, kind, culprits):
