@@ -89,7 +89,9 @@ def tell(leader, hung, hang_at):
         began, cpu_began = time.time(), time.process_time()
         leader.turn_with(hung, [aged(rank, began - hang_at - STALL_S / 2) for rank in hung.ranks])
         merged = leader.exchange.view.merged
-        found = Findings(merged.verdict, merged.job, merged.verdict, True, merged.awaited)
+        found = Findings(
+            merged.verdict, merged.job, merged.verdict, True, merged.awaited, took_s=merged.took_s
+        )
         state, effects = step(state, found, time.monotonic(), False)
         if effects:
             explain(merged.job, merged.verdict)

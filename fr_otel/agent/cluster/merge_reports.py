@@ -33,6 +33,7 @@ class Merged(NamedTuple):
     awaited: bool
     # Every report is new, and has its ranks' stacks.
     has_stacks: bool
+    took_s: float
 
 
 class Reach(NamedTuple):
@@ -103,13 +104,13 @@ class ReportMerger:
         awaited |= _is_inferred(job, reach) and any(rank.ending for rank in own.ranks)
         has_stacks = all(beat.left or (beat.stacks and beat.age_s < 3) for beat in beats)
         has_stacks &= not (awaited or self.liveness.has_backlog)
-        self._latest = Merged(job, verdict, sightings, reach.lost, awaited, has_stacks)
         until_s = _until_the_threshold_s(job, self._took_s) if troubled else 0.0
         at, earlier = began + until_s + _BEAT_LAG_S if until_s > 0 else math.inf, self._threshold_at
         # A beat is of unknown age when it is first read, so the earliest of like estimates is the best.
         self._threshold_at = earlier if began < earlier < at < earlier + 2 * periods.alert_s else at
         self._ended_at = self._clock()
         self._took_s = self._ended_at - began
+        self._latest = Merged(job, verdict, sightings, reach.lost, awaited, has_stacks, self._took_s)
         return self._latest
 
     def _is_due(self, latest: Merged, troubled: bool, now: float) -> bool:

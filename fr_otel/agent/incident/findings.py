@@ -29,6 +29,8 @@ class Findings(NamedTuple):
     heard: bool = False
     # The verdict is the one that was told, since what shows now says less.
     remembered: bool = False
+    # How long the verdict took to make. A large job's is not made again within that time.
+    took_s: float = 0.0
 
     @property
     def covers_the_job(self) -> bool:
@@ -95,7 +97,9 @@ def _with_other_nodes(job: Job, local: Verdict, view: View | None) -> Findings:
         # The merged job lags a moment behind this node.
         seen = {rank.rank: (rank.state, rank.ending) for rank in merged.job.ranks if rank.ending}
         behind = any(seen.get(rank.rank) != (rank.state, rank.ending) for rank in job.ranks if rank.ending)
-        return Findings(local, merged.job, merged.verdict, True, merged.awaited or behind)
+        return Findings(
+            local, merged.job, merged.verdict, True, merged.awaited or behind, took_s=merged.took_s
+        )
     theirs = view and view.leader_state.verdict
     # The leader's verdict lags, which matters only for a rank's end. Of a wait it knows more.
     knows_more = theirs and view and view.leader_state.whole and theirs.stalls and local.hangs

@@ -127,7 +127,7 @@ def _time(state: State, findings: Findings, now: float) -> State:
     return replace(
         state,
         candidate=candidate,
-        candidate_since=state.candidate_since if candidate == state.candidate else now,
+        candidate_since=state.candidate_since if candidate == state.candidate else now - findings.took_s,
         alarmed_since=state.alarmed_since or now,
         held_since=(state.held_since or now) if findings.awaited or unread else None,
     )
