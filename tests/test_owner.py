@@ -33,7 +33,7 @@ def test_the_first_source_that_is_set_names_the_owner(first, monkeypatch):
     hello = read_hello({**hello, "attributes": find_place(environ).attributes})
     identity = Identity(hello, config.load(environ)[0], False, Outside())
     expected = present[0][1][1] if present else None
-    assert identity.owner == identity.resource("run", "1").attributes.get("owner") == expected
+    assert identity.owner == identity.resource("run", "1").get("owner") == expected
 
 
 def test_the_owner_of_a_hung_job_is_wherever_the_job_is_told_of(launch, receiver, tmp_path, capsys):

@@ -122,8 +122,8 @@ def build() -> dashboard.Dashboard:
     for panel in (
         _tally(
             "Stuck or crashed",
-            "Attempts that are stuck, were killed while they hung, or have crashed.",
-            "stuck",
+            "Attempts that are stuck or out of step, were killed while they hung, or have crashed.",
+            "out of step",
             "crashed",
             "red",
         ),

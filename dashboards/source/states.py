@@ -55,6 +55,7 @@ RUN = Scale(
         "slow": "orange",
         NOT_KNOWN: "purple",
         "no fresh data": "purple",
+        "out of step": "red",
         "stuck": "red",
         "blocked by a rank": "red",
         "mismatch": "red",
@@ -112,7 +113,7 @@ def _restarted(scope: Scope) -> str:
 def run_state(scope: Scope) -> str:
     """The first of these that holds on any node. An agent that went with no ending is not `cancelled`."""
     silent = (
-        f"{scope.in_state('starting|running|slow|paused|unknown')}\n"
+        f"{scope.in_state('starting|running|slow|out_of_step|paused|unknown')}\n"
         f"unless on ({ATTEMPT}, agent) {scope.live_agents}\nunless on ({ATTEMPT}) {scope.in_state('ended')}"
     )
     gone = f"{scope.in_state('stalled')} unless on ({ATTEMPT}) {scope.live_agents}"
@@ -124,6 +125,7 @@ def run_state(scope: Scope) -> str:
         "blocked by a rank": scope.in_state("stalled", 'verdict=~"absent|unresponsive"'),
         "stuck": scope.in_state("stalled"),
         "no fresh data": silent,
+        "out of step": _live(scope, "out_of_step"),
         NOT_KNOWN: _live(scope, "unknown"),
         **{state: _live(scope, state) for state in ("paused", "slow", "starting", "running")},
         **{state: scope.in_state(state) for state in ("cancelled", "ended")},

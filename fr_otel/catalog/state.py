@@ -14,6 +14,7 @@ class JobState(str, Enum):
     STARTING = "starting"
     RUNNING = "running"
     SLOW = "slow"  # the log has named a straggler
+    OUT_OF_STEP = "out_of_step"  # it runs on, and its ranks have been seen to pair different calls
     PAUSED = "paused"  # ranks wait, and what they wait for moves or was declared
     STALLED = "stalled"  # the log has a STALL that has not cleared
     KILLED = "killed"  # it was ended, by anyone or by its timeout, while it stalled
@@ -23,7 +24,7 @@ class JobState(str, Enum):
     UNKNOWN = "unknown"
 
 
-# The values of `role`, which are fields of a Verdict.
+# The values of `role` that are fields of a Verdict.
 ROLES = ("culprits", "awaited", "waiting", "suspects")
 # `peer` of a send or recv whose other end is not known.
 ANY_PEER = "any"
@@ -74,7 +75,7 @@ JOB_RANKS = Metric(
     "fr_job_ranks",
     "gauge",
     ("agent", "role", "ranks"),
-    "How many ranks have a role in that state: culprits, awaited, waiting or suspects. "
+    "How many ranks have a role in that state: culprits, awaited, waiting, suspects or out_of_step. "
     "ranks is as in `0-7` or `0-4088:8` (every 8th), and is cut after 1,000 characters.",
 )
 AWAITED = Metric(

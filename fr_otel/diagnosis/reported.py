@@ -8,6 +8,7 @@ from fr_otel.model.verdict import (
     Cause,
     Confidence,
     Domain,
+    OutOfStep,
     Proof,
     Severity,
     Stall,
@@ -53,6 +54,7 @@ def as_reported(job: Job, said: Reported) -> Verdict:
         activity=Activity(said.activity) if said.activity else None,
         severity=Severity(said.severity) if said.severity else None,
         waited_s=said.waited_s,
+        out_of_step=None if said.out_of_step is None else OutOfStep(said.out_of_step, ""),
     )
 
 

@@ -14,7 +14,8 @@ _ADVICE = (
 
 
 def rows(indexed: IndexedJob, found: OutOfStep) -> tuple[Row, ...]:
-    group = wording.group(indexed, found.group)
+    # Metrics say only which ranks are out of step.
+    group = wording.group(indexed, found.group) if found.group else "a group"
     if found.ranks:
         verb = "is" if len(found.ranks) == 1 else "are"
         what = f"{wording.who_all(indexed, found.ranks)} {verb} out of step on {group}"
@@ -29,7 +30,7 @@ def rows(indexed: IndexedJob, found: OutOfStep) -> tuple[Row, ...]:
     seen = f"they used to agree on these lines, and have since differed in {found.samples} sampled ops"
     return (
         Row("culprit" if found.ranks else "problem", (what,)),
-        Row("paired", (*lines, seen)),
+        Row("paired", (*lines, seen) if found.samples else ("the job's log has the lines",)),
         Row("next", (_ADVICE,)),
     )
 

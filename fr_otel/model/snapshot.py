@@ -283,6 +283,8 @@ class Reported(NamedTuple):
     domain: str = ""
     evidence: str = ""
     advice: str = ""
+    # The ranks that are out of step, which may be none, if the job is.
+    out_of_step: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,6 +29,7 @@ CRASHED = "TrainingJobCrashed"
 MACHINE = "TrainingMachineFault"
 LOOPING = "TrainingJobCrashLooping"
 SLOW = "TrainingJobSlow"
+OUT_OF_STEP = "TrainingJobOutOfStep"
 SILENT = "TrainingJobSilent"
 
 
@@ -74,6 +75,20 @@ def _dies_of_a_mismatch():
     return _ended(_ended(trace, ONSET_S + 2.5, [1], "SIGABRT"), ONSET_S + 3, [0, 2, 3])
 
 
+def _slips():
+    """Rank 2 leaves out one of three ops of the same size. The job is cancelled before any rank ends."""
+
+    def main(me):
+        for step in range(END_S):
+            yield Work(0.5)
+            if (me.rank, step) != (2, 20):
+                yield Op()
+            yield Op()
+            yield Op()
+
+    return _ended(play(Program(Layout(dp=4), main)), ONSET_S + 25)
+
+
 _XID = RuntimeError("CUDA error: uncorrectable ECC error encountered")
 _TRACES = {
     "healthy": _job,
@@ -91,6 +106,7 @@ _TRACES = {
     "crash": lambda: _job(_raises(ValueError("bad batch")), launcher_s=2),
     "gpu_error": lambda: _job(_raises(_XID), backend="nccl", launcher_s=2),
     "slow": lambda: _job(late=3),
+    "slips": _slips,
     "all_killed": _job,
     "pod_killed": lambda: _ended(_job(_sleeps(2, 3), backend="nccl"), ONSET_S + 6, [0, 1]),
     "node_lost": lambda: _job(_sleeps(2, 3), backend="nccl"),

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from fr_otel.model.verdict import Proof
 from tests.alerts.paging import pages_for
 from tests.alerts.scenes import (
     CRASHED,
@@ -13,6 +12,7 @@ from tests.alerts.scenes import (
     LOOPING,
     MACHINE,
     ONSET_S,
+    OUT_OF_STEP,
     PAUSE_S,
     SILENT,
     SLOW,
@@ -39,6 +39,7 @@ ROWS = {
     "crash": ([(CRASHED, 2)], [(CRASHED, 2)]),
     "gpu_error": ([(MACHINE, 2)], [(MACHINE, 2)]),
     "slow": ([(SLOW, 3)], [(SLOW, 3)]),
+    "slips": ([(OUT_OF_STEP, None)], [(OUT_OF_STEP, None)]),
     "all_killed": ([(SILENT, None)], [(SILENT, None)]),
     "pod_killed": ([(SILENT, None)], [(SILENT, None)]),
 }
@@ -195,19 +196,23 @@ def test_for_any_program_the_alerts_agree_with_the_log(seeds, tmp_path):
             None,
             *(rank for message in job.told for rank in message.verdict.culprits),
         }, job.run
-        allowed = {"STALL": {WAITING, HUNG}, "PAUSED": {WAITING}, "CRASH": {CRASHED, MACHINE}, "SLOW": {SLOW}}
+        allowed = {
+            "STALL": {WAITING, HUNG},
+            "PAUSED": {WAITING},
+            "CRASH": {CRASHED, MACHINE},
+            "SLOW": {SLOW},
+            "DESYNC": {OUT_OF_STEP},
+        }
         assert {a.labels["alertname"] for a in alerts} <= {n for w in words for n in allowed.get(w, ())}, (
             job.run
         )
-        lasting = {named(alert) for alert in alerts if alert.last_s == DRAWN_S}
-        last = job.told[-1] if job.told else None
+        lasting = {named(alert) for alert in alerts if alert.last_s == DRAWN_S} - {(OUT_OF_STEP, None)}
+        last = next((message for message in job.told[::-1] if message.word != "DESYNC"), None)
         culprits = (last and last.verdict.culprits[:4]) or [None]
         if last and last.word == "STALL":
             # By now every stall has passed the pause limit.
             assert lasting == {(HUNG, rank) for rank in culprits}, job.run
-            assert not isinstance(last.verdict.proof, Proof) or WAITING not in dict(map(named, alerts)), (
-                job.run
-            )
+            assert not last.verdict.proof or WAITING not in dict(map(named, alerts)), job.run
         elif last and last.word == "CRASH":
             # Nodes that the crash has parted may each have told their own log.
             assert lasting >= {(CRASHED, rank) for rank in culprits}, job.run

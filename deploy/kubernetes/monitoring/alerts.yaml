@@ -199,3 +199,21 @@ spec:
             impact: *impact
             dashboard_url: *dashboard
             runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=7'
+
+        # The job runs on, but its results are wrong. The alert outlasts a pause of the job's, and the job itself.
+        - alert: TrainingJobOutOfStep
+          expr: |
+            min by (cluster, namespace, owner, run, attempt) (max_over_time(fr_job_state{state="out_of_step"}[10m]) > 0)
+          labels:
+            severity: warning
+          annotations:
+            summary: >-
+              {{ $labels.run }} is out of step
+              {{- range printf "topk(1, last_over_time(fr_job_ranks{run=%q, attempt=%q, role='out_of_step'}[10m]))" $labels.run $labels.attempt | query }}:
+              look at rank{{ if gt (value .) 1.0 }}s{{ end }} {{ label "ranks" . | printf "%.60s" }}{{ end }}
+            description: >-
+              It runs on, but its ranks pair different calls, so the results of those ops are wrong. The job's log has the lines.
+            impact: *impact
+            advice: stop the job, make all ranks issue the same ops, and resume from a checkpoint that is older than this
+            dashboard_url: *dashboard
+            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=8'

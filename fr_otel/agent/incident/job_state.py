@@ -14,7 +14,7 @@ from fr_otel.catalog.state import JobState
 from fr_otel.diagnosis.indexed_job import DEAD, STARTING
 from fr_otel.export.metrics.open_ops import label
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
-from fr_otel.model.verdict import Verdict, VerdictKind
+from fr_otel.model.verdict import OutOfStep, Verdict, VerdictKind
 from fr_otel.text import rank_ranges
 
 _WAITS = (JobState.PAUSED, JobState.STALLED, JobState.KILLED)
@@ -42,6 +42,8 @@ class JobStateGauges:
         self._trace_of = trace_of
         self._standing = _Standing(JobState.STARTING)
         self._since_s = self._settled_s = 0.0
+        # As it was first seen. The ops since then stay wrong, so it holds for the rest of the attempt.
+        self._out_of_step: OutOfStep | None = None
         # When each series last held, the latest last.
         self._held_s: dict[tuple[str, ...], float] = {}
 
@@ -49,6 +51,9 @@ class JobStateGauges:
         """Call it at each tick. `own` has this node's ranks, and `now_s` is the node's wall clock."""
         before = self._standing.state
         standing = _standing(own, verdict, None if told is None or told.cleared else told, before)
+        self._out_of_step = self._out_of_step or verdict.out_of_step
+        if self._out_of_step and standing and standing.state in (JobState.RUNNING, JobState.SLOW):
+            standing = _Standing(JobState.OUT_OF_STEP)
         if standing is None and now_s - self._settled_s < _TELLING_S:
             return
         self._settled_s = now_s if standing else self._settled_s
@@ -88,8 +93,10 @@ class JobStateGauges:
 
     def _ranks(self, own: Job) -> Iterator[Sample]:
         verdict = self._standing.verdict
-        for role in gauges.ROLES:
-            if ranks := getattr(verdict, role):
+        roles = {role: getattr(verdict, role) for role in gauges.ROLES}
+        roles[JobState.OUT_OF_STEP.value] = self._out_of_step and self._out_of_step.ranks
+        for role, ranks in roles.items():
+            if ranks:
                 text = rank_ranges(ranks)
                 text = text if len(text) <= _LONGEST_RANKS else text[:_LONGEST_RANKS].rpartition(",")[0]
                 yield Sample(gauges.JOB_RANKS, (self._agent, role, text), len(ranks))

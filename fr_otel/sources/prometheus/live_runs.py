@@ -14,7 +14,7 @@ LIVE = (
     f'or {gauges.JOB_STATE.name}{{state="stalled"}} > 0)'
 )
 _WORST_FIRST = (
-    *(JobState.CRASHED, JobState.KILLED, JobState.STALLED, JobState.UNKNOWN),
+    *(JobState.CRASHED, JobState.KILLED, JobState.STALLED, JobState.OUT_OF_STEP, JobState.UNKNOWN),
     *(JobState.PAUSED, JobState.SLOW, JobState.STARTING, JobState.RUNNING),
 )
 _ORDER = {state.value: place for place, state in enumerate(_WORST_FIRST)}

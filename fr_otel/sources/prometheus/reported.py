@@ -81,6 +81,7 @@ def agents_verdict(report: Report, reports: Sequence[Report]) -> Reported:
         activity=judged.get("activity", "") and Activity(judged["activity"]).value,
         severity=about["severity"] and Severity(about["severity"]).value,
         waited_s=max(report.clock_s - first.value, 0) if waits else None,
+        out_of_step=roles.get(state.value, ()) if state is JobState.OUT_OF_STEP else None,
         reason=_WHY_CALM.get(state, ""),
         cause=printable(about["cause"], 60),
         domain=about["cause"] and Domain(about["domain"]).value,

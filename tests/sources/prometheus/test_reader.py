@@ -99,10 +99,16 @@ def test_the_words_name_the_rank_its_host_its_line_and_the_op(server):
 
 def test_a_pause_says_who_is_awaited_and_where(server, scene, tmp_path):
     with serve(tmp_path, [(scene("works"), Scraped(30))], lambda text: _until(text, 180)) as early:
-        found = said(early, at_s=180)
+        found = said(early, at_s=182)
     assert (found["verdict"], found["culprits"], found["awaited"]) == ("paused", [], [2])
     assert (found["proof"], found["activity"], found["evidence"]["severity"]) == (None, "moving", "warning")
     assert found["message"].startswith("PAUSED") and PLACE in found["message"]
+
+
+def test_a_job_that_is_out_of_step_says_so(scene, tmp_path):
+    with serve(tmp_path, [(scene("slips"), Scraped(15))], lambda text: _until(text, 60)) as early:
+        found = said(early, at_s=60)
+    assert found["out_of_step"]["ranks"] == [2] and found["message"].startswith("DESYNC")
 
 
 def _until(text, at_s):
