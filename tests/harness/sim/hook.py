@@ -11,6 +11,8 @@ from tests.harness.sim.engine import TIMEOUT_S, frame_in_torch
 from tests.harness.sim.recorder import dump_of, ns, numbered
 
 HEARTBEAT_S = 0.6
+# A rank has been in the job for this long before time 0.
+JOINED_S = 60.0
 _DUMP_EVERY_S, _STILL_S, _RING = 1.5, 0.7, 2000
 _RUNS_PYTHON = ("compute", "read", "write")
 
@@ -45,12 +47,12 @@ class Hook:
         return self.own.span_at(at).how in ("gil", "stop")
 
     def hello(self, run, node, local_ranks):
-        rank, on_gloo = self.own.rank, self._gloo
+        rank = self.own.rank
         hello = {"type": "hello", "rank": rank, "world_size": self.trace.size, "host": f"node-{node}"}
         hello |= {"pid": pid_of(rank), "run": run, "attempt": "0-00000000", "node_rank": node}
         hello |= {"local_ranks": list(local_ranks), "local_rank": rank - local_ranks[0], "ring_size": _RING}
-        hello |= {"since_ns": self._zero_ns, "torch": "2.13.0", "point": "tcp://node-0:29500"}
-        hello |= {"worker_socket": f"rank-{rank}"} if on_gloo else {}
+        hello |= {"since_ns": ns(-JOINED_S, self._zero_ns), "torch": "2.13.0", "point": "tcp://node-0:29500"}
+        hello["worker_socket"] = f"rank-{rank}"
         groups = [
             {"event": "ready", "name": name, "key": name, "desc": desc, "backends": [self.trace.backend]}
             | {"ranks": rank_ranges(self.trace.groups[name][1]), "timeout_s": TIMEOUT_S}
@@ -79,7 +81,7 @@ class Hook:
         if self.must_dump or (changed and at - self._dumped_at >= _DUMP_EVERY_S):
             about = {"type": "dump", "recorder": self.trace.backend, "probe": self._gloo}
             about |= {"taken_at": self._zero_at + at, "taken_ns": ns(at, self._zero_ns)}
-            about |= {"server_request": "ring", "server_gives_ring": True} if self._gloo else {}
+            about |= {"server_request": "ring" if self._gloo else "status", "server_gives_ring": self._gloo}
             frames.append((about, self.ring(at)))
             self.must_dump, self._dumped_at = False, at
         state = self._state(at)

@@ -8,7 +8,7 @@ from fr_otel.host.connections import Connection
 from fr_otel.host.system_calls import Call
 from fr_otel.host.usage import Counts, Task, Usage
 from fr_otel.model.snapshot import KernelView
-from tests.harness.sim.hook import pid_of
+from tests.harness.sim.hook import JOINED_S, pid_of
 
 
 class Rates(NamedTuple):
@@ -49,8 +49,8 @@ _BACKGROUND = {
 }
 # A monitor is a child process, which reads /proc in a burst this often.
 _BURST_EVERY_S, _BURST_BYTES, _BURST_CPU_S = 5.0, 400e3, 0.03
-# A rank has imported torch for this long before time 0.
-_START_UP_S = 4.0
+# A rank's process is this old at time 0.
+_START_UP_S = JOINED_S + 4.0
 
 
 class Host:
@@ -82,7 +82,7 @@ class Host:
 
     def ask_worker_server(self, path, request):
         pid = pid_of(int(path.removeprefix("rank-")))
-        answers = request == "ring" and "ask_worker_server" not in self._blind and not self.is_stopped(pid)
+        answers = request in ("ring", "status") and "ask_worker_server" not in self._blind and not self.is_stopped(pid)
         return self._hooks[pid].ring(self._clock.now) if answers else None
 
     def name_of(self, pid):
@@ -112,6 +112,14 @@ class Host:
             spent[span.how] = spent.get(span.how, 0.0) + later.at - span.at
         return spent, len(spans)
 
+    def _in_ops_s(self, pid):
+        """For how long the rank's GPU has been in ops. NCCL's proxy spins meanwhile."""
+        now, total_s, until = self._clock.now, 0.0, 0.0
+        for call in self._hooks[pid].own.issued(now):
+            total_s += max(0.0, min(call.ended_at, now) - max(call.reached_at, until))
+            until = max(until, call.ended_at)
+        return total_s
+
     def usage(self, pid, thread):
         spent, begun = self._seconds(pid)
         used = [sum(s * _TRAINING_THREAD[how][n] for how, s in spent.items()) for n in range(5)]
@@ -126,20 +134,21 @@ class Host:
             return None
         own = _TRAINING_THREAD[span.how]
         own = own._replace(waits_on=(f"pid:{pid + 2}",)) if span.how == "child" else own
-        cpu_s, wakes = _START_UP_S + used[0] + 2e-5 * begun, used[1] + begun
+        cpu_s, wakes = 4.0 + used[0] + 2e-5 * begun, used[1] + begun
         tasks = [task(pid, _START_UP_S + now, cpu_s, wakes, *used[2:4], own)]
         if span.how in ("thread", "child"):
             age_s, name = now - span.at, "worker" if span.how == "child" else None
             tasks.append(task(pid + 1 + bool(name), age_s + 0.01, age_s, 30 * age_s, 0, 0, _COMPUTES, name))
         connections = {_SOCKET: Connection("10.0.3.9:443", 443, int(used[4]), 0)}
-        ran_s = now - spent.get("stop", 0.0)
+        ran_s = _START_UP_S + now - spent.get("stop", 0.0)
         for number, kind in enumerate(self._trace.program.background, pid + 10):
             rates, is_child = _BACKGROUND[kind], kind == "monitor"
-            cpu_s, wakes, read, written, sent = (ran_s * rate for rate in rates[:5])
-            bursts = now // _BURST_EVERY_S * is_child
+            busy_s = self._in_ops_s(pid) if kind == "proxy" else ran_s
+            cpu_s, wakes, read, written, sent = (busy_s * rate for rate in rates[:5])
+            bursts = (1 + ran_s // _BURST_EVERY_S) * is_child
             cpu_s, read = cpu_s + bursts * _BURST_CPU_S, read + bursts * _BURST_BYTES
             tasks.append(
-                task(number, now + 0.01, cpu_s, wakes, read, written, rates, kind * is_child or None)
+                task(number, _START_UP_S + now, cpu_s, wakes, read, written, rates, kind * is_child or None)
             )
             connections |= {_LOGGERS_SOCKET: Connection("10.0.7.7:443", 443, int(sent), 0)} if sent else {}
         return Usage(tuple(tasks), connections, (f"pid:{pid}", *connections))

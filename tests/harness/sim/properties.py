@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import replace
 
-from fr_otel.model.verdict import Activity, Severity
+from fr_otel.model.verdict import Activity, Severity, Verdict, VerdictKind
 from tests.harness.sim.draw import (
     ABORT_S,
     DECLARED_S,
@@ -116,7 +116,8 @@ def a_hang_is_told_and_ended(case, folder):
     assert trace.ends_at == math.inf or any(rank.end.exit_code != 0 for rank in trace.ranks)
     _names_no_innocent(live)
     told = next((told for told in live.told if told.word in ("STALL", "PAUSED", "CRASH")), None)
-    assert told and told.at <= since + STALL_S + SLACK_S, f"is not told in time\n{live.log()}"
+    # The log says nothing of a declared wait until its limit.
+    assert told and told.at <= since + (DECLARED_S if case.event == "overstays" else STALL_S) + SLACK_S, f"is not told in time\n{live.log()}"
     if case.event in HALTS:
         assert set(told.verdict.awaited) == truly_awaited(trace, told.at), f"awaits others\n{live.log()}"
     if case.event in ENDS:
@@ -134,10 +135,13 @@ def _answer(live):
     """What the job is finally told, with the ranks numbered as the program has them."""
     told = [told.verdict for told in live.told if told.word in ("STALL", "PAUSED", "CRASH")]
     own = {number: rank for rank, number in enumerate(live.trace.numbers)}
-    return [
-        (v.kind, sorted(map(own.get, v.culprits)), sorted(map(own.get, v.awaited)), v.proof, v.activity)
-        for v in told[-1:]
-    ], live.killed_at is not None
+    # A node that has lost the others names nobody, whatever another has said.
+    verdict = max(reversed(told), key=lambda one: bool(one.culprits), default=Verdict(VerdictKind.HEALTHY))
+    answer = verdict.kind, sorted(map(own.get, verdict.culprits)), live.killed_at is not None
+    # A crash is told at once, whether or not anybody waits yet.
+    if verdict.kind is VerdictKind.CRASHED:
+        return answer
+    return *answer, sorted(map(own.get, verdict.awaited)), verdict.proof, verdict.activity
 
 
 def names_numbers_nodes_and_delays_change_nothing(case, folder):
