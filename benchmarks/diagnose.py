@@ -21,8 +21,11 @@ from fr_otel.model.snapshot import GroupView, Job, RankSnapshot, RankState
 from fr_otel.recorder.entries import make_payload
 from fr_otel.runfolder.layout import AttemptHead, NodeHistory, NodeReport, RankHistory
 from fr_otel.runfolder.writer import RunWriter
-from tests.harness.cluster import START_NS, Cluster, Fault, Layout
 from tests.harness.dumps import dump, entry, history
+from tests.harness.sim.engine import START_NS
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import Fault
 
 TP = 8
 CULPRIT = 13
@@ -169,8 +172,8 @@ def main():
     print("\nLive snapshots, tensor x pipeline x data\nranks  healthy ms  stalled ms  explain ms")
     for size in (256, 1024, 4096):
         layout = Layout(TP, 4, size // TP // 4)
-        cluster = Cluster(layout, (Fault("sleep", CULPRIT),), "nccl")
-        healthy, stalled = cluster.live(age_s=1.0), cluster.live()
+        cluster = Simulated(layout, (Fault("sleep", CULPRIT),), "nccl")
+        healthy, stalled = cluster.job(age_s=1.0), cluster.job()
         marks = [time.process_time()]
         diagnose(healthy)
         marks.append(time.process_time())

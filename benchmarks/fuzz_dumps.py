@@ -23,7 +23,9 @@ from fr_otel.messages.verdict_words import explain
 from fr_otel.model.errors import InputError
 from fr_otel.sources.load import load_job
 from tests.harness import dumps
-from tests.harness.cluster import Cluster, Fault, Layout
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import Fault
 
 VALUES = (
     *(
@@ -92,13 +94,11 @@ OPCODES = [
 def seed_set(rng):
     layout = Layout(rng.randint(1, 2), rng.randint(1, 2), 2, rng.random() < 0.3, steps=2)
     kind = rng.choice(["sleep", "skip", "swap", "wrong_shape", "network"])
-    cluster = Cluster(
+    cluster = Simulated(
         layout, (Fault(kind, rng.randrange(layout.size), rng.random()),), rng.choice(["gloo", "nccl"])
     )
     options = {"ring": rng.choice([3, 2000]), "active_only": rng.random() < 0.3}
-    return {
-        rank: dumps.dump_of(cluster, rank, **options) for rank in range(layout.size) if rng.random() < 0.9
-    }
+    return {rank: cluster.dump(rank, **options) for rank in range(layout.size) if rng.random() < 0.9}
 
 
 def places(value):

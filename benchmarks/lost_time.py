@@ -21,7 +21,7 @@ from pathlib import Path
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.sources.load import load_job
 from tests.harness.jobs import JOBS, clean_environ, launcher
-from tests.harness.paced import Run, adds, dumps_of
+from tests.harness.sim.paces import Run, adds, dumps_of
 from tests.harness.waiting import free_port
 
 COMMON = ["--steps=30", "--step-seconds=0.8", "--since=0"]

@@ -29,7 +29,9 @@ from fr_otel.agent.incident.state import Effect, State, step
 from fr_otel.messages.verdict_words import explain
 from fr_otel.runfolder.layout import NodeReport
 from fr_otel.runfolder.peers import aged
-from tests.harness.cluster import Cluster, Fault, Layout
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import CHANGES, HALTS, Fault
 from tests.harness.crowd import PER_NODE, Node, store_process, with_marks
 
 CULPRIT, STALL_S, TICK_S = 13, 30.0, 0.25
@@ -118,8 +120,8 @@ def main():
     options = parser.parse_args()
     count = options.nodes
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    cluster = Cluster(Layout(PER_NODE, 4, count // 4), (Fault("sleep", CULPRIT),), "nccl")
-    calm, hung = cluster.live(age_s=0.1), with_marks(cluster.live(age_s=STALL_S / 2))
+    cluster = Simulated(Layout(PER_NODE, 4, count // 4), (Fault("sleep", CULPRIT),), "nccl")
+    calm, hung = cluster.job(age_s=0.1), with_marks(cluster.job(age_s=STALL_S / 2))
     scripts = {n: (rehearse(calm, n), rehearse(hung, n)) for n in range(PER_NODE, count * PER_NODE, PER_NODE)}
     sizes = [statistics.mean(len(script[phase][0]) for script in scripts.values()) for phase in (0, 1)]
     print(f"{count} nodes; a report has {sizes[0]:.0f} bytes when calm and {sizes[1]:.0f} in a hang")

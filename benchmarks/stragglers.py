@@ -18,7 +18,7 @@ from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.recorder.pace_tracker import PaceTracker
 from fr_otel.sources.load import load_job
 from tests.harness.jobs import launcher
-from tests.harness.paced import Run, adds, job_of, jobs_of, records_of
+from tests.harness.sim.paces import Run, adds, job_of, jobs_of, records_of
 
 ONSET = 12
 WITHIN = 100

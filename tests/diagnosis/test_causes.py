@@ -10,14 +10,16 @@ from fr_otel.model.health import HealthSignal
 from fr_otel.model.record import Frame, Payload
 from fr_otel.model.snapshot import Ending, RankState
 from tests.diagnosis import live
-from tests.harness.cluster import Cluster, Fault, Layout
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import Fault
 
 XID = HealthSignal("gpu", "GPU 3 reported Xid 79")
 PORT = HealthSignal("network", "InfiniBand port mlx5_0/1 went down")
 
 
 def hung(fault, rank=2, **changes):
-    job = Cluster(Layout(), (Fault(fault, rank),), "nccl").live()
+    job = Simulated(Layout(), (Fault(fault, rank),), "nccl").job()
     return replace(job, ranks=tuple(replace(r, **changes) if r.rank == rank else r for r in job.ranks))
 
 

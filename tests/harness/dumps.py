@@ -1,13 +1,12 @@
-"""Dumps in torch's formats, made up from single entries or from a simulated cluster."""
+"""Dumps in torch's formats, made up from single entries."""
 
 import json
 import pickle
-from collections import Counter
 
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.sources.dumps.job import build_job
 from fr_otel.sources.dumps.parse import parse_dump
-from tests.harness.cluster import START_NS
+from tests.harness.sim.engine import START_NS
 
 
 def entry(name="nccl:all_reduce", seq=1, done=True, *, group=("0", "default_pg"), sizes=((8,),), **fields):
@@ -73,46 +72,6 @@ def hang(size=4, culprit=2, name="nccl:all_reduce", **options):
         rank: dump([entry(name, seq, seq < 6) for seq in range(1, 6 + (rank != culprit))], size, **options)
         for rank in range(size)
     }
-
-
-def dump_of(cluster, rank, *, ring=2000, active_only=False):
-    """What torch 2.13 would write for a rank of a simulated cluster."""
-    own = sorted(cluster.groups_of[rank].values(), key=int)
-    gloo = cluster.backend == "gloo"
-    collectives, p2p = Counter(), Counter()
-    entries = []
-    for index, call in enumerate(cluster.programs[rank][: cluster.issued[rank]]):
-        desc, members = cluster.groups[call.group]
-        name = f"{cluster.backend}:{call.op}"
-        if call.peer is None:
-            collectives[call.group] += 1
-        else:
-            p2p[call.group] += 1
-            if gloo:
-                continue
-            name += f" {members.index(rank)}{'->' if call.op == 'send' else '<-'}{members.index(call.peer)}"
-        inputs, outputs = cluster.shapes(call)
-        entries.append(
-            entry(
-                name,
-                collectives[call.group],
-                index < cluster.done[rank],
-                group=(call.group, desc),
-                pg_id=own.index(call.group),
-                p2p_seq_id=0 if gloo else p2p[call.group],
-                op_id=collectives[call.group] + p2p[call.group],
-                time_created_ns=START_NS + index * 1000,
-                input_sizes=[list(inputs)],
-                output_sizes=[list(outputs)],
-                input_dtypes=[call.dtype],
-                output_dtypes=[call.dtype],
-            )
-        )
-    used = {name: cluster.groups[name] for name in own if name == "0" or collectives[name] or p2p[name]}
-    on_gloo = {"": ("", range(cluster.size))} if len(own) == 1 else None
-    made = dump(entries, on_gloo if gloo else used, active_only=active_only)
-    made["entries"] = [raw for raw in made["entries"] if raw["record_id"] >= len(entries) - ring]
-    return made
 
 
 def as_json(made):

@@ -9,7 +9,9 @@ from fr_otel.messages.verdict_words import explain
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Excuse, ExcuseKind, GroupView, RankState
 from tests.diagnosis.live import LOADING, around, ended, idle, job, op, waiting
-from tests.harness.cluster import Cluster, Fault, Layout
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import Fault
 
 
 def text(made, **options):
@@ -70,13 +72,13 @@ def test_a_node_alone_says_so():
 
 
 def test_a_mismatch_shows_each_sides_call():
-    said = text(Cluster(Layout(dp=4), (Fault("wrong_shape", 0, 0.4),)).live())
+    said = text(Simulated(Layout(dp=4), (Fault("wrong_shape", 0, 0.4),)).job())
     assert "rank 0: all_reduce Float [7]" in said and "ranks 1-3: all_reduce Float [1000]" in said
 
 
 @pytest.mark.parametrize("fault", ["sleep", "wrong_op", "network", "raise"])
 def test_the_message_stays_short_for_hundreds_of_ranks(fault):
-    lines = text(Cluster(Layout(8, 4, 8, steps=2), (Fault(fault, 77),), "nccl").live()).splitlines()
+    lines = text(Simulated(Layout(8, 4, 8, steps=2), (Fault(fault, 77),), "nccl").job()).splitlines()
     assert len(lines) <= 12 and max(map(len, lines)) <= 250
 
 

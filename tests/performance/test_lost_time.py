@@ -14,7 +14,7 @@ from fr_otel.model.verdict import VerdictKind
 from fr_otel.runfolder.codec import encode
 from fr_otel.views.overview import Overview
 from fr_otel.views.report.page import render
-from tests.harness.paced import Run, adds, job_of, jobs_of, records_of, step_seconds
+from tests.harness.sim.paces import Run, adds, job_of, jobs_of, records_of, step_seconds
 
 DDP = Run(steps=32, step_s=1.0, skew_s=30)
 PIPELINE = replace(DDP, layout="1f1b", size=6, stages=3, microbatches=4)

@@ -11,7 +11,7 @@ from fr_otel.messages.verdict_words import explain
 from fr_otel.model.snapshot import Excuse, ExcuseKind, GroupView, Job, RankState
 from fr_otel.model.verdict import Confidence, VerdictKind
 from fr_otel.runfolder.codec import decode, encode
-from tests.harness.paced import Run, adds, job_of, jobs_of, records_of
+from tests.harness.sim.paces import Run, adds, job_of, jobs_of, records_of
 
 LAYOUTS = ("ddp", "fsdp", "tp_dp", "pipeline", "moe")
 TIMINGS = ("host", "gpu", "tick")

@@ -9,7 +9,8 @@ from fr_otel.model.record import DurationSource, Record, Status
 from fr_otel.recorder.entries import make_payload
 from fr_otel.recorder.pace_tracker import PaceTracker
 from fr_otel.runfolder.codec import encode
-from tests.harness.paced import START_NS, Run, job_of
+from tests.harness.sim.engine import START_NS
+from tests.harness.sim.paces import Run, job_of
 
 MS = 1_000_000
 

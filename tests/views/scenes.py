@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import WaitCounter
-from tests.harness import paced
-from tests.harness.cluster import Cluster, Fault, Layout
 from tests.harness.jobs import clean_environ
+from tests.harness.sim import paces
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import Fault
 
 COMMAND = [
     sys.executable,
@@ -25,19 +27,19 @@ def fr_otel(*arguments, cwd=None, **env):
 
 def stuck(fault="sleep", culprit=3, at=0.5):
     """Tensor x data parallel on 4 ranks. With rank 3 asleep, 0 and 2 wait in one op and 1 in another."""
-    return Cluster(Layout(tp=2, dp=2), (Fault(fault, culprit, at),)).live()
+    return Simulated(Layout(tp=2, dp=2), (Fault(fault, culprit, at),)).job()
 
 
 def large():
     """1,024 ranks that wait for rank 517."""
-    return Cluster(Layout(tp=8, pp=4, dp=32, steps=2), (Fault("sleep", 517),)).live()
+    return Simulated(Layout(tp=8, pp=4, dp=32, steps=2), (Fault("sleep", 517),)).job()
 
 
 def slow():
     """Rank 2 of 4 adds 30% to each step."""
-    run = paced.Run(extra=paced.adds(0.3, 2))
-    records = paced.records_of(run)
-    job = paced.job_of(run, records)
+    run = paces.Run(extra=paces.adds(0.3, 2))
+    records = paces.records_of(run)
+    job = paces.job_of(run, records)
     return replace(job, ranks=tuple(replace(rank, records=tuple(records[rank.rank])) for rank in job.ranks))
 
 

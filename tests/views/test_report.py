@@ -14,8 +14,10 @@ from fr_otel.views.overview import Overview
 from fr_otel.views.report import timeline
 from fr_otel.views.report.page import render
 from tests.harness.browser import browser_page
-from tests.harness.cluster import Cluster, Fault, Layout
 from tests.harness.dumps import dump, entry, hang, job_of
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import Fault
 from tests.harness.waiting import wait_until
 from tests.views import scenes
 
@@ -167,7 +169,7 @@ def test_on_a_phone_fingers_open_details_move_and_zoom(show, touch):
 
 @pytest.mark.extended
 def test_on_a_phone_256_ranks_fit_the_screen_and_can_be_read(show, touch):
-    page = show(Cluster(Layout(tp=8, dp=32, steps=1), (Fault("sleep", 117),)).live())
+    page = show(Simulated(Layout(tp=8, dp=32, steps=1), (Fault("sleep", 117),)).job())
     rightmost = "all => Math.max(...all.map(one => one.getBoundingClientRect().right))"
     assert page.locator("td, .grid i, .outline p").evaluate_all(rightmost) <= 360
     assert page.locator(".grid .culprit").bounding_box()["width"] >= 14
@@ -259,7 +261,7 @@ def test_a_straggler_is_named_and_spends_the_least_time_in_ops(show):
 
 
 def test_in_a_mismatch_each_side_has_its_own_op_in_the_stalled_table(show):
-    page = show(Cluster(Layout(dp=4), (Fault("wrong_op", 0),)).live())
+    page = show(Simulated(Layout(dp=4), (Fault("wrong_op", 0),)).job())
     assert [(row[0].split()[0], row[2]) for row in rows(page, "collectives")[:2]] == [
         ("broadcast", "0 at fault"),
         ("all_reduce", "1-3"),
@@ -267,14 +269,14 @@ def test_in_a_mismatch_each_side_has_its_own_op_in_the_stalled_table(show):
 
 
 def test_the_graph_keeps_the_wait_for_a_second_culprit(show):
-    page = show(Cluster(Layout(dp=4), (Fault("sleep", 1), Fault("sleep", 2))).live())
+    page = show(Simulated(Layout(dp=4), (Fault("sleep", 1), Fault("sleep", 2))).job())
     assert page.locator(".arrow").count() == 2
     assert "also waiting for rank 2" in page.text_content("#graph .box.waiting")
     assert "waiting for ranks 1,2" in page.text_content(".outline .waiting")
 
 
 def test_filters_know_ranks_and_say_what_they_hide(show):
-    page = show(Cluster(Layout(tp=8, dp=8, steps=1), (Fault("sleep", 5),)).live())
+    page = show(Simulated(Layout(tp=8, dp=8, steps=1), (Fault("sleep", 5),)).job())
     for section, typed, column, found in [
         ("ranks", "rank 13", 0, ["13"]),
         ("ranks", " Ranks 12 - 14, 20 node-1", 0, ["12", "13", "14"]),

@@ -4,8 +4,10 @@ import pytest
 
 from fr_otel.views.overview import Overview
 from fr_otel.views.wait_tree import wait_tree, walk
-from tests.harness.cluster import CHANGES, HALTS, Cluster, Fault, Layout
 from tests.harness.dumps import hang, job_of
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import CHANGES, HALTS, Fault
 
 
 def outline(job):
@@ -15,7 +17,7 @@ def outline(job):
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 @pytest.mark.parametrize("fault", [*HALTS, *CHANGES, "skip", "swap", "network"])
 def test_every_waiting_rank_and_culprit_is_shown_once(fault, backend):
-    view = Overview(Cluster(Layout(tp=2, pp=3, dp=4), (Fault(fault, 13),), backend).live())
+    view = Overview(Simulated(Layout(tp=2, pp=3, dp=4), (Fault(fault, 13),), backend).job())
     roots, left = wait_tree(view)
     shown = [rank for box, _ in walk(roots) for rank in box.ranks] + left
     assert len(shown) == len(set(shown))
@@ -24,7 +26,7 @@ def test_every_waiting_rank_and_culprit_is_shown_once(fault, backend):
 
 
 def test_a_chain_keeps_its_order():
-    job = Cluster(Layout(pp=3, dp=1), (Fault("sleep", 0, 0),)).live()
+    job = Simulated(Layout(pp=3, dp=1), (Fault("sleep", 0, 0),)).job()
     assert outline(job) == [(0, [0]), (1, [1]), (2, [2])]
 
 

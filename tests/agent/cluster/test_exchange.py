@@ -10,8 +10,10 @@ from fr_otel.agent.cluster import posts
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.snapshot import Excuse, ExcuseKind, Limits, RankState
 from fr_otel.runfolder.peers import aged
-from tests.harness.cluster import Cluster, Fault, Layout
 from tests.harness.crowd import Clock, FakeOutside, MemoryStore, Node
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import Fault
 
 TICK_S, PER_NODE = 0.25, 2
 
@@ -23,7 +25,7 @@ class Crowd:
         self.clock, self.store = Clock(), MemoryStore()
         self.layout, self.changes = Layout(PER_NODE, 1, count), {}
         self.job, self.began = (
-            Cluster(self.layout, budget=3).live(0.1, limits=Limits(10.0, abort_s=15.0)),
+            Simulated(self.layout).job(0.1, at=0.2, limits=Limits(10.0, abort_s=15.0)),
             None,
         )
         self.nodes = []
@@ -36,7 +38,7 @@ class Crowd:
         self.run(4)
 
     def hang(self, rank):
-        job = Cluster(self.layout, (Fault("sleep", rank),), "nccl").live(0.0, limits=self.job.limits)
+        job = Simulated(self.layout, (Fault("sleep", rank),), "nccl").job(0.0, limits=self.job.limits)
         self.job = replace(job, ranks=tuple(replace(each, idle_s=0.0) for each in job.ranks))
         self.began = self.clock.now
         return self
@@ -231,7 +233,7 @@ def test_a_rank_on_another_node_never_seems_to_have_been_still_for_longer_than_i
 
 
 def test_the_leaders_state_stays_small_in_a_large_job():
-    cluster = Cluster(Layout(8, 2, 32), (Fault("sleep", 13),), "nccl")
-    verdict = diagnose(cluster.live())
+    cluster = Simulated(Layout(8, 2, 32), (Fault("sleep", 13),), "nccl")
+    verdict = diagnose(cluster.job())
     assert verdict.culprits == (13,)
     assert len(posts.pack(posts.LeaderState(posts.brief(verdict)), compressed=True)) < 2000

@@ -11,7 +11,9 @@ from fr_otel.diagnosis import waits
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Job
-from tests.harness.cluster import CHANGES, HALTS, Cluster, Fault, Layout
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import CHANGES, HALTS, Fault
 from tests.harness.crowd import with_marks
 
 LAYOUTS = (Layout(dp=8), Layout(4, 1, 4), Layout(2, 3, 4), Layout(2, 2, 4, moe=True))
@@ -30,7 +32,7 @@ def answer(job):
 @pytest.mark.parametrize("fault", [*HALTS, *CHANGES, "skip", "swap", "network"])
 def test_the_verdict_is_the_same(fault, backend, monkeypatch):
     for layout, rank, at in itertools.product(LAYOUTS, (0, 5), (0.4, 0.7)):
-        job = Cluster(layout, (Fault(fault, rank, at),), backend).live()
+        job = Simulated(layout, (Fault(fault, rank, at),), backend).job()
         job = with_marks(job) if backend == "nccl" else job
         expected = answer(job)
         with monkeypatch.context() as patch:
@@ -39,14 +41,14 @@ def test_the_verdict_is_the_same(fault, backend, monkeypatch):
 
 
 def test_only_the_rank_that_does_not_wait_keeps_its_history():
-    job = with_marks(Cluster(Layout(2, 3, 4), (Fault("sleep", 5),), "nccl").live())
+    job = with_marks(Simulated(Layout(2, 3, 4), (Fault("sleep", 5),), "nccl").job())
     small = reduced(job)
     assert small.ranks[5] == job.ranks[5]
     assert 2 * sum(len(rank.records) for rank in small.ranks) < sum(len(rank.records) for rank in job.ranks)
 
 
 def test_the_leader_holds_a_stack_that_many_nodes_report_only_once():
-    job = Cluster(Layout(), (Fault("sleep", 0),)).live()
+    job = Simulated(Layout(), (Fault("sleep", 0),)).job()
     stack = tuple(Frame("forward", "model.py", line) for line in range(40))
     packed = [posts.pack(Job((replace(rank, stack=stack),))) for rank in job.ranks]
     stacks = [posts.unpack(data, Job).ranks[0].stack for data in packed]

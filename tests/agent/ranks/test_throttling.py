@@ -7,7 +7,7 @@ from fr_otel.agent.ranks.throttling import Throttling
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.host import nvml
 from fr_otel.messages.verdict_words import explain
-from tests.harness.paced import Run, adds, job_of
+from tests.harness.sim.paces import Run, adds, job_of
 from tests.harness.waiting import wait_until
 
 

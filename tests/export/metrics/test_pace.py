@@ -6,7 +6,7 @@ from fr_otel.catalog import timing as metrics
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.export.metrics.straggler_samples import straggler_samples
 from fr_otel.model.snapshot import RankState
-from tests.harness.paced import Run, adds, job_of
+from tests.harness.sim.paces import Run, adds, job_of
 
 
 def values(job, metric, verdict=None):

@@ -15,8 +15,10 @@ from fr_otel.export.traces.perfetto import trace_file
 from fr_otel.export.traces.replay import Replay
 from fr_otel.messages.verdict_words import explain
 from tests.harness.browser import browser_page
-from tests.harness.cluster import Cluster, Fault, Layout
-from tests.harness.dumps import dump_of, hang, job_of
+from tests.harness.dumps import hang, job_of
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import Fault
 from tests.views import scenes
 
 
@@ -32,8 +34,8 @@ def events(job, phases):
 
 
 def nccl_hang():
-    cluster = Cluster(Layout(tp=2, pp=2, dp=2), (Fault("sleep", 5),), "nccl")
-    return job_of({rank: dump_of(cluster, rank) for rank in range(8)}, history=True)
+    cluster = Simulated(Layout(tp=2, pp=2, dp=2), (Fault("sleep", 5),), "nccl")
+    return job_of({rank: cluster.dump(rank) for rank in range(8)}, history=True)
 
 
 def test_each_rank_is_a_process_and_the_culprit_is_marked():

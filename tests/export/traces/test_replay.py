@@ -9,8 +9,10 @@ from fr_otel.export.traces.ids import Ids
 from fr_otel.export.traces.replay import Replay, attempt_of
 from fr_otel.export.traces.spans import State
 from fr_otel.model.record import Status
-from tests.harness.cluster import Cluster, Fault, Layout
-from tests.harness.dumps import dump, dump_of, entry, hang, job_of
+from tests.harness.dumps import dump, entry, hang, job_of
+from tests.harness.sim.program import Layout
+from tests.harness.sim.snapshots import Simulated
+from tests.harness.sim.training import Fault
 from tests.views import scenes
 
 
@@ -25,9 +27,9 @@ def states(trace):
 @pytest.mark.parametrize("source", ["live", "dumps", "short ring"])
 @pytest.mark.parametrize("fault", ["sleep", "kill", "wrong_shape", "swap", "network"])
 def test_each_trace_has_one_root_that_covers_its_children(fault, source):
-    cluster = Cluster(Layout(tp=2, pp=2, dp=2), (Fault(fault, 0),), "nccl")
-    dumps = {rank: dump_of(cluster, rank, ring=2000 if source == "dumps" else 12) for rank in range(8)}
-    job = cluster.live() if source == "live" else job_of(dumps, history=True)
+    cluster = Simulated(Layout(tp=2, pp=2, dp=2), (Fault(fault, 0),), "nccl")
+    dumps = {rank: cluster.dump(rank, ring=2000 if source == "dumps" else 12) for rank in range(8)}
+    job = cluster.job() if source == "live" else job_of(dumps, history=True)
     found = traces(job)
     assert len({trace[0].trace_id for trace in found}) == len(found)
     for root, *children in found:
@@ -40,7 +42,7 @@ def test_each_trace_has_one_root_that_covers_its_children(fault, source):
 
 
 def test_a_send_and_its_recv_share_a_trace():
-    job = Cluster(Layout(pp=2, dp=1, steps=1)).live()
+    job = Simulated(Layout(pp=2, dp=1, steps=1)).job()
     assert sorted(sorted(span.record.op for span in trace[1:]) for trace in traces(job)) == [
         ["all_reduce", "all_reduce"],
         ["recv", "send"],
@@ -74,7 +76,7 @@ def test_a_dump_claims_no_length_of_wait():
 
 
 def test_an_op_that_was_merely_under_way_is_no_error():
-    job = Cluster(Layout(tp=2, dp=2), budget=5).live(age_s=0.1)
+    job = Simulated(Layout(tp=2, dp=2)).job(age_s=0.1, at=0.2)
     assert any(record.status is Status.OPEN for rank in job.ranks for record in rank.records)
     assert {span.state for trace in traces(job) for span in trace} == {State.DONE}
 

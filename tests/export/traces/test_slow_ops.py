@@ -3,7 +3,7 @@ import pytest
 from fr_otel.export.traces.ids import Ids
 from fr_otel.export.traces.spans import GroupInfo, Member
 from fr_otel.export.traces.tracer import Tracer
-from tests.harness.paced import Run, adds, records_of
+from tests.harness.sim.paces import Run, adds, records_of
 
 
 def kept(run):

@@ -99,10 +99,11 @@ class RankTrace:
 class Trace:
     """A program's whole run. `numbers` gives each of the program's ranks the number that it has in the job.
 
-    With `launcher_s`, the launcher ends all ranks that long after one has crashed.
+    With `launcher_s`, the launcher ends all ranks that long after one has crashed. Without `notices_exits`, a
+    rank that ends closes no connection.
     """
 
-    def __init__(self, program, backend="gloo", numbers=None, launcher_s=None):
+    def __init__(self, program, backend="gloo", numbers=None, launcher_s=None, notices_exits=True):
         self.program, self.backend, self.size = program, backend, program.layout.size
         self.numbers = numbers = numbers or range(self.size)
         self.faulty = {numbers[rank] for rank in program.faulty}
@@ -114,7 +115,7 @@ class Trace:
                 self.ranks[numbers[rank]].groups[desc], selves[rank].groups[desc] = name, members
         self._meetings, self._free_at, self._counts, self._waiting = {}, Counter(), Counter(), {}
         self._ready = deque(self._thread(self.ranks[numbers[me.rank]], me, program.main) for me in selves)
-        self._run()
+        self._run(notices_exits and backend == "gloo")
         for rank in self.ranks:
             rank.calls.sort(key=attrgetter("issued_at"))
         crashed_at = min((r.end.at for r in self.ranks if r.end.exit_code != 0), default=math.inf)
@@ -141,14 +142,14 @@ class Trace:
     def members(self, call):
         return self.groups[call.group][1] if call.peer is None else (*call.parts, call.peer)
 
-    def _run(self):
+    def _run(self, notices_exits):
         while self._ready or self._waiting:
             while self._ready:
                 thread = self._ready.popleft()
                 if call := next(thread, None):
                     self._waiting[call] = thread
             # No thread can go on. On gloo an op fails once a rank that it lacks has gone.
-            failing = {call: self._lost_peer_at(call) for call in self._waiting if self.backend == "gloo"}
+            failing = {call: self._lost_peer_at(call) for call in self._waiting if notices_exits}
             first = min(failing, key=failing.get, default=None)
             if first and failing[first] < math.inf:
                 self._decide(first, failing[first], _CLOSED)
@@ -206,7 +207,7 @@ class Trace:
             if kind is Work and on_gpu and item.how == "kernel":
                 spans.append(Span(host, "compute", stack))
                 own.kernels.append((host, began_at := max(gpu, host), gpu := began_at + item.seconds))
-                host += _LAUNCH_SHARE * min(item.seconds, 1.0)
+                host += item.launch_s or _LAUNCH_SHARE * min(item.seconds, 1.0)
             elif kind is Work:
                 spans.append(
                     Span(host, "compute" if item.how == "kernel" else item.how, stack, item.declared_s)

@@ -82,7 +82,11 @@ class Host:
 
     def ask_worker_server(self, path, request):
         pid = pid_of(int(path.removeprefix("rank-")))
-        answers = request in ("ring", "status") and "ask_worker_server" not in self._blind and not self.is_stopped(pid)
+        answers = (
+            request in ("ring", "status")
+            and "ask_worker_server" not in self._blind
+            and not self.is_stopped(pid)
+        )
         return self._hooks[pid].ring(self._clock.now) if answers else None
 
     def name_of(self, pid):

@@ -31,6 +31,8 @@ class Work:
     inside: tuple[Frame, ...] = ()
     # It is in an `expected_wait` block with this limit.
     declared_s: float | None = None
+    # How long the host takes to launch a kernel, if that is not in proportion to its time.
+    launch_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

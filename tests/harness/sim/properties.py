@@ -117,7 +117,9 @@ def a_hang_is_told_and_ended(case, folder):
     _names_no_innocent(live)
     told = next((told for told in live.told if told.word in ("STALL", "PAUSED", "CRASH")), None)
     # The log says nothing of a declared wait until its limit.
-    assert told and told.at <= since + (DECLARED_S if case.event == "overstays" else STALL_S) + SLACK_S, f"is not told in time\n{live.log()}"
+    assert told and told.at <= since + (DECLARED_S if case.event == "overstays" else STALL_S) + SLACK_S, (
+        f"is not told in time\n{live.log()}"
+    )
     if case.event in HALTS:
         assert set(told.verdict.awaited) == truly_awaited(trace, told.at), f"awaits others\n{live.log()}"
     if case.event in ENDS:

@@ -9,8 +9,8 @@ import pytest
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.errors import InputError
 from fr_otel.sources.load import load_job
-from tests.harness.cluster import START_NS
 from tests.harness.dumps import as_json, dump, entry, hang, history, write
+from tests.harness.sim.engine import START_NS
 
 
 def read(path, **options):

@@ -6,7 +6,7 @@ import pytest
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.verdict import VerdictKind
 from fr_otel.sources.load import load_job
-from tests.harness.paced import Run, adds, dumps_of
+from tests.harness.sim.paces import Run, adds, dumps_of
 
 
 def verdict_on_dumps(run, folder, change=lambda dump: dump):

@@ -1,22 +1,23 @@
-"""A simulated job with a clock, for the sizes, back ends and numbers of steps that cannot run here.
+"""Ready-made programs that run for many steps, some with slow ranks, for the tests of speed.
 
-Its records go through the real PaceTracker. `timing` is how they were measured: `host` as on gloo, `gpu` as
+Their records go through the real PaceTracker. `timing` is how they were measured: `host` as on gloo, `gpu` as
 on NCCL with timing, `tick` as on NCCL without, and `none` as in a dump of gloo up to torch 2.14.
 """
 
 import math
 import random
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
-from fr_otel.model.record import DurationSource, Frame, Kind, Record
+from fr_otel.model.record import DurationSource, Frame, Record
 from fr_otel.model.snapshot import GroupView, Job, RankSnapshot, RankState
 from fr_otel.recorder.entries import make_payload
 from fr_otel.recorder.pace_tracker import PaceTracker
 from tests.harness.dumps import dump, entry
+from tests.harness.sim.engine import START_NS, Trace
+from tests.harness.sim.program import Op, Program, Step, Sync, Wait, Work
 
-START_NS = 1_760_000_000 * 10**9
 TICK_S = 0.1
 # How much sooner the host issues an op than the device reaches it.
 _HOST_SPEED = 0.3
@@ -73,11 +74,11 @@ class Run:
         return found
 
 
-def _step(run, rank, own):
-    """One step: numbers are work, tuples are (group, op, shape, blocks, peer), and None waits for all."""
+def _step(run, rank):
+    """One step: a number is that share of its work, and None waits for all ops."""
 
     def op(group, name, *shape, blocks=True, peer=None):
-        return own[group], name, shape, blocks, peer
+        return Op(name, group, shape, peer, blocks=blocks)
 
     def buckets(group):
         for size in (1_000, 25_000, 24_000):
@@ -144,96 +145,72 @@ def _one_forward_one_backward(run, rank, op):
     yield None
 
 
-class _Simulation:
-    def __init__(self, run):
-        self.run = run
-        self.groups = run.groups()
-        self.arrivals = {}
-        self.ends = {}
-        self.group_free = Counter()
-        self.issued = {rank: [] for rank in range(run.size)}
-        ranks = [self._rank(rank) for rank in range(run.size)]
-        while ranks:
-            ranks = [rank for rank in ranks if next(rank, True) is None]
+def _main(run, me):
+    rank, noise = me.rank, random.Random(f"{run.seed} {me.rank}")
+    program = list(_step(run, rank))
+    work = sum(item for item in program if isinstance(item, float))
 
-    def _rank(self, rank):
-        run, noise = self.run, random.Random(f"{self.run.seed} {rank}")
-        own = {desc: key for key, (desc, members) in self.groups.items() if rank in members}
-        program = list(_step(run, rank, own))
-        work = sum(item for item in program if isinstance(item, float))
-        now, counts, pending = 0.0, Counter(), []
-        for step in range(run.steps):
-            now += run.step_s * (run.extra(rank, step, "load") + abs(noise.gauss(0, run.noise)))
-            pace = max(0.1, 1 + (run.extra(rank, step, "compute") + noise.gauss(0, run.noise * 0.8)) / work)
-            host = now
-            replica = rank % (run.size // run.stages) if run.layout == "1f1b" else rank
-            lengths = random.Random(f"{run.seed} {replica} {step}") if run.uneven else noise
-            sizes = [
-                lengths.gammavariate(run.uneven**-2, run.uneven**2) if run.uneven else 1
-                for _ in range(run.microbatches)
-            ]
-            for line, item in enumerate(program):
-                if isinstance(item, float):
-                    now += item * run.step_s * pace * sizes[getattr(item, "number", 0)]
-                    host += item * run.step_s * _HOST_SPEED
-                    continue
-                if item:
-                    group, op, shape, blocks, peer = item
-                    route = None if peer is None else (rank, peer) if op == "send" else (peer, rank)
-                    counts[group, route] += 1
-                    key = (group, route, counts[group, route])
-                    self._arrive(key, now, step)
-                    self.issued[rank].append((key, op, shape, peer, step, now, host, line if blocks else 0))
-                    if not blocks:
-                        pending.append(key)
-                        continue
-                for awaited in [key] if item else pending:
-                    while awaited not in self.ends:
-                        yield None
-                    now = max(now, self.ends[awaited])
-                pending = pending if item else []
+    @cache
+    def op_at(line, slowness):
+        op = program[line]
+        transfer_s = slowness * run.step_s / (2000 if op.peer is not None and run.layout == "1f1b" else 200)
+        return replace(
+            op, transfer_s=transfer_s, inside=(Frame("train", "/job/train.py", 10 + line * op.blocks),)
+        )
 
-    def _arrive(self, key, now, step):
-        group, route, _ = key
-        count, latest = self.arrivals.get(key, (0, 0.0))
-        count, latest = self.arrivals[key] = count + 1, max(latest, now)
-        if count == (2 if route else len(self.groups[group][1])):
-            transfer_s = self.run.step_s / (2000 if route and self.run.layout == "1f1b" else 200)
-            transfer_s *= self.run.network[1] if step >= self.run.network[0] else 1
-            end = max(latest, self.group_free[group, route]) + transfer_s
-            self.ends[key] = self.group_free[group, route] = end
+    for step in range(run.steps):
+        yield Step()
+        yield Work(run.step_s * (run.extra(rank, step, "load") + abs(noise.gauss(0, run.noise))))
+        pace = max(0.1, 1 + (run.extra(rank, step, "compute") + noise.gauss(0, run.noise * 0.8)) / work)
+        replica = rank % (run.size // run.stages) if run.layout == "1f1b" else rank
+        lengths = random.Random(f"{run.seed} {replica} {step}") if run.uneven else noise
+        sizes = [
+            lengths.gammavariate(run.uneven**-2, run.uneven**2) if run.uneven else 1
+            for _ in range(run.microbatches)
+        ]
+        for line, item in enumerate(program):
+            if isinstance(item, float):
+                seconds = item * run.step_s * pace * sizes[getattr(item, "number", 0)]
+                yield Work(seconds, "kernel", launch_s=item * run.step_s * _HOST_SPEED)
+            else:
+                yield op_at(line, run.network[1] if step >= run.network[0] else 1) if item else Wait()
+        yield Sync()
 
-    def records(self, rank):
-        run = self.run
-        clock_s = random.Random(f"{run.seed} node {rank // run.per_node}").uniform(-run.skew_s, run.skew_s)
-        phase_s = random.Random(f"{run.seed} tick {rank}").uniform(0, TICK_S)
-        for key, op, shape, peer, step, reached, host, line in self.issued[rank]:
-            end = self.ends[key]
-            start, duration, source = {
-                "host": (reached, end - reached, DurationSource.HOST),
-                "gpu": (host, end - reached, DurationSource.GPU),
-                "tick": (host, end + (phase_s - end) % TICK_S - host, DurationSource.UPPER_BOUND),
-                "none": (reached, None, DurationSource.UNKNOWN),
-            }[run.timing]
-            yield Record(
-                key[0],
-                op,
-                key[2],
-                Kind.COLLECTIVE if peer is None else Kind(op),
-                start_ns=START_NS + int((start + clock_s) * 1e9),
-                duration_ns=None if duration is None else int(duration * 1e9),
-                source=source,
-                payload=make_payload((shape,), (shape,), ("Float",), ("Float",)),
-                backend="gloo" if run.timing in ("host", "none") else "nccl",
-                peer=peer,
-                step=step if run.knows_steps else None,
-                site=Frame("train", "/job/train.py", 10 + line),
-            )
+
+def _played(run):
+    return Trace(Program(run, partial(_main, run)), "gloo" if run.timing in ("host", "none") else "nccl")
+
+
+def _records(run, trace, rank):
+    clock_s = random.Random(f"{run.seed} node {rank // run.per_node}").uniform(-run.skew_s, run.skew_s)
+    phase_s = random.Random(f"{run.seed} tick {rank}").uniform(0, TICK_S)
+    for call in trace.ranks[rank].calls:
+        end, shapes = call.ended_at, (call.op.shape,)
+        duration, source = {
+            "host": (end - call.reached_at, DurationSource.HOST),
+            "gpu": (end - call.reached_at, DurationSource.GPU),
+            "tick": (end + (phase_s - end) % TICK_S - call.issued_at, DurationSource.UPPER_BOUND),
+            "none": (None, DurationSource.UNKNOWN),
+        }[run.timing]
+        yield Record(
+            call.group,
+            call.op.name,
+            call.seq,
+            call.kind,
+            start_ns=START_NS + int((call.issued_at + clock_s) * 1e9),
+            duration_ns=None if duration is None else int(duration * 1e9),
+            source=source,
+            payload=make_payload(shapes, shapes, ("Float",), ("Float",)),
+            backend=trace.backend,
+            peer=call.peer,
+            step=call.step if run.knows_steps else None,
+            site=call.stack[0],
+        )
 
 
 def records_of(run):
-    simulation = _Simulation(run)
-    return {rank: list(simulation.records(rank)) for rank in range(run.size)}
+    trace = _played(run)
+    return {rank: list(_records(run, trace, rank)) for rank in range(run.size)}
 
 
 def step_seconds(records, steps=30):
@@ -276,10 +253,10 @@ def job_of(run, records=None):
 
 def dumps_of(run):
     """Yields each rank with the dump that NCCL's recorder would write."""
-    groups, simulation = run.groups(), _Simulation(run)
+    groups, trace = run.groups(), _played(run)
     for rank in range(run.size):
         entries = []
-        for record in simulation.records(rank):
+        for record in _records(run, trace, rank):
             desc, members = groups[record.group]
             name, numbers = f"nccl:{record.op}", {}
             if record.peer is not None:
