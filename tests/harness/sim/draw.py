@@ -84,7 +84,7 @@ _BESIDE = {
     "idle_recv": ["yield Spawn(listen)"],
     "old_failure": [
         "try:",
-        "    yield Op('recv', 'probe', peer=(me.rank + 1) % me.size, fails_after_s=0.2)",
+        "    yield Op('all_reduce', 'probe', fails_after_s=0.2)",
         "except RuntimeError:",
         "    pass",
     ],
@@ -257,7 +257,8 @@ def draw(seed, events=EVENTS, most_ranks=6):
     )
     # The simulated thread would go on in a rank that holds the GIL, is stopped or has ended.
     goes_on = event in ENDS or event in DIVERGES or {"gil", "stop"} & set(ways)
-    beside += ["heartbeat"] * (backend == "gloo" and not goes_on and rng.random() < 0.25)
+    # The hook does not say which thread issues ops, so one that polls beside a heartbeat passes for moving.
+    beside += ["heartbeat"] * (backend == "gloo" and not goes_on and "poll" not in ways and rng.random() < 0.25)
     parts = tuple(rng.sample(sorted(_PARTS), rng.randint(1, 3)))
     return Case(
         event,

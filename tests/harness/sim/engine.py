@@ -23,7 +23,6 @@ C10D = "/env/site-packages/torch/distributed/distributed_c10d.py"
 _LAUNCH_SHARE = 0.3
 _CALL_S = 1e-5
 _CLOSED = "[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.1]:4242"
-_TIMED_OUT = "[gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting for recv operation to complete"
 _BOOTSTRAP = Frame("_bootstrap", "/env/lib/python3.11/threading.py", 1000)
 _HERE = os.path.dirname(__file__)
 
@@ -177,7 +176,7 @@ class Trace:
         parts[own.rank] = call = Call(op, group, peer, seq, step, stack, in_background, host, gpu, parts)
         own.calls.append(call)
         if op.fails_after_s:
-            self._decide(call, host + op.fails_after_s, _TIMED_OUT)
+            self._decide(call, host + op.fails_after_s, _CLOSED)
         elif len(parts) == (2 if route else len(self.groups[group][1])):
             calls = list(parts.values())
             forms = {(c.op.name, c.op.dtype, c.op.name == "all_to_all" or c.op.shape) for c in calls}

@@ -48,7 +48,7 @@ class Op:
     blocks: bool = True
     # From when all have come until it ends. With `math.inf` the network has lost it.
     transfer_s: float = 0.001
-    # On gloo it raises after this long, as one with a short timeout does that no peer answers.
+    # On gloo it raises after this long, as if a connection had broken.
     fails_after_s: float | None = None
     inside: tuple[Frame, ...] = ()
 

@@ -1,0 +1,50 @@
+"""The judge's four properties, on random jobs and real agents. benchmarks/simulate.py tries many more."""
+
+import pytest
+
+from tests.harness.sim import properties
+from tests.harness.sim.draw import MISLEADING, Case, draw
+from tests.harness.sim.program import Layout
+from tests.harness.sim.properties import (
+    PROPERTIES,
+    a_hang_is_told_and_ended,
+    a_job_that_moves_is_left_alone,
+)
+
+JOBS = {properties.more_movement_is_never_worse: 2, properties.names_numbers_nodes_and_delays_change_nothing: 9}
+DRAWN = [(check, seed) for check, events in PROPERTIES.items() for seed in range(JOBS.get(check, len(events)))]
+
+
+@pytest.mark.parametrize(("check", "seed"), DRAWN, ids=lambda value: getattr(value, "__name__", value))
+def test_a_random_job(check, seed, tmp_path):
+    check(draw(seed, PROPERTIES[check]), tmp_path)
+
+
+IN_THE_WRITER = (("inside", MISLEADING["inside"][0]),)
+# Each of these has once been judged wrongly.
+HEALTHY = {
+    "it works inside the checkpoint writer": Case("works", ways=("gil",), names=IN_THE_WRITER),
+    "it works with a recv posted in an idle group": Case("works", beside=("idle_recv",), names=IN_THE_WRITER),
+    "it wakes after an old failure": Case("wakes_late", ways=("sleep",), beside=("old_failure",), per_node=1, seed=4),
+    "one rank is fast in the first evaluation": Case("evaluates", Layout(dp=3), ranks=(0, 1)),
+    "it keeps the GIL while its GPU catches up": Case("works", backend="nccl", ways=("gil",), place=1),
+}
+HUNG = {
+    "its excuse is on another node": Case("overstays", Layout(dp=4), ranks=(3,), ways=("sleep",), per_node=2),
+    "the others are under `if cfg.lora_rank > 0`": Case("skips", names=(("flag", "lora_rank"),)),
+    "its own error reads like a peer's": Case(
+        "raises", names=(("error", "SocketTimeoutError"), ("text", "Timeout on reading data from socket"))
+    ),
+    "it is beside a monitor": Case("halts", ways=("sleep",), beside=("logger", "monitor")),
+    "its kernel is stuck under `.item()`": Case("sticks", backend="nccl", beside=("proxy",)),
+}
+
+
+@pytest.mark.parametrize("case", HEALTHY.values(), ids=list(HEALTHY))
+def test_a_healthy_job_is_left_alone(case, tmp_path):
+    a_job_that_moves_is_left_alone(case, tmp_path)
+
+
+@pytest.mark.parametrize("case", HUNG.values(), ids=list(HUNG))
+def test_a_hung_job_is_told_and_ended(case, tmp_path):
+    a_hang_is_told_and_ended(case, tmp_path)
