@@ -11,8 +11,13 @@ from tests.harness.sim.properties import (
     a_job_that_moves_is_left_alone,
 )
 
-JOBS = {properties.more_movement_is_never_worse: 2, properties.names_numbers_nodes_and_delays_change_nothing: 9}
-DRAWN = [(check, seed) for check, events in PROPERTIES.items() for seed in range(JOBS.get(check, len(events)))]
+JOBS = {
+    properties.more_movement_is_never_worse: 2,
+    properties.names_numbers_nodes_and_delays_change_nothing: 9,
+}
+DRAWN = [
+    (check, seed) for check, events in PROPERTIES.items() for seed in range(JOBS.get(check, len(events)))
+]
 
 
 @pytest.mark.parametrize(("check", "seed"), DRAWN, ids=lambda value: getattr(value, "__name__", value))
@@ -25,7 +30,9 @@ IN_THE_WRITER = (("inside", MISLEADING["inside"][0]),)
 HEALTHY = {
     "it works inside the checkpoint writer": Case("works", ways=("gil",), names=IN_THE_WRITER),
     "it works with a recv posted in an idle group": Case("works", beside=("idle_recv",), names=IN_THE_WRITER),
-    "it wakes after an old failure": Case("wakes_late", ways=("sleep",), beside=("old_failure",), per_node=1, seed=4),
+    "it wakes after an old failure": Case(
+        "wakes_late", ways=("sleep",), beside=("old_failure",), per_node=1, seed=4
+    ),
     "one rank is fast in the first evaluation": Case("evaluates", Layout(dp=3), ranks=(0, 1)),
     "it keeps the GIL while its GPU catches up": Case("works", backend="nccl", ways=("gil",), place=1),
 }

@@ -258,7 +258,9 @@ def draw(seed, events=EVENTS, most_ranks=6):
     # The simulated thread would go on in a rank that holds the GIL, is stopped or has ended.
     goes_on = event in ENDS or event in DIVERGES or {"gil", "stop"} & set(ways)
     # The hook does not say which thread issues ops, so one that polls beside a heartbeat passes for moving.
-    beside += ["heartbeat"] * (backend == "gloo" and not goes_on and "poll" not in ways and rng.random() < 0.25)
+    beside += ["heartbeat"] * (
+        backend == "gloo" and not goes_on and "poll" not in ways and rng.random() < 0.25
+    )
     parts = tuple(rng.sample(sorted(_PARTS), rng.randint(1, 3)))
     return Case(
         event,
