@@ -77,7 +77,12 @@ def _crash(chains: Chains, endings: Endings) -> Verdict:
         reason = "neither a timeout nor NCCL ended it, which points to a CUDA error on its GPU; see its log"
         sure = len(aborted) == len(doubted) and not (by_gpu or endings.doubtful)
         verdict = verdict_on(
-            chains, VerdictKind.CRASHED, culprits, sure=sure, reason=reason if by_gpu else ""
+            chains,
+            VerdictKind.CRASHED,
+            culprits,
+            sure=sure,
+            reason=reason if by_gpu else "",
+            awaited=culprits,
         )
     else:
         pairs = [op.members for op in chains.ops if len(op.members) == 2 and set(op.members) & set(doubted)]

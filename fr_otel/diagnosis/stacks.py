@@ -14,6 +14,7 @@ _PLUMBING = re.compile(
 )
 _OURS = re.compile(r"(^|/)fr_otel/")
 _DISTRIBUTED = re.compile(r"(^|/)(torch/distributed|fr_otel/hook)/")
+_OP_CALL = re.compile(r"distributed_c10d\.py$|(^|/)fr_otel/hook/")
 _ON_THE_WAY_OUT = re.compile(r"/(threading\.py:_shutdown|multiprocessing/util\.py:_exit_function)$")
 _FOR_A_CHILD = re.compile(r"/(dataloader|subprocess)\.py$|/(multiprocess(ing)?|concurrent|joblib|datasets)/")
 _INTERACTIVE = re.compile(r"/(ipykernel|IPython|ray/_private|monarch)/")
@@ -83,6 +84,11 @@ def place_in_code(stack: Sequence[Frame]) -> tuple[tuple[str, int], ...]:
 
 def issues_an_op(stack: Sequence[Frame]) -> bool:
     return any(frame.file.endswith("distributed_c10d.py") for frame in stack[:4])
+
+
+def is_in_an_op(stack: Sequence[Frame]) -> bool:
+    """Whether the thread is in the call of an op. The rest of torch.distributed also computes and writes."""
+    return any(_OP_CALL.search(frame.file) for frame in stack[: _depth(stack)])
 
 
 def is_leaving(rank: RankSnapshot) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fr_otel.diagnosis.endings import Endings, failed_ops, raised_by_an_op, timed_out
 from fr_otel.diagnosis.indexed_job import DEAD, STARTING, IndexedJob, has_timed_out, last_state, waited_s
 from fr_otel.diagnosis.ops import INIT, NEEDS_EVERYONE, Op, Ops
-from fr_otel.diagnosis.stacks import blocking_call, seen_blocked
+from fr_otel.diagnosis.stacks import blocking_call, is_in_an_op, seen_blocked
 from fr_otel.model.record import REPLAY, UNKNOWN_OP, Kind, Record, Stage, Status
 from fr_otel.model.snapshot import RankSnapshot, RankState
 from fr_otel.wire import GRAPH_LANE
@@ -102,7 +102,8 @@ class Waits:
         records = [r for r in rank.records if id(r) in failed or (waits and r.status is Status.OPEN)]
         busy = [record for record in records if not self.indexed.idle(record.group)]
         # A listener's recv in an idle group holds up another thread, not this one.
-        return [*busy, *(self._ahead(rank) if waits else ())] or (records if seen_blocked(rank) else [])
+        in_an_op = is_in_an_op(rank.stack) if rank.stack else rank.in_distributed
+        return [*busy, *(self._ahead(rank) if waits else ())] or (records if in_an_op else [])
 
     def _ahead(self, rank: RankSnapshot) -> Iterator[Record]:
         """Where only counters are read: a collective that a member has not entered has not ended."""

@@ -88,8 +88,8 @@ def step(state: State, findings: Findings, now: float, last: bool) -> tuple[Stat
     if told.hangs and verdict.stalls and verdict.severity != told.severity:
         graded = replace(told, severity=verdict.severity, activity=verdict.activity, proof=verdict.proof)
         return replace(state, told=graded), [*effects, Effect.GRADE]
-    left_s = abort_in_s(state, findings, now)
-    if left_s is not None and left_s <= 0 and not findings.awaited:
+    left_s, is_steady = abort_in_s(state, findings, now), now - state.candidate_since >= _STEADY_S
+    if left_s is not None and left_s <= 0 and not findings.awaited and is_steady:
         return replace(state, ordered=True), [*effects, Effect.ABORT]
     return state, effects
 

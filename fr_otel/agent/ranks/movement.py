@@ -8,7 +8,7 @@ from operator import add, sub
 from typing import NamedTuple
 
 from fr_otel.agent.ranks.work import Recent, Used, awaited_work, transfers, work_of_helpers
-from fr_otel.diagnosis.stacks import in_distributed, users_frames, waits_for_a_thread
+from fr_otel.diagnosis.stacks import in_distributed, is_in_an_op, users_frames, waits_for_a_thread
 from fr_otel.host.system_calls import LONG_TIMEOUT_S, Call
 from fr_otel.host.usage import ENDED, Counts, Task, Usage
 from fr_otel.model.record import Frame
@@ -230,7 +230,7 @@ class Movement:
         # A thread that waits for its GPU, or for other ranks, spins. So does NCCL's proxy beside it.
         in_one_call = signs.ran_python_at <= last.at
         on_gpu = in_one_call and signs.gpu_behind_since is not None and signs.gpu_behind_since <= last.at
-        in_an_op = in_one_call and in_distributed(signs.stack)
+        in_an_op = in_one_call and is_in_an_op(signs.stack)
         own = awaited_work(sample.trainer, recent, counts_cpu=not (on_gpu or in_an_op))
         work = f"it {own}" if own else self._other_signs(last, sample, woke and not (on_gpu or in_an_op))
         if work:

@@ -53,8 +53,14 @@ def _surroundings(subject: _Subject, outside: Outside) -> Surroundings:
     return Surroundings(subject.stack, outside.call(blocks_around, subject.stack), kernel, children)
 
 
-def _signs(tracker: RankTracker) -> Signs:
+def _signs(tracker: RankTracker, now: float) -> Signs:
     signs = tracker.standstill.signs._replace(op_at=tracker.progress_at)
+    if tracker.unheard:
+        # What its hook last said is not where it is now, nor what its GPU does.
+        stack = tracker.stack_from_outside
+        signs = signs._replace(stack=stack, gpu_behind_since=None)
+        if not tracker.records_current(now):
+            return signs
     # An unfinished op on a GPU holds up that GPU, also where the hook cannot ask it.
     ages = [r.age_s or 0.0 for r, group in tracker.open if not group.idle and r.backend not in ("gloo", "")]
     if ages and signs.gpu_behind_since is None:
@@ -73,6 +79,8 @@ class IdleSampler:
         self._stall_s = stall_s
         # By pid; infinite while a sample is being taken.
         self._due_at: dict[int, float] = {}
+        # By rank: the age of its oldest open op at the last tick.
+        self._waited_s: dict[int, float] = {}
         # By rank: when the last look ended, or None while one is under way.
         self._looked_at: dict[int, float | None] = {}
         # When the last look that has ended began.
@@ -86,10 +94,13 @@ class IdleSampler:
             waited_s = max(
                 (record.age_s or 0.0 for record, group in tracker.open if not group.idle), default=0.0
             )
-            if max(quiet_s, waited_s) < sample_after_s(self._stall_s):
+            waited_before_s, self._waited_s[tracker.rank] = self._waited_s.get(tracker.rank, 0.0), waited_s
+            after_s = sample_after_s(self._stall_s)
+            # The end of its own long wait is movement, and must count before the next sample shows it.
+            if max(quiet_s, waited_s) < after_s or waited_s < after_s <= waited_before_s:
                 standstill.movement.see_training(tracker.progress_at)
                 continue
-            self.sample(tracker.hello.pid, standstill.movement, partial(_signs, tracker), now)
+            self.sample(tracker.hello.pid, standstill.movement, partial(_signs, tracker, now), now)
             looked_at = self._looked_at.get(tracker.rank, 0.0)
             since_s = 0.0 if looked_at is None else now - looked_at
             still_s = now - min(tracker.progress_at, standstill.movement.moved_at)

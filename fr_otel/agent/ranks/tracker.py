@@ -247,6 +247,10 @@ class RankTracker:
         return self._stack
 
     @property
+    def stack_from_outside(self) -> tuple[Frame, ...]:
+        return self._stack if self._stack_source == "py-spy" else ()
+
+    @property
     def exiting(self) -> bool:
         """It has left, but its process lives, and has not become the rank of another attempt."""
         left = self.departure
@@ -256,7 +260,7 @@ class RankTracker:
     def unheard(self) -> bool:
         return self.presence.unheard
 
-    def _records_current(self, now: float) -> bool:
+    def records_current(self, now: float) -> bool:
         if self.departure and self.departure.reason:
             return True
         if self.unheard:
@@ -292,7 +296,7 @@ class RankTracker:
             agent,
             groups,
             records,
-            self._records_current(until),
+            self.records_current(until),
             self.records.sees_p2p(groups),
             quiet_s,
             max(0.0, until - self.heard_at),
@@ -330,7 +334,7 @@ class RankTracker:
 
     def _as_exiting(self, snapshot: RankSnapshot, for_s: float, now: float) -> RankSnapshot:
         """Its hook has ended, so only py-spy has its stack."""
-        stack = self._stack if self._stack_source == "py-spy" else ()
+        stack = self.stack_from_outside
         movement = self.standstill.movement
         return replace(
             movement.added_to(snapshot, min(for_s, movement.still_s(now))),
