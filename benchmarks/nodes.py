@@ -29,10 +29,10 @@ from fr_otel.agent.incident.state import Effect, State, step
 from fr_otel.messages.verdict_words import explain
 from fr_otel.runfolder.layout import NodeReport
 from fr_otel.runfolder.peers import aged
+from tests.harness.crowd import PER_NODE, Node, store_process, with_marks
 from tests.harness.sim.program import Layout
 from tests.harness.sim.snapshots import Simulated
-from tests.harness.sim.training import CHANGES, HALTS, Fault
-from tests.harness.crowd import PER_NODE, Node, store_process, with_marks
+from tests.harness.sim.training import Fault
 
 CULPRIT, STALL_S, TICK_S = 13, 30.0, 0.25
 

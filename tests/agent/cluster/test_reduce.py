@@ -11,10 +11,10 @@ from fr_otel.diagnosis import waits
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Job
+from tests.harness.crowd import with_marks
 from tests.harness.sim.program import Layout
 from tests.harness.sim.snapshots import Simulated
 from tests.harness.sim.training import CHANGES, HALTS, Fault
-from tests.harness.crowd import with_marks
 
 LAYOUTS = (Layout(dp=8), Layout(4, 1, 4), Layout(2, 3, 4), Layout(2, 2, 4, moe=True))
 
