@@ -75,7 +75,10 @@ def _standing_still(waits: Waits, whole: bool) -> Verdict | None:
 
     if leaving := tuple(r.rank for r in ranks if is_leaving(r) and stands_for(r, limits.pause_s)):
         return Verdict(VerdictKind.ABSENT, Confidence.CERTAIN, leaving, missing=indexed.missing)
-    if waits.of or not ranks or any(last_state(rank) in STARTING for rank in ranks):
+    # A rank may still list an op that its peers have just finished. Its report is late, and it is not stuck.
+    unfinished = (r for rank in ranks if not rank.ending for r in rank.records if r.status is Status.OPEN)
+    in_an_op = bool(waits.of) or not all(indexed.idle(record.group) for record in unfinished)
+    if in_an_op or not ranks or any(last_state(rank) in STARTING for rank in ranks):
         return None
     if not all(stands_for(rank, limits.stall_s) for rank in ranks):
         return None

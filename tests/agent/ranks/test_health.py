@@ -42,7 +42,8 @@ def test_one_node_asks_ras_once_for_each_stall_that_is_told(questions):
     assert not questions and not live.told
     assert SILENCE in live.run(35).agents[0].node.job.ranks[0].health
     assert live.run(45).agents[0].node.job.ranks[0].health == ()
-    live.run(150)
+    # The stall that cleared has raised the threshold to 125 s.
+    live.run(190)
     assert questions == [[pid_of(0), pid_of(1)]] * 2
 
 
