@@ -63,7 +63,7 @@ class Host:
     def answer(self, function, *args):
         name = function.__name__
         # The job's source is real.
-        if "source" in function.__module__:
+        if name in ("blocks_around", "branches_around"):
             return function(*args)
         return getattr(self, name)(*args)
 
