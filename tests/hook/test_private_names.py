@@ -16,7 +16,9 @@ OF_TUPLES = {"_replace", "_asdict", "_fields", "_field_defaults", "_make"}
 def private_names(path):
     nodes = list(ast.walk(ast.parse(path.read_text())))
     used = [node for node in nodes if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr)]
-    own = {node.attr for node in used if ast.unparse(node.value) in ("self", "os", "sys")} | OF_TUPLES
+    own = {
+        node.attr for node in used if ast.unparse(node.value) in ("self", "super()", "os", "sys")
+    } | OF_TUPLES
     return [f"{path.relative_to(PACKAGE)}: {ast.unparse(node)}" for node in used if node.attr not in own]
 
 
