@@ -13,15 +13,17 @@ With none of these, both sides are shown and nobody is named.
 """
 
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 from fr_otel.diagnosis.branches import Guard, SourceOrder, is_under, shared_depth, singles_out
 from fr_otel.diagnosis.contention import contention_in
 from fr_otel.diagnosis.endings import is_from_a_peer
 from fr_otel.diagnosis.indexed_job import IndexedJob
+from fr_otel.diagnosis.mismatch import with_new_tensors
 from fr_otel.diagnosis.ops import INIT
 from fr_otel.diagnosis.sides import Party, parties_of
-from fr_otel.diagnosis.stacks import site_in
+from fr_otel.diagnosis.stacks import site_in, users_frames
 from fr_otel.model.history import BranchKind
 from fr_otel.model.record import CONNECT
 from fr_otel.model.snapshot import Source
@@ -57,6 +59,8 @@ def with_odd_one_out(indexed: IndexedJob, verdict: Verdict) -> Verdict:
     parties = parties_of(indexed, verdict) if readable and verdict.kind in _KINDS else []
     if parties and not any(party.op and party.op.op in (INIT, CONNECT) for party in parties):
         verdict = _parted(indexed, verdict, parties)
+    elif verdict.mismatch and not verdict.culprits and (odd := with_new_tensors(indexed, verdict.mismatch)):
+        verdict = _blamed(verdict, _Choice(set(odd)), verdict.kind)
     if verdict.kind is VerdictKind.DEADLOCK and not (verdict.parting and verdict.parting.has_odd_side):
         return _blamed(verdict, _Choice(set(), verdict.confidence is Confidence.CERTAIN), verdict.kind)
     return verdict
@@ -79,6 +83,10 @@ def _parted(indexed: IndexedJob, verdict: Verdict, parties: list[Party]) -> Verd
     if choice is None and len(parties) == 2 and place.caller and _is_singled_out(place):
         choice = _Choice(place.caller.ranks, sure=True)
         parties.sort(key=lambda party: party is not place.caller)
+    # A rank that has ended was needed in a call that stands under no condition of its own.
+    is_optional = any(guard.branch.kind in (BranchKind.IF, BranchKind.ELSE) for guard in place.guards)
+    if choice is None and verdict.kind is VerdictKind.ABSENT and not is_optional:
+        return verdict
     verdict = replace(verdict, parting=_parting(parties, place, has_odd_side=choice is not None))
     if not verdict.alarming or (choice and choice.culprits == set(verdict.culprits)):
         return verdict
@@ -112,7 +120,11 @@ def _by_numbers(verdict: Verdict, parties: list[Party]) -> _Choice | None:
     unseen = len({rank for stall in verdict.stalls for rank in stall.unseen})
     if len(most.ranks) > len(few[-1].ranks) + unseen:
         return _Choice({rank for party in few for rank in party.ranks}, sure=most.turn is Turn.USUAL)
-    others = [party for party in parties if party.turn is not Turn.USUAL]
+    # After a few steps a history may foretell neither call. Then one that is new is the less usual.
+    is_odd = [party.turn is not Turn.USUAL for party in parties]
+    if {party.turn for party in parties} == {Turn.NEW, Turn.UNUSUAL}:
+        is_odd = [party.turn is Turn.NEW for party in parties]
+    others = list(compress(parties, is_odd))
     return _Choice(others[0].ranks) if len(few) == len(others) == 1 and not unseen else None
 
 
@@ -169,7 +181,8 @@ def _past_its_own_call(party: Party, source: SourceOrder) -> tuple[Party, Party]
     """Where ranks run different code, a side's way is set against the call that was due on that side."""
     due = party.history.due(party.at)
     usual = None if due is None else Party(set(), party.history, due, False)
-    return (usual, party) if usual and source.comes_before(usual.path, party.path) else None
+    orders = ((usual, party), (party, usual)) if usual else ()
+    return next(((a, b) for a, b in orders if source.comes_before(a.path, b.path)), None)
 
 
 def _passes(caller: Party, loop: Guard, source: SourceOrder) -> int | None:
@@ -196,10 +209,11 @@ def _parting(parties: list[Party], place: _Place, has_odd_side: bool) -> Parting
         path, op, history = party.path, party.op, party.history
         theirs = (shown[-1] if party is shown[0] else shown[0]).path
         depth = shared_depth(path, theirs or path)
+        frame = path[min(depth, len(path) - 1)] if path else None
         return Way(
             tuple(sorted(party.ranks)),
             party.turn,
-            path[min(depth, len(path) - 1)] if path else None,
+            frame if frame in users_frames(path) else None,
             op.site if op else site_in(path[::-1]),
             (op.called or op.op) if op else "",
             op.channel if op and not op.is_message else "",

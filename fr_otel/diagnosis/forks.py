@@ -101,7 +101,8 @@ def fork_of(one: History, other: History) -> Fork | None:
         i, j = i + 1, j + 1
     if i == len(a) and j == len(b):
         return None
-    both_usual = i < len(a) and j < len(b) and one.turn(i) is other.turn(j) is Turn.USUAL
+    is_private = i < len(a) and j < len(b) and (a[i] not in b or b[j] not in a)
+    both_usual = is_private and one.turn(i) is other.turn(j) is Turn.USUAL
     sends = any(op.is_message for history in (one, other) for op in history.ops[-_LOOK_BACK:])
     if both_usual or sends:
         return Fork(_own_turn(one, i), _own_turn(other, j), False)

@@ -141,6 +141,27 @@ class Mismatches:
         return backed[0] if len(backed) == 1 else None
 
 
+def with_new_tensors(indexed: IndexedJob, mismatch: Mismatch) -> tuple[int, ...]:
+    """Of two sides at one line, the one whose tensors are unlike all that the line has sent before."""
+    aspect, sides = _ASPECTS[mismatch.differs_in], mismatch.sides
+    at = sides[0].record
+    if (
+        len(sides) != 2
+        or at.site is None
+        or at.kind is not Kind.COLLECTIVE
+        or sides[1].record.site != at.site
+    ):
+        return ()
+    if sum(len(side.ranks) for side in sides) < len(indexed.members(at.group)):
+        return ()
+    records = indexed.ranks[sides[0].ranks[0]].records
+    before = [
+        aspect(r) for r in records if (r.group, r.op, r.site) == (at.group, at.op, at.site) and r.seq < at.seq
+    ]
+    new = [side for side in sides if aspect(side.record) not in before]
+    return new[0].ranks if len(new) == 1 and len(before) > 1 and len(set(before)) == 1 else ()
+
+
 def in_pair(indexed: IndexedJob, ops: Ops, op: Op) -> Disagreement | None:
     """A send and its recv that disagree. Either end may be the wrong one."""
     for rank, record in op.waiting.items():

@@ -2,6 +2,7 @@
 
 from fr_otel.diagnosis.causes import cause
 from fr_otel.diagnosis.indexed_job import IndexedJob
+from fr_otel.diagnosis.stacks import without_ours
 from fr_otel.model.history import BranchKind
 from fr_otel.model.record import Record, Status
 from fr_otel.model.verdict import Cause, Parting, Turn, Way
@@ -34,7 +35,8 @@ def _in_backward(indexed: IndexedJob, way: Way) -> bool:
 
 
 def _in_ddp(indexed: IndexedJob, way: Way) -> bool:
-    return any(f.file.endswith("/nn/parallel/distributed.py") for f in indexed.ranks[way.ranks[0]].stack)
+    inner = without_ours(indexed.ranks[way.ranks[0]].stack)[:1]
+    return any(frame.file.endswith("/nn/parallel/distributed.py") for frame in inner)
 
 
 def _received_nothing(indexed: IndexedJob, way: Way) -> str:
@@ -76,7 +78,11 @@ def _of_a_loop(indexed: IndexedJob, parting: Parting, caller: Way, subject: str)
 
 def _of_a_skip(indexed: IndexedJob, parting: Parting, rest: Way, subject: str) -> Cause:
     odd = parting.ways[0]
-    usual = f", which had come at this point {rest.times_before} times" if rest.times_before > 1 else ""
+    usual = (
+        f", which the ranks had issued from that line {rest.times_before} times before"
+        if rest.times_before > 1
+        else ""
+    )
     ended = "has ended without" if len(odd.ranks) == 1 else "have ended without"
     seen = f"{subject} {ended if odd.turn is Turn.ENDED else 'left out'} {call_of(rest)}"
     seen += " of the backward pass" * _in_backward(indexed, rest) + usual * (rest.turn is Turn.USUAL)

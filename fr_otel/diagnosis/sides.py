@@ -126,7 +126,8 @@ def _merged(parties: list[Party]) -> list[Party]:
     """Those that kept to their usual order are one side, whatever code each runs."""
 
     def way(party: Party, by_group: bool) -> Hashable:
-        if party.op is None or party.turn is Turn.USUAL:
+        """`by_group` is for a second look, where the first has found only one side."""
+        if party.op is None or (party.turn is Turn.USUAL and not (by_group and party.is_shared_code)):
             return party.turn
         return party.history.calls[party.at], by_group and party.op.channel
 

@@ -28,7 +28,7 @@ def describe(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     if not verdict.culprits:
         return [f"ranks disagree on {call}"]
     who = wording.who_all(indexed, verdict.culprits)
-    if set(stall.waiting).isdisjoint(verdict.culprits):
+    if verdict.parting and named.isdisjoint(stall.waiting):
         return [f"{who} never entered {call}"]
     return [f"{who} {'alone ' * (set(stall.waiting) <= set(verdict.culprits))}called {call}"]
 

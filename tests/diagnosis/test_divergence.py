@@ -130,6 +130,21 @@ def gathers_on_rank_0(me):
     yield from gradients()
 
 
+def logs_after_an_unusual_first_step(me):
+    for step in range(9):
+        yield Op("broadcast")
+        if step == 1:
+            yield Op("broadcast")
+        if step == 3 and me.rank < 1:
+            yield Op("barrier")
+        yield from gradients()
+
+
+def has_another_size(me):
+    for step in range(9):
+        yield Op("all_reduce", shape=(3 if (me.rank, step) == (0, 5) else 4,))
+
+
 WITH_CONTROL = Layout(dp=4, more=("control",))
 
 
@@ -151,6 +166,8 @@ WITH_CONTROL = Layout(dp=4, more=("control",))
         (continues_on_a_mesh, MESH, (2,), "skipped_step", "== (2, 6): continue`"),
         (skips_beside_a_rooted_broadcast, FOUR, (3,), "skipped_step", "!= (3, 9):`"),
         (swaps_its_groups, Layout(dp=2, more=("control",)), (1,), "op_mismatch", "groups in the same order"),
+        (logs_after_an_unusual_first_step, PAIR, (0,), "lone_call", "`if step == 3 and me.rank < 1:`"),
+        (has_another_size, PAIR, (0,), "op_mismatch", "tensors differ in size"),
         (gathers_on_rank_0, PAIR, (0,), "lone_call", "rank 0 went in"),
     ],
     ids=lambda value: getattr(value, "__name__", None) or getattr(value, "size", ""),
@@ -174,6 +191,15 @@ def test_with_no_history_and_no_majority_both_sides_are_shown_and_nobody_is_name
     verdict, text = told(main, PAIR)
     assert (verdict.culprits, verdict.suspects) == ((), (0, 1))
     assert "at `if me.rank < 1:`" in text and "rank 0 went in" in text and "rank 1 did not" in text
+
+
+def test_of_two_ranks_the_one_that_ends_before_a_call_with_no_condition_is_named():
+    def main(me):
+        yield Op("barrier")
+        yield from [gradients(), ()][me.rank]
+
+    verdict, text = told(main, PAIR)
+    assert (verdict.kind.value, verdict.culprits) == ("absent", (1,)), text
 
 
 def test_a_condition_that_only_sounds_like_a_test_of_the_rank_blames_no_one_who_waits_under_it():

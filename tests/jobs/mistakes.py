@@ -419,6 +419,7 @@ class TwoTowers(torch.nn.Module):
     def forward(self, words, pixels):
         if pixels is not None:
             words = words + self.vision(pixels)
+        dist.barrier()
         return self.text(words)
 
 
@@ -426,7 +427,6 @@ def batch_without_an_image():
     towers = TwoTowers()
     model = _sharded(towers.vision, towers.text, towers)
     for number in range(9):
-        time.sleep(0.3)
         model(torch.ones(4), None if (RANK, number) == (LAST, 5) else torch.ones(12)).sum().backward()
 
 

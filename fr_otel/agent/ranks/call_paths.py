@@ -19,7 +19,7 @@ from fr_otel.wire import Message
 _EARLIEST, _LATEST = 0.25, 0.6
 _MOST_DISTINCT_CALLS = 400
 _MOST_NAMES = 3
-_SOURCE_S = 1.5
+_PATIENCE_S = 2.0
 # The source of libraries is read only for so many of the latest paths.
 _PATHS_WITH_LIBRARIES = 4
 
@@ -61,14 +61,27 @@ class CallPaths:
         # By the elements of a shard.
         self._modules: dict[int, tuple[str, int]] = {}
         self._built: tuple[object, CallHistory | None] = None, None
-        # The lines whose source has yet to be read, since when it is being read, and what that has found.
-        self.unread: tuple[Frame, ...] = ()
-        self.read_since: float | None = None
-        self.branches: tuple[Branch, ...] = ()
+        self._branches: tuple[Branch, ...] = ()
+        # The sets of lines whose source has yet to be read. The user's own come first, as they are quick.
+        self._unread: list[tuple[Frame, ...]] = []
+        self._is_reading = False
+        # Since when the stacks or the source have been awaited; None once both are here.
+        self._awaited_since: float | None = None
 
-    def awaits_source(self, now: float) -> bool:
-        """A verdict waits for the source, but not for a file system that hangs."""
-        return bool(self.unread) or (self.read_since is not None and now - self.read_since < _SOURCE_S)
+    def is_awaited(self, now: float) -> bool:
+        """A verdict waits for the stacks and the source, but not for a rank or a file system that hangs."""
+        return self._awaited_since is not None and now - self._awaited_since < _PATIENCE_S
+
+    def lines_to_read(self) -> tuple[Frame, ...] | None:
+        """The caller reads the source around them, and gives what it has found to `keep_branches`."""
+        if self._is_reading or not self._unread:
+            return None
+        self._is_reading = True
+        return self._unread.pop(0)
+
+    def keep_branches(self, found: tuple[Branch, ...] | None) -> None:
+        self._branches, self._is_reading = found or self._branches, False
+        self._awaited_since = self._awaited_since if self._unread else None
 
     def is_due(self, waits_began_at: Iterable[float], now: float) -> bool:
         """Whether to ask for the stacks now, which is once for each wait that has lasted."""
@@ -77,10 +90,10 @@ class CallPaths:
         if self._asked_at > -math.inf:
             # The last wait has ended by itself, and a job that often waits so should seldom be read.
             self._after_s = min(1.25 * self._after_s, _LATEST * self._stall_s)
-        self._asked_at = now
+        self._asked_at = self._awaited_since = now
         return True
 
-    def take(self, message: Message, dump: bytes, stack: Sequence[Frame]) -> None:
+    def take(self, message: Message, dump: bytes, stack: Sequence[Frame], now: float) -> None:
         # A pickle holds each frame once, so a stack is known by its frames' identities.
         known: dict[tuple[int, ...], _Origin] = {}
         origins = {}
@@ -91,8 +104,10 @@ class CallPaths:
         self._read_ns = int(message["taken_ns"])
         every = (origin.path for found in self._origins.values() for origin in found.values())
         paths = list(dict.fromkeys((call_path(stack), *every)))
-        lines = (*map(users_frames, paths[:1]), *paths[:_PATHS_WITH_LIBRARIES], *map(users_frames, paths))
-        self.unread = tuple(dict.fromkeys(frame for found in lines for frame in reversed(found)))
+        own = tuple(dict.fromkeys(frame for path in paths for frame in users_frames(path[::-1])))
+        others = (frame for path in paths[:_PATHS_WITH_LIBRARIES] for frame in reversed(path))
+        self._unread = list(dict.fromkeys((own, tuple(dict.fromkeys((*own, *others))))))
+        self._awaited_since = now
         names: dict[int, list[str]] = {}
         for name, elements in message.get("modules", ()):
             names.setdefault(int(elements), []).append(printable(name, 100))
@@ -114,7 +129,7 @@ class CallPaths:
         records = tuple(map(self.with_site, snapshot.records))
         records = with_site_of_wait(records, snapshot.stack, alone=not snapshot.threads)
         calls = self._history(ended, records, has_left=snapshot.ending is not None)
-        return replace(snapshot, records=records, calls=calls, branches=self.branches if calls else ())
+        return replace(snapshot, records=records, calls=calls, branches=self._branches if calls else ())
 
     def _history(
         self, ended: Sequence[Record], latest: Sequence[Record], has_left: bool

@@ -19,7 +19,6 @@ from fr_otel.config import Settings
 from fr_otel.host.cores import Cores
 from fr_otel.host.processes import Process, children_by_rank, kill
 from fr_otel.host.worker_server import remove_socket
-from fr_otel.model.history import Branch
 from fr_otel.model.snapshot import RankSnapshot
 from fr_otel.wire import Message
 
@@ -82,7 +81,11 @@ class LocalRanks:
         trackers = self.trackers.values()
         overdue = any(tracker.is_overdue(now) for tracker in trackers)
         looks = not self.any_left and (overdue or self._sampler.is_behind(trackers, now))
-        looks |= any(tracker.call_paths.awaits_source(now) for tracker in trackers)
+        # An unsettled node alerts the others, so a wait that is not yet due to be told does not count.
+        due_at = now - self._settings.stall_seconds + 0.5
+        looks |= any(
+            t.call_paths.is_awaited(now) and (self.any_left or t.progress_at < due_at) for t in trackers
+        )
         return self.departures.is_settled(now) and not (looks or self.health.awaits_health(now))
 
     def join(
@@ -126,13 +129,8 @@ class LocalRanks:
             )
 
     def _read_source(self, paths: CallPaths) -> None:
-        def keep(found: tuple[Branch, ...] | None) -> None:
-            paths.branches, paths.read_since = found or (), None
-
-        lines, paths.unread = paths.unread, ()
-        if lines:
-            paths.read_since = self._outside.now()
-            self._loop.in_background(lambda: self._outside.call(branches_around, lines), keep)
+        if (lines := paths.lines_to_read()) is not None:
+            self._loop.in_background(lambda: self._outside.call(branches_around, lines), paths.keep_branches)
 
     def _judge_unknown(self, now: float) -> None:
         ends = [tracker.departure.at if tracker.departure else now for tracker in self.trackers.values()]

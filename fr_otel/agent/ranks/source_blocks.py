@@ -6,10 +6,10 @@ block, as the source may be on a file system that hangs.
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.model.history import Branch, BranchKind
@@ -17,6 +17,8 @@ from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Block, BlockKind
 from fr_otel.runfolder import files
 from fr_otel.scrub import scrubbed
+
+T = TypeVar("T")
 
 _MOST_BYTES = 1 << 20
 _MOST_FRAMES = 8
@@ -47,15 +49,13 @@ class _Found(NamedTuple):
     last_line: int
 
 
-class _File(NamedTuple):
-    """A syntax tree takes many times the room of its source, so only this is kept of it."""
-
-    branches: list[Branch]
-    blocks: list[tuple[BlockKind, int, int]]
-
-
 def _end(node: ast.stmt | ast.expr) -> int:
     return node.end_lineno or node.lineno
+
+
+def _is_the_main_guard(test: ast.expr) -> bool:
+    """`__name__ == "__main__"` holds on every rank that runs the script."""
+    return isinstance(test, ast.Compare) and isinstance(test.left, ast.Name) and test.left.id == "__name__"
 
 
 def _branches_in(node: ast.AST, scope: _Scope) -> Iterator[_Found]:
@@ -68,7 +68,7 @@ def _branches_in(node: ast.AST, scope: _Scope) -> Iterator[_Found]:
     elif isinstance(node, ast.Assign | ast.Expr | ast.Return) and isinstance(node.value, _COMPREHENSIONS):
         # One that is only a part of its statement need not hold the call that the line makes.
         yield _Found(BranchKind.LOOP, name, node.value, node.lineno, _end(node))
-    elif isinstance(node, ast.If):
+    elif isinstance(node, ast.If) and not _is_the_main_guard(node.test):
         for kind, arm in ((BranchKind.IF, node.body), (BranchKind.ELSE, node.orelse)):
             if arm:
                 yield _Found(kind, name, node, arm[0].lineno, _end(arm[-1]))
@@ -123,14 +123,23 @@ def _blocks_in(node: ast.AST) -> Iterator[tuple[BlockKind, int, int]]:
             yield BlockKind.SUBGROUP, node.lineno, _end(node)
 
 
-@lru_cache(maxsize=64)
-def _read(file: str) -> _File:
+def _found_in(file: str, search: Callable[[ast.Module], Iterable[T]]) -> list[T]:
+    """A syntax tree takes many times the room of its source, so only what is found in it is kept."""
     try:
-        tree = ast.parse(files.read(Path(file), _MOST_BYTES)[0])
-        branches = [_as_branch(found, file) for found in _branches_in(tree, _Scope("<module>", 0))]
-        return _File(branches, [block for node in ast.walk(tree) for block in _blocks_in(node)])
+        return list(search(ast.parse(files.read(Path(file), _MOST_BYTES)[0])))
     except (OSError, ValueError, SyntaxError, RecursionError):
-        return _File([], [])
+        return []
+
+
+@lru_cache(maxsize=64)
+def _branches_of(file: str) -> list[Branch]:
+    module = _Scope("<module>", 0)
+    return _found_in(file, lambda tree: (_as_branch(found, file) for found in _branches_in(tree, module)))
+
+
+@lru_cache(maxsize=32)
+def _blocks_of(file: str) -> list[tuple[BlockKind, int, int]]:
+    return _found_in(file, lambda tree: (block for node in ast.walk(tree) for block in _blocks_in(node)))
 
 
 def branches_around(frames: Sequence[Frame]) -> tuple[Branch, ...]:
@@ -138,7 +147,7 @@ def branches_around(frames: Sequence[Frame]) -> tuple[Branch, ...]:
     found = dict.fromkeys(
         branch
         for frame in frames
-        for branch in _read(frame.file).branches
+        for branch in _branches_of(frame.file)
         if branch.frame.function == frame.function and branch.first_line <= frame.line <= branch.last_line
     )
     return tuple(one._replace(text=scrubbed(one.text, _LONGEST_TEXT)) for one in list(found)[:_MOST_BRANCHES])
@@ -148,6 +157,6 @@ def blocks_around(stack: Sequence[Frame]) -> tuple[Block, ...]:
     return tuple(
         Block(kind, frame, first, last)
         for frame in users_frames(stack)[:_MOST_FRAMES]
-        for kind, first, last in _read(frame.file).blocks
+        for kind, first, last in _blocks_of(frame.file)
         if first <= frame.line <= last and (kind is not BlockKind.LOCK or frame == stack[0])
     )

@@ -96,7 +96,7 @@ class RankTracker:
         elif kind == "dump":
             self.records.hear_dump(message, blob)
         elif kind == "stacks":
-            self.call_paths.take(message, blob, self._stack)
+            self.call_paths.take(message, blob, self._stack, now)
         elif kind == "bye":
             # The last report shows the rank on its way out, which says nothing.
             if self.departure is None and now - self._stack_since < 0.5:
