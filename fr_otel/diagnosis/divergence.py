@@ -161,6 +161,10 @@ def _place(one: Party, other: Party) -> _Place:
     source = SourceOrder(
         (*one.history.branches, *other.history.branches), one.latest_paths or other.latest_paths
     )
+    if one.is_shared_code and len(one.path) == 1 < len(other.path) and not shared_depth(one.path, other.path):
+        # Only its line is known, as of a rank that died in the op, and that gives no order.
+        guards = [guard for guard in source.guards(one.path) if guard.branch.kind is BranchKind.IF]
+        return _Place(one, tuple(guards[-1:])) if one.turn is Turn.NEW else _Place()
     pair = next(
         ((a, b) for a, b in ((one, other), (other, one)) if source.comes_before(a.path, b.path)), None
     )

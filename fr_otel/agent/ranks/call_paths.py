@@ -79,6 +79,11 @@ class CallPaths:
         self._is_reading = True
         return self._unread.pop(0)
 
+    def see_death(self, waits: Iterable[Record], now: float) -> None:
+        """A rank that died inside an op has sent no stacks, and so only that op's own line is known."""
+        if lines := tuple(record.site for record in waits if record.site and not self._origin_of(record)):
+            self._unread, self._awaited_since = [lines], now
+
     def keep_branches(self, found: tuple[Branch, ...] | None) -> None:
         self._branches, self._is_reading = found or self._branches, False
         self._awaited_since = self._awaited_since if self._unread else None

@@ -167,6 +167,7 @@ class RankTracker:
                 self.op_log.own.add_last_op(
                     self._last_op, self._outside.now_ns() - int(self._outside.now() * 1e9), death.at
                 )
+                self.call_paths.see_death((r for r, _ in self.op_log.open_records(now)), now)
         # With no status and no last message nothing says that it failed, unless the others outlive it.
         departure = self.leave(RankState.CANCELLED, death.at, death.at_ns)
         departure.hear_status(death.status, death.at)
