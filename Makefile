@@ -11,7 +11,7 @@ STANDIN := standin=$$($(CUDA_PYTHON) -m tests.gpu.standin) && LD_PRELOAD=$$stand
 GPU_TESTS = JOB_BACKEND=nccl $(CUDA_PYTHON) -m pytest --numprocesses 6 --dist loadgroup tests/gpu $(ARGS)
 GPU_BENCHMARK = JOB_BACKEND=nccl $(CUDA_PYTHON) -m benchmarks.nccl $(ARGS)
 
-.PHONY: demo test test-all test-install test-matrix test-nccl test-gpu lint generate bench bench-nccl bench-gpu servers
+.PHONY: demo test test-all test-install test-matrix test-nccl test-gpu lint generate corpus bench bench-nccl bench-gpu servers
 
 demo: .venv/has-product
 	$(BIN)/fr-otel demo
@@ -40,6 +40,9 @@ lint: .venv/has-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+corpus: .venv/has-tools
+	$(BIN)/python -m tests.harness.corpus $(ARGS)
 
 generate: .venv/has-tools
 	$(BIN)/python -m docs.reference.build

@@ -17,6 +17,7 @@ RUNS = (
     "alerts",
     "accuracy",
     "causes",
+    "simulate",
     "restart",
     "stragglers real",
     "stragglers simulated",

@@ -14,12 +14,10 @@ from tests.harness.jobs import STALL_SECONDS
 from tests.harness.matrix import HEADLINE
 from tests.harness.mistakes import MISTAKES, UNDER_FRAMEWORKS, play
 
+# tests/test_corpus.py replays the others.
 QUICK = {
     "gather_while_the_rest_sleep-2",
-    "one_batch_short-2",
-    "cleanup_after_an_exception-2",
     "worker_hangs-2",
-    "hang_after_destroy-2",
     "rank_0_prepares_the_data-3",
 }
 HAS_FRAMEWORKS = all(map(importlib.util.find_spec, ("transformers", "lightning")))

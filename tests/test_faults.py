@@ -29,12 +29,21 @@ SPREAD = {
     Case("ddp", "no_init", (3,), nodes=2): ("never entered init_process_group",),
     Case("moe", "sleep", (1, 2), nodes=2): ("ranks 1,2", "they are in load_batch"),
 }
+# `make test` has these from tests/test_corpus.py.
+REPLAYED = ("stop", "exception", "skip", "wrong_op", "opposite_order", "no_init")
 
 
 # gloo aborts ranks on a wrong shape, and only the probe, which 2.16 lacks, sees what all of them were in.
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(c, marks=[pytest.mark.release] * (c.fault != "wrong_shape")) for c in SPREAD],
+    [
+        pytest.param(
+            c,
+            marks=[pytest.mark.release] * (c.fault != "wrong_shape")
+            + [pytest.mark.extended] * (c.fault in REPLAYED),
+        )
+        for c in SPREAD
+    ],
     ids=str,
 )
 def test_the_log_and_the_live_and_ended_folder_name_the_rank_at_fault(launch, case):

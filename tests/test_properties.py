@@ -1,5 +1,7 @@
 """The judge's four properties, on random jobs and real agents. benchmarks/simulate.py tries many more."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.harness.sim import properties
@@ -13,7 +15,8 @@ from tests.harness.sim.properties import (
 
 JOBS = {
     properties.more_movement_is_never_worse: 2,
-    properties.names_numbers_nodes_and_delays_change_nothing: 9,
+    properties.names_numbers_nodes_and_delays_change_nothing: 7,
+    properties.less_evidence_names_no_innocent: 11,
 }
 DRAWN = [
     (check, seed) for check, events in PROPERTIES.items() for seed in range(JOBS.get(check, len(events)))
@@ -26,19 +29,19 @@ def test_a_random_job(check, seed, tmp_path):
 
 
 IN_THE_WRITER = (("inside", MISLEADING["inside"][0]),)
+WAKES = Case("wakes_late", ways=("sleep",), beside=("old_failure",), per_node=1)
 # Each of these has once been judged wrongly.
 HEALTHY = {
     "it works inside the checkpoint writer": Case("works", ways=("gil",), names=IN_THE_WRITER),
     "it works with a recv posted in an idle group": Case("works", beside=("idle_recv",), names=IN_THE_WRITER),
-    "it wakes after an old failure": Case(
-        "wakes_late", ways=("sleep",), beside=("old_failure",), per_node=1, seed=4
-    ),
+    "it wakes just before the order, after an old failure": replace(WAKES, seed=3),
+    "it wakes just after the order, after an old failure": replace(WAKES, seed=5),
     "one rank is fast in the first evaluation": Case("evaluates", Layout(dp=3), ranks=(0, 1)),
     "it keeps the GIL while its GPU catches up": Case("works", backend="nccl", ways=("gil",), place=1),
 }
 HUNG = {
     "its excuse is on another node": Case("overstays", Layout(dp=4), ranks=(3,), ways=("sleep",), per_node=2),
-    "the others are under `if cfg.lora_rank > 0`": Case("skips", names=(("flag", "lora_rank"),)),
+    "the others are under `if cfg.lora_rank > 0`": Case("skips", step=0, names=(("flag", "lora_rank"),)),
     "its own error reads like a peer's": Case(
         "raises", names=(("error", "SocketTimeoutError"), ("text", "Timeout on reading data from socket"))
     ),

@@ -158,6 +158,10 @@ class Case:
     store: bool = True
     seed: int = 0
 
+    @property
+    def wakes_after_s(self):
+        return ABORT_S + self.seed % 7 / 4
+
     def _deed(self, names):
         def spend(seconds, more=""):
             each_s = "inf" if seconds == math.inf else f"({seconds}) / {len(self.ways)}"
@@ -173,7 +177,7 @@ class Case:
             "declares": spend(DECLARED_S - 1, f", {DECLARED_S}")[:1],
             "naps": spend(STALL_S + 3),
             # It goes on at about the moment when the abort is ordered.
-            "wakes_late": spend(ABORT_S + self.seed % 5 / 4),
+            "wakes_late": spend(self.wakes_after_s),
             "halts": spend(math.inf),
             "overstays": spend(math.inf, f", {DECLARED_S}"),
             "spins": spend(math.inf),
@@ -198,7 +202,7 @@ class Case:
             differs=self.event == "differs",
             other=others[self.seed % 2],
             beside=indented(1, [_BESIDE[name] for name in self.beside if name in _BESIDE]),
-            steps=self.step + 4,
+            steps=self.step + (40 if self.event == "wakes_late" else 4),
             step=self.step,
             ranks=self.ranks,
             condition=f"step == {self.step}" if self.event in ("evaluates", "is_cut_off") else "odd",

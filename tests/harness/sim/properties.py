@@ -84,8 +84,10 @@ def a_job_that_moves_is_left_alone(case, folder):
     _names_no_innocent(live)
     if case.event == "wakes_late":
         # An order takes a moment to be called off.
-        awake_at = _onset(live, case) + ABORT_S + case.seed % 5 / 4
-        assert (live.killed_at or 0) < awake_at + 1.5 + case.late_s, f"is ended after it woke\n{live.log()}"
+        awake_at = _onset(live, case) + case.wakes_after_s
+        assert (live.killed_at or 0) < awake_at + 1.0 + case.late_s + 10 * case.lost, (
+            f"is ended after it woke\n{live.log()}"
+        )
         return
     assert live.killed_at is None, f"is ended\n{live.log()}"
     if case.event in RESUMES:
