@@ -6,7 +6,9 @@ import pytest
 
 from tests.harness.sim import properties
 from tests.harness.sim.draw import MISLEADING, Case, draw
-from tests.harness.sim.program import Layout
+from tests.harness.sim.engine import play
+from tests.harness.sim.live import Live
+from tests.harness.sim.program import Layout, Op, Program, Step, Work
 from tests.harness.sim.properties import (
     PROPERTIES,
     a_hang_is_told_and_ended,
@@ -58,3 +60,19 @@ def test_a_healthy_job_is_left_alone(case, tmp_path):
 @pytest.mark.parametrize("case", HUNG.values(), ids=list(HUNG))
 def test_a_hung_job_is_told_and_ended(case, tmp_path):
     a_hang_is_told_and_ended(case, tmp_path)
+
+
+def test_ranks_that_train_on_and_are_read_at_different_moments_are_not_taken_to_wait_for_each_other():
+    def main(me):
+        for step in range(150 if me.rank >= 2 else 0):
+            yield Step()
+            yield Work(0.1 if me.rank == 3 else 0.01)
+            yield Op(group="mesh_tp")
+        if me.rank in (0, 2):
+            yield Op("send" if me.rank else "recv", peer=2 - me.rank)
+        yield Work(20 * (me.rank == 1))
+
+    live = Live(play(Program(Layout(tp=2, dp=2), main)), 4, late_s=0.5, stall_seconds=8).run(14)
+    assert {(verdict.kind.value, verdict.awaited) for at, verdict in live.shown if at > 10} == {
+        ("paused", (2,))
+    }

@@ -159,6 +159,11 @@ class Agent(Outside):
     def tick(self):
         self._act(lambda: self.node.tick(self.now()))
 
+    def tick_on_if_ending(self):
+        """Once its ranks have left it needs nothing more from them, so it can go on beyond a recording."""
+        self._ticks_itself = bool(self.node and self.node.ranks.all_left)
+        self._act(lambda: None)
+
     def notice_deaths(self):
         self._act(lambda: self.node and self.node.ranks.take_deaths(self.now()))
 

@@ -122,7 +122,8 @@ class Replay(Agents):
                 ticked_at = at if kind == "tick" else ticked_at
                 at = ticked_at - 1e-6 if kind == "process" and seen[1] == "stopped" else at
                 self.clock.at(at - zero_at, partial(self._show, agent, processes, kind, seen))
-        self.clock.run(1 + max(rows[-1][0] - rows[0][0] + (rows[0][2] - zero_ns) / 1e9 for rows in nodes))
+            self.clock.at(rows[-1][0] - zero_at, agent.tick_on_if_ending)
+        self.clock.run(10 + max(rows[-1][0] - rows[0][0] + (rows[0][2] - zero_ns) / 1e9 for rows in nodes))
 
     def _show(self, agent, processes, kind, seen):
         def process_of(pid):

@@ -108,7 +108,7 @@ def more_movement_is_never_worse(case, folder):
     rng = random.Random(case.seed)
     works = replace(case, ways=(rng.choice(("compute", "write", "upload", "thread", "child")),))
     busier = replace(case, beside=tuple(dict.fromkeys((*case.beside, "logger", "monitor"))))
-    before, after = watch(case, folder), watch(rng.choice((works, works, busier)), folder)
+    before, after = watch(case, folder), watch(busier if case.seed % 3 == 1 else works, folder)
     assert _harm(after) <= _harm(before), f"is worse\n{before.log()}\nand then\n{after.log()}"
 
 
@@ -184,7 +184,7 @@ def less_evidence_names_no_innocent(case, folder):
 # Each property, with the events that it is about.
 PROPERTIES = {
     a_job_that_moves_is_left_alone: (*MOVES, "works", "works", *RESUMES),
-    more_movement_is_never_worse: ("naps", "halts", "declares", "overstays"),
+    more_movement_is_never_worse: ("naps", "declares", "halts", "overstays"),
     a_hang_is_told_and_ended: (*HANGS, "halts"),
     names_numbers_nodes_and_delays_change_nothing: ("works", "evaluates", *HALTS, *DIVERGES, *ENDS),
     less_evidence_names_no_innocent: EVENTS,
