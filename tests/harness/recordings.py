@@ -97,6 +97,20 @@ def packed(nodes, job_folder):
     return lzma.compress(text.encode(), preset=9 | lzma.PRESET_EXTREME)
 
 
+def _about_more(calls, name, args):
+    """The readings of a reader that takes one tuple, where they were about all of these items and more."""
+
+    def items(given):
+        return given[0]["value"] if len(given) == 1 and isinstance(given[0], dict) else None
+
+    asked = items(args)
+    others = ((items(json.loads(key[1])), found) for key, found in calls.items() if key[0] == name and asked)
+    return sorted(
+        (one for known, found in others if known and all(i in known for i in asked) for one in found),
+        key=lambda one: one[0],
+    )
+
+
 class Replay(Agents):
     """The recorded job, shown to today's agents at the recorded ticks. Keywords replace recorded settings.
 
@@ -147,7 +161,7 @@ class Replay(Agents):
     def _answer(self, node, calls, function, *args):
         """The next recorded reading, which comes when it came; or else the last one."""
         agent, readings = self.agents[node], calls[function.__name__, json.dumps(plain(list(args)))]
-        now = agent.now()
+        readings, now = readings or _about_more(calls, function.__name__, plain(list(args))), agent.now()
         coming = next((one for one in readings if now - _EARLIER_S <= one[0] <= now + _LATER_S), None)
         if not readings:
             self.unanswered.append(function.__name__)
