@@ -9,7 +9,6 @@ from tests.harness import matrix, mistakes
 from tests.harness.corpus import CASES, FOLDER, path_of
 from tests.harness.recordings import Replay, read
 
-
 # These were recorded on an overloaded host, and their replays are wrong. Record them anew, or mend the agent.
 WRONG = {
     "worker_hangs-2": "the message comes before the worker's stack has been read",

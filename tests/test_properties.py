@@ -64,7 +64,7 @@ def test_a_hung_job_is_told_and_ended(case, tmp_path):
 
 def test_ranks_that_train_on_and_are_read_at_different_moments_are_not_taken_to_wait_for_each_other():
     def main(me):
-        for step in range(150 if me.rank >= 2 else 0):
+        for _ in range(150 if me.rank >= 2 else 0):
             yield Step()
             yield Work(0.1 if me.rank == 3 else 0.01)
             yield Op(group="mesh_tp")
