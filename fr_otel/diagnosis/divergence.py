@@ -85,7 +85,8 @@ def _parted(indexed: IndexedJob, verdict: Verdict, parties: list[Party]) -> Verd
         parties.sort(key=lambda party: party is not place.caller)
     # A rank that has ended was needed in a call that stands under no condition of its own.
     is_optional = any(guard.branch.kind in (BranchKind.IF, BranchKind.ELSE) for guard in place.guards)
-    if choice is None and verdict.kind is VerdictKind.ABSENT and not is_optional:
+    all_seen = not any(stall.unseen for stall in verdict.stalls)
+    if choice is None and verdict.kind is VerdictKind.ABSENT and all_seen and not is_optional:
         return verdict
     verdict = replace(verdict, parting=_parting(parties, place, has_odd_side=choice is not None))
     if not verdict.alarming or (choice and choice.culprits == set(verdict.culprits)):

@@ -148,7 +148,7 @@ def has_another_size(me):
 WITH_CONTROL = Layout(dp=4, more=("control",))
 
 
-@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.extended)])
 @pytest.mark.parametrize(
     ("main", "layout", "culprits", "cause", "says"),
     [

@@ -90,3 +90,19 @@ def test_it_is_told_once_across_nodes_and_never_ends_the_job():
     assert told.word == "DESYNC" and "rank 2 (node-1" in text and "at op #61" in text, text
     assert text.count("(test_out_of_step.py:") == 2 and live.killed_at is None
     assert all(agent.shown[-1][1].out_of_step.ranks == (2,) for agent in live.agents)
+
+
+@pytest.mark.extended
+def test_a_real_job_on_two_nodes_is_told_and_runs_on(launch):
+    code = """
+        dist.init_process_group("gloo")
+        for step in range(100_000):
+            time.sleep(0.03)
+            if (rank, step) != (1, 50):
+                dist.all_reduce(torch.ones(1))
+            dist.all_reduce(torch.ones(1))
+    """
+    job = launch(script="script.py", args=[code], ranks=2, nodes=2)
+    job.wait_for(r"fr-otel: DESYNC(.*\n){3}.*job.py")
+    assert "is out of step on default_pg [0, 1], since leaving its usual order at op #101" in job.output
+    assert "culprit    rank 1 (" in job.output and all(one.poll() is None for one in job.launchers)
