@@ -10,6 +10,7 @@ from fr_otel import setting_parsers as parsers
 from fr_otel.text import printable
 
 HIDDEN = "<hidden>"
+_SAMPLERS = ("always_on", "always_off", "traceidratio")
 
 
 class SettingError(ValueError):
@@ -142,7 +143,7 @@ class Settings:
         parsers.number(0, 1, "a number from 0 to 1"),
         None,
         "The share of collectives that are traced. Stuck, failed and unusually slow ones always are.",
-        "all of a group's first 1,000, then 1 in 100",
+        "as `OTEL_TRACES_SAMPLER` says, else a [budget](../traces.md#sampling) at the start and then 1 in 100",
     )
     step_traces: bool = _setting(
         "FR_OTEL_STEP_TRACES",
@@ -284,6 +285,19 @@ class Settings:
     traces_exporter: tuple[str, ...] = _setting(
         "OTEL_TRACES_EXPORTER", parsers.exporters("otlp"), ("otlp",), "`otlp` or `none`."
     )
+    traces_sampler: str | None = _setting(
+        "OTEL_TRACES_SAMPLER",
+        parsers.one_of(*_SAMPLERS, *(f"parentbased_{name}" for name in _SAMPLERS)),
+        None,
+        "`always_on`, `always_off` or `traceidratio`, with or without `parentbased_`. "
+        "`FR_OTEL_SAMPLE_RATIO` outranks it.",
+    )
+    traces_sampler_arg: float = _setting(
+        "OTEL_TRACES_SAMPLER_ARG",
+        parsers.number(0, 1, "a number from 0 to 1"),
+        1.0,
+        "The share that `traceidratio` keeps.",
+    )
     metrics_exporter: tuple[str, ...] = _setting(
         "OTEL_METRICS_EXPORTER",
         parsers.exporters("otlp", "prometheus"),
@@ -333,6 +347,24 @@ class Settings:
         return max(self.stall_seconds, self.pause_seconds or 10 * self.stall_seconds)
 
     @property
+    def sampler(self) -> str | None:
+        """OpenTelemetry's sampler, where it applies. An op's trace has no parent, so the root's decides."""
+        if self.traces_sampler is None or self.sample_ratio is not None:
+            return None
+        return self.traces_sampler.removeprefix("parentbased_")
+
+    @property
+    def trace_ratio(self) -> float | None:
+        """The share of ops that are traced; None for the default budget."""
+        ratios = {"always_on": 1.0, "always_off": 0.0, "traceidratio": self.traces_sampler_arg}
+        return ratios[self.sampler] if self.sampler else self.sample_ratio
+
+    @property
+    def traces_switch(self) -> str:
+        """The variable that has turned traces off, if they are off."""
+        return variable_of("traces_sampler" if self.sampler == "always_off" else "traces_exporter")
+
+    @property
     def export_timeout_s(self) -> float:
         return min(30.0, self.timeout if self.timeout < 100 else self.timeout / 1000)
 
@@ -379,6 +411,9 @@ def load(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
             f"FR_OTEL_STALL_SECONDS ({settings.stall_seconds:g}), so no job is ended"
         )
         settings = replace(settings, abort_seconds=None)
+    if settings.sampler == "traceidratio" and any("SAMPLER_ARG=" in problem for problem in problems):
+        # The argument's default would trace every op, which is not what a mistyped share asks for.
+        settings = replace(settings, traces_sampler=None)
     return settings, problems
 
 

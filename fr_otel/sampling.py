@@ -1,9 +1,13 @@
-"""Which of a group's collectives are sampled by default: traced by the agent, and given a site by the hook.
+"""Which of a group's collectives the hook gives a site, and which of those the agent traces by default.
 
-The choice depends on the op's number alone, so every rank and both sides make the same.
+The choice depends on the group's name and the op's number alone, so every rank and node makes the same.
 """
 
+import re
+
 FIRST_OPS = 1000
+# Besides the default group, so many groups have their first ops traced, and so many of them.
+EARLY_GROUPS, FIRST_OF_OTHERS = 20, 50
 _ONE_IN = 100
 
 
@@ -22,3 +26,15 @@ def next_sampled(after: int) -> int:
         return after + 1
     seq = _of_block(after // _ONE_IN)
     return seq if seq > after else _of_block(after // _ONE_IN + 1)
+
+
+def first_traced(group: str) -> int:
+    """How many of its first ops are all traced. torch numbers most groups in the order of their making."""
+    found = re.match(r"[0-9]{1,2}\b", group)
+    number = int(found[0]) if found else EARLY_GROUPS + 1
+    return FIRST_OPS if number == 0 else FIRST_OF_OTHERS if number <= EARLY_GROUPS else 0
+
+
+def is_traced(group: str, seq: int) -> bool:
+    """Every op that is traced is also sampled, so its spans have a line."""
+    return seq == _of_block(seq // _ONE_IN) or (seq <= FIRST_OPS and seq <= first_traced(group))

@@ -47,7 +47,8 @@ def test_plain_torchrun_gives_one_trace_for_each_collective(launch, receiver):
             "code.function.name": "train_step",
         }.items()
     )
-    (run,) = {span.resource["service.name"] for span in receiver.spans}
+    ((service, run),) = {(span.resource["service.name"], span.resource["fr.run"]) for span in receiver.spans}
+    assert service == "train.py"
     (line,) = [line for line in job.said if "wait counters" not in line]
     assert line == (
         f"run {run}: traces to {receiver.url}; metrics at {job.metrics_urls[0]}; evidence in {job.dir / run}"

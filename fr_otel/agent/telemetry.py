@@ -75,7 +75,7 @@ class Telemetry:
             self._end_series(earlier)
         self.otlp.resource = self._identity.resource(run, attempt)
         if self.otlp.traces:
-            ids = Ids(run, attempt, settings.sample_ratio)
+            ids = Ids(run, attempt, settings.trace_ratio)
             self._spans = SpanBuilder(settings, ids, self._members, self._first.world_size, self._emit)
         evidence = f"evidence in {printable(str(run_folder(settings.evidence_dir, run)))}"
         if earlier is None:

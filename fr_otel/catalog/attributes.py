@@ -116,7 +116,12 @@ ACTIVITY = _declare("fr.activity", "log", "string", "`moving` or `still`, where 
 CULPRITS = _declare("fr.culprits", "log", "string", "The ranks at fault, such as `3` or `0-7,12`.")
 WAITING = _declare("fr.waiting", "log", "string", "The ranks that wait for them.")
 
-SERVICE = _declare("service.name", "resource", "string", "`OTEL_SERVICE_NAME`, or else the run's name.")
+SERVICE = _declare(
+    "service.name",
+    "resource",
+    "string",
+    "`OTEL_SERVICE_NAME`, or else the name of the Slurm job or of the script. `fr-otel export` uses `pytorch`.",
+)
 INSTANCE = _declare("service.instance.id", "resource", "string", "The agent, as in the `agent` label.")
 HOST = _declare("host.name", "resource", "string", "The agent's host.")
 OWNER = _declare("owner", "resource", "string", "Whose job it is; see `FR_OTEL_OWNER`.")

@@ -11,8 +11,11 @@ from urllib.parse import urlsplit
 from fr_otel.hook.torch import recorders
 from fr_otel.hook.torch.state import without_prefix
 from fr_otel.launchers import Place
-from fr_otel.text import rank_ranges
+from fr_otel.text import printable, rank_ranges
 from fr_otel.wire import Message
+
+# What Slurm calls a job that was given no name.
+_NO_NAMES = ("", "bash", "sh", "zsh", "wrap", "sbatch", "interactive", "python", "python3", "torchrun")
 
 
 def meeting_point(init_method: str | None, store: Any = None) -> str:
@@ -35,6 +38,15 @@ def _host_of(point: str) -> str:
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _service(place: Place) -> str:
+    """A name that the job's runs share, since a trace store keeps a list of all services."""
+    if (job := place.attributes.get("slurm.job.name", "")) not in _NO_NAMES:
+        return job
+    main = sys.modules.get("__main__")
+    module = getattr(getattr(main, "__spec__", None), "name", "").removesuffix("__main__").rstrip(".")
+    return printable(module or os.path.basename(getattr(main, "__file__", None) or "") or "pytorch", 100)
 
 
 def introduce(place: Place, point: str, run: str | None, generation: int) -> Message:
@@ -61,7 +73,7 @@ def introduce(place: Place, point: str, run: str | None, generation: int) -> Mes
         "host": host,
         "pid": os.getpid(),
         "launcher_pid": os.getppid(),
-        "attributes": dict(place.attributes),
+        "attributes": {**place.attributes, "service.name": _service(place)},
         "torch": str(sys.modules["torch"].__version__),
         "run": run or f"run-{job[:8]}",
         "attempt": f"{place.restarts + generation + 1}-{job[8:16]}",

@@ -48,6 +48,7 @@ def _job_settings(user: config.Settings, folder: Path, receiver: Receiver) -> di
         "FR_OTEL_ABORT_SECONDS": str(_ABORT_S),
         "OTEL_SDK_DISABLED": "false",
         "OTEL_TRACES_EXPORTER": "otlp",
+        "OTEL_TRACES_SAMPLER": "",
         "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": receiver.url,
         "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf",
         "OTEL_EXPORTER_OTLP_TRACES_COMPRESSION": "none",

@@ -70,7 +70,7 @@ def _endpoint(settings: config.Settings) -> Finding:
         return Finding(
             "endpoint",
             Status.SKIP,
-            f"{'OTEL_SDK_DISABLED' if to else 'OTEL_TRACES_EXPORTER'} turns traces off",
+            f"{'OTEL_SDK_DISABLED' if to else settings.traces_switch} turns traces off",
         )
     where = f"{to.shown} over {'gRPC' if to.grpc else 'HTTP'}"
     sender = Sender(to, min(_LONGEST_S, settings.export_timeout_s))
@@ -89,7 +89,7 @@ def _endpoint(settings: config.Settings) -> Finding:
     span = spans.Span(
         trace_id, trace_id >> 64 | 1, None, now_ns - 10**6, now_ns, None, Record("0", "test", 1)
     )
-    resource = make_resource(_SERVICE, "1", {"host.name": socket.gethostname()})
+    resource = make_resource(_SERVICE, "1", {"service.name": _SERVICE, "host.name": socket.gethostname()})
     result = sender.send(lambda: encode.traces([span], resource))
     if result.outcome is Outcome.SENT:
         return Finding("endpoint", Status.OK, f"{where} accepted a test span, in trace {trace_id:032x}")

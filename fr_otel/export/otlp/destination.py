@@ -36,7 +36,11 @@ class Destination(NamedTuple):
 def destination(settings: Settings, signal: str) -> Destination | None:
     """None where the signal is turned off."""
     exporters = getattr(settings, f"{signal}_exporter")
-    if "otlp" not in exporters or "none" in exporters:
+    if (
+        "otlp" not in exporters
+        or "none" in exporters
+        or (signal, settings.sampler) == ("traces", "always_off")
+    ):
         return None
     own = getattr(settings, f"{signal}_endpoint")
     protocol = getattr(settings, f"{signal}_protocol") or settings.protocol

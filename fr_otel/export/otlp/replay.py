@@ -47,7 +47,7 @@ def send(
     shift_ns = time.time_ns() - replay.end_ns if shift_to_now else 0
     # A shifted copy must not join the trace that a store may already hold.
     seed = f"{attempt} {shift_ns}" if shift_ns else attempt
-    ids = Ids(run, seed, 1.0 if settings.sample_ratio is None else settings.sample_ratio)
+    ids = Ids(run, seed, 1.0 if settings.trace_ratio is None else settings.trace_ratio)
     resource = make_resource(run, attempt, {names.WORLD_SIZE: replay.job.world_size})
     sender = Sender(to, settings.export_timeout_s)
     waiting: list[spans.Span] = []

@@ -27,7 +27,7 @@ _POINTS_A_REQUEST = 2000
 def make_resource(run: str, attempt: str, attributes: Mapping[str, Any]) -> Resource:
     """The user's OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES outrank what we know."""
     own = {
-        names.SERVICE: run,
+        names.SERVICE: "pytorch",
         names.RUN: run,
         names.ATTEMPT: attempt,
         "telemetry.sdk.language": "python",
@@ -59,7 +59,7 @@ class Otlp:
         self._only_chosen = only_chosen
         self._vanished: dict[str, otlp_metrics.Vanished] = {}
         self.traces: Channel[spans.Span] | None
-        if span_exporter is None:
+        if span_exporter is None or settings.sampler == "always_off":
             self.traces = self._open("traces", self._send_spans, _MOST_SPANS)
             to = destination(settings, "traces") if self.traces else None
             self.traces_go = f"to {to.shown}" if to else "off"

@@ -5,11 +5,13 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from fr_otel.model.record import Kind, Record
-from fr_otel.sampling import is_sampled
+from fr_otel.sampling import FIRST_OF_OTHERS, FIRST_OPS, first_traced, is_traced
 
 # By default a job's first steps are all traced, and then a sample.
 _FIRST_STEPS = 100
 _LATER_RATIO = 0.01
+# A node also traces this many early ops that no other node has a part in.
+_FIRST_LOCAL_OPS = 1000
 # OpenTelemetry's consistent sampling reads the last 7 bytes of a trace ID as a random number.
 _RANDOM_RANGE = 1 << 56
 
@@ -36,7 +38,10 @@ def op_key(rank: int, record: Record, group_ranks: Sequence[int] | None) -> tupl
 
 
 class Ids:
+    """Holds what is left of the node's budget for ops of its own. Its tracer spends that."""
+
     def __init__(self, run: str, attempt: str, ratio: float | None) -> None:
+        self._local_left = _FIRST_LOCAL_OPS
         self._seed = blake2b(ascii((run, attempt)).encode(), digest_size=16)
         self._ratio = ratio
 
@@ -51,10 +56,21 @@ class Ids:
     def step_trace(self, step: int, block: int) -> int:
         return self._hash(f"step {step} {block}")
 
-    def samples_op(self, key: OpKey) -> bool:
-        if self._ratio is None and key.seq > 0:
-            return is_sampled(key.seq)
-        return self._is_drawn(self.trace(key))
+    def samples_op(self, key: OpKey, is_local: bool) -> bool:
+        """`is_local`: all who take part are on this node, so no other node needs to make the same choice."""
+        if self._ratio is not None or key.seq <= 0:
+            return self._is_drawn(self.trace(key))
+        if key.channel:
+            # Each tag counts from 1, and a job may use a new one for every message.
+            is_early = key.channel[-1] == 0 and key.seq <= min(FIRST_OF_OTHERS, first_traced(key.group))
+            if is_early or self._is_drawn(self.trace(key)):
+                return True
+        elif is_traced(key.group, key.seq):
+            return True
+        if is_local and self._local_left and key.seq <= FIRST_OPS:
+            self._local_left -= 1
+            return True
+        return False
 
     def samples_step(self, step: int) -> bool:
         return (self._ratio is None and step <= _FIRST_STEPS) or self._is_drawn(self.step_trace(step, 0))

@@ -135,8 +135,9 @@ class Tracer:
         begun = self._begun.get(key)
         records = list(op.records.values())
         failed = _FAILED in map(_status, records)
-        notable = self._slow.is_unusual(key, records, len(records) == len(op.ranks)) or failed
-        sampled = self._ids.samples_op(key) and not self._in_step_trace(records[0])
+        whole = len(records) == len(op.ranks)
+        notable = self._slow.is_unusual(key, records, whole) or failed
+        sampled = not self._in_step_trace(records[0]) and self._ids.samples_op(key, whole)
         kept = notable or (begun.kept if begun else sampled)
         if remember or begun:
             begun = self._remember(key, kept)

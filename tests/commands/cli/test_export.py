@@ -38,7 +38,7 @@ def test_dumps_arrive_as_one_trace_for_each_collective(dumps, receiver, protocol
         2: "absent",
         3: "stuck",
     }
-    assert stuck[0].resource["service.name"] == "job7"
+    assert (stuck[0].resource["service.name"], stuck[0].resource["fr.run"]) == ("pytorch", "job7")
     assert receiver.headers[0]["x-key"] == "secret"
 
 

@@ -62,7 +62,7 @@ def _to_otlp(replay: "Replay", name: str, settings: config.Settings, shift_to_no
 
     to = destination(settings, "traces")
     if to is None or settings.sdk_disabled:
-        cause = "OTEL_SDK_DISABLED" if to else "OTEL_TRACES_EXPORTER"
+        cause = "OTEL_SDK_DISABLED" if to else settings.traces_switch
         raise InputError(f"{cause} turns traces off; unset it to export")
     with contextlib.closing(Progress(sys.stderr, len(replay), "ops")) as progress:
         sent = send(replay, name, to, settings, shift_to_now, progress)
