@@ -143,7 +143,7 @@ class Settings:
         parsers.number(0, 1, "a number from 0 to 1"),
         None,
         "The share of collectives that are traced. Stuck, failed and unusually slow ones always are.",
-        "as `OTEL_TRACES_SAMPLER` says, else a [budget](../traces.md#sampling) at the start and then 1 in 100",
+        "as `OTEL_TRACES_SAMPLER` says, else 1 in 100 and a [budget](../traces.md#sampling) at the start",
     )
     step_traces: bool = _setting(
         "FR_OTEL_STEP_TRACES",

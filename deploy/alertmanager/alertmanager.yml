@@ -82,7 +82,7 @@ inhibit_rules:
   - source_matchers:
       - alertname =~ "Training(JobHung|JobWaiting|JobCrashed|MachineFault)"
     target_matchers:
-      - alertname =~ "Training(JobSilent|JobSlow|RankBlocking|RankCrashed|CollectiveMismatch|CollectiveStuck|RanksMissing|RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)"
+      - alertname =~ "Training(JobSilent|JobSlow|JobSlowedDown|RankBlocking|RankCrashed|CollectiveMismatch|CollectiveStuck|RanksMissing|RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)"
     equal: [run, attempt]
   # ...and a node that names the culprit more than one that cannot.
   - source_matchers:

@@ -220,6 +220,7 @@ class Node:
             report = replace(
                 turn.report, slowdown=lost.slowdown if lost else None, ended_at=ended_at, heard=heard
             )
+            report = replace(report, nccl=self._first.nccl, step_time=self.ranks.usual_step())
             self._saver.save_state(report, view and view.merged, turn.findings.verdict, now, urgent)
 
     def _export(self, turn: _Turn, now: float) -> None:

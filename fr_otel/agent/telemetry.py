@@ -16,13 +16,14 @@ from fr_otel.agent.ranks.hello import Hello
 from fr_otel.agent.ranks.local_ranks import LocalRanks
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.agent.span_builder import SpanBuilder
-from fr_otel.catalog import activity
+from fr_otel.catalog import activity, timing
 from fr_otel.catalog import attributes as names
 from fr_otel.catalog.metric import Sample
 from fr_otel.export.metrics.scrape import Collector
 from fr_otel.export.metrics.state import agent_samples, rank_samples
 from fr_otel.export.metrics.straggler_samples import straggler_samples
 from fr_otel.export.metrics.totals import Totals, counter_samples
+from fr_otel.export.metrics.usual_step import UsualStepGauges
 from fr_otel.export.otlp.encode import Log
 from fr_otel.export.otlp.metrics import Reading
 from fr_otel.export.otlp.signals import Otlp
@@ -58,6 +59,7 @@ class Telemetry:
         # None while traces are off, or the run has no name yet.
         self._spans: SpanBuilder | None = None
         self._totals = Totals()
+        self._usual_step = UsualStepGauges(identity.agent)
         self._state = JobStateGauges(identity.agent, self.trace_of)
         self._counting_since_ns = self._outside.now_ns()
         self._pushed_at = 0.0
@@ -197,6 +199,10 @@ class Telemetry:
             samples += rank_samples(job, verdict, agent, trace_id_of)
         with guard("metrics"):
             samples += straggler_samples(job, verdict)
+        with guard("metrics"):
+            samples += self._usual_step.samples(self._ranks.usual_step())
+            node = agent, self._identity.host, self._first.torch, self._first.nccl
+            samples.append(Sample(timing.NODE_INFO, node, 1))
         with guard("metrics"):
             samples += self._totals.samples(agent)
             for rank in job.ranks:

@@ -120,7 +120,7 @@ SERVICE = _declare(
     "service.name",
     "resource",
     "string",
-    "`OTEL_SERVICE_NAME`, or else the name of the Slurm job or of the script. `fr-otel export` uses `pytorch`.",
+    "`OTEL_SERVICE_NAME`, or else the Slurm job's name or the script. `fr-otel export` uses `pytorch`.",
 )
 INSTANCE = _declare("service.instance.id", "resource", "string", "The agent, as in the `agent` label.")
 HOST = _declare("host.name", "resource", "string", "The agent's host.")

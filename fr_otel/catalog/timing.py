@@ -1,4 +1,4 @@
-"""Metrics on who makes others wait, and what that costs."""
+"""Metrics on how long steps take, who makes others wait, and what that costs."""
 
 from fr_otel.catalog.metric import Metric
 
@@ -23,6 +23,28 @@ LOST = Metric(
     ("cause",),
     "With it, the share of the job's time that is lost to each cause: slow_worker, slow_input, slow_stage, "
     "uneven_work, gc and slow_network.",
+)
+SLOWED_DOWN = Metric(
+    "fr_slowed_down_time_seconds",
+    "gauge",
+    ("grew", "step", "change", "advice"),
+    "Since when the job's steps have been longer than they were; 0 once that is over. Rank 0's agent exports "
+    "it. grew is compute, input, collective or unknown, and change says so in words.",
+)
+USUAL_STEP = Metric(
+    "fr_usual_step_seconds",
+    "gauge",
+    ("agent",),
+    "The mean of the middle half of the attempt's steps so far, over the node's ranks.",
+)
+USUAL_STEP_PART = Metric(
+    "fr_usual_step_part_seconds",
+    "gauge",
+    ("agent", "part", "group", "op", "line"),
+    "Where that time goes. part is compute, input or collective; group is the group's description.",
+)
+NODE_INFO = Metric(
+    "fr_node_info", "gauge", ("agent", "host", "torch", "nccl"), "1, with the releases that the node runs."
 )
 
 METRICS = tuple(value for value in list(globals().values()) if isinstance(value, Metric))

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib
 import os
 import socket
 import sys
@@ -49,6 +50,13 @@ def _service(place: Place) -> str:
     return printable(module or os.path.basename(getattr(main, "__file__", None) or "") or "pytorch", 100)
 
 
+def _nccl_version() -> str:
+    """Asking for it does not start CUDA."""
+    if not sys.modules["torch"].distributed.is_nccl_available():
+        return ""
+    return ".".join(map(str, importlib.import_module("torch.cuda.nccl").version()))
+
+
 def introduce(place: Place, point: str, run: str | None, generation: int) -> Message:
     """The hello, but for what the session adds."""
     host = socket.gethostname()
@@ -75,6 +83,7 @@ def introduce(place: Place, point: str, run: str | None, generation: int) -> Mes
         "launcher_pid": os.getppid(),
         "attributes": {**place.attributes, "service.name": _service(place)},
         "torch": str(sys.modules["torch"].__version__),
+        "nccl": _nccl_version(),
         "run": run or f"run-{job[:8]}",
         "attempt": f"{place.restarts + generation + 1}-{job[8:16]}",
         "records_p2p": recorders.has_recorder_per_backend(),

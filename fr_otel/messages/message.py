@@ -17,7 +17,7 @@ class Row(NamedTuple):
 
 
 class Message(NamedTuple):
-    # STALL, CRASH, DESYNC, SLOW, LOST, CLEARED, ABORT, ENDED, HEALTHY, PAUSED or UNKNOWN.
+    # STALL, CRASH, DESYNC, SLOW, SLOWER, LOST, CLEARED, ABORT, ENDED, HEALTHY, PAUSED or UNKNOWN.
     title: str
     summary: str
     rows: tuple[Row, ...] = ()

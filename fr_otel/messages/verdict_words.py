@@ -12,6 +12,7 @@ from fr_otel.messages import (
     out_of_step,
     parting,
     sides,
+    step_time_words,
     straggler_words,
     waits,
     wording,
@@ -21,6 +22,7 @@ from fr_otel.messages.message import Message, Row
 from fr_otel.model.lost_time import LostTime
 from fr_otel.model.record import REPLAY, Kind, Stage
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState, Source
+from fr_otel.model.step_time import Slowdown
 from fr_otel.model.verdict import Cause, Confidence, OutOfStep, Verdict, VerdictKind
 from fr_otel.text import duration, printable
 
@@ -101,6 +103,10 @@ def aborted(job: Job, verdict: Verdict) -> Message:
 
 def ended(job: Job, before: Verdict) -> Message:
     return Message("ENDED", _about(job, "the job has ended" + " while it hung" * before.hangs))
+
+
+def slower(job: Job, slowdown: Slowdown) -> Message:
+    return Message("SLOWER", _about(job, step_time_words.in_one_line(slowdown)))
 
 
 def lost_at_the_end(job: Job, lost: LostTime) -> Message:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fr_otel.model.lost_time import Place
 from fr_otel.model.record import Frame
+from fr_otel.model.step_time import Slowdown
 
 # A Pace lists this many slots for the time before them, and as many for the time in them.
 SLOTS_SHOWN = 5
@@ -130,6 +131,7 @@ class Pace:
     loading: float = 0.0
     # Why its GPU runs below its usual clock, in NVML's terms.
     throttled: tuple[str, ...] = ()
+    slowdown: Slowdown | None = None
 
 
 @dataclass(frozen=True, slots=True)

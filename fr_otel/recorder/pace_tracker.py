@@ -11,7 +11,7 @@ from fr_otel.recorder.lanes import Mark, Marks
 from fr_otel.recorder.loading import Loading
 from fr_otel.recorder.overlap import Waits
 from fr_otel.recorder.passes import ALL_WAIT
-from fr_otel.recorder.step_log import StepLog
+from fr_otel.recorder.step_log import OnStep, StepLog
 
 _MOST_GROUPS = 64
 _MOST_SLOTS = 128
@@ -38,14 +38,17 @@ class PaceTracker:
     """One rank's. `add` runs for every op of a node, so it does little, and `pace` does the rest."""
 
     def __init__(
-        self, wait_of: Callable[[int], tuple[int, int] | None] = _never_timed, blocks: bool = True
+        self,
+        wait_of: Callable[[int], tuple[int, int] | None] = _never_timed,
+        blocks: bool = True,
+        on_step: OnStep | None = None,
     ) -> None:
         """`wait_of` says, of an op that was issued then, when the GPU came to it and how long it stood.
 
         Without `blocks` there are only steps, and no lanes or slots.
         """
         self._blocks = blocks
-        self.steps = StepLog()
+        self.steps = StepLog(on_step)
         self.loading = Loading()
         self._wait_of = wait_of
         self._waits, self._gpu_waits = Waits(), Waits()
@@ -97,32 +100,39 @@ class PaceTracker:
         waits = self._waits
         gap_ns, wait_ns, added_ns = waits.take(record, start_ns, opens_step)
         self._waited_ns += added_ns
+        exchange, size = op == "all_to_all", payload.size_bytes
+        part = group, called or op, None if exchange else size, opens_step
+        if site is None:
+            site = self._sites.get(part)
+        elif backend != "gloo" and record.backward is None:
+            self._note_site(part, site)
         if measured:
-            self.steps.add(record, group_size, _ON_GPU if source is _GPU else _ON_HOST, waits.last, added_ns)
+            self.steps.add(
+                record,
+                group_size,
+                _ON_GPU if source is _GPU else _ON_HOST,
+                waits.last,
+                added_ns,
+                (site, wait_ns),
+            )
         elif timed := self._wait_of(start_ns):
             wait = record._replace(duration_ns=timed[1], source=_MARKS)
-            added_ns = self._gpu_waits.take(wait, timed[0], opens_step)[2]
-            self.steps.add(wait, group_size, Basis.MARKS, self._gpu_waits.last, added_ns)
+            _, stood_ns, added_ns = self._gpu_waits.take(wait, timed[0], opens_step)
+            self.steps.add(wait, group_size, Basis.MARKS, self._gpu_waits.last, added_ns, (site, stood_ns))
         elif op != "send":
             # Marks do not time a send in a batch, which the GPU seldom waits for.
-            self.steps.add(record, group_size, _BY_ARRIVAL, waits.last, 0)
+            self.steps.add(record, group_size, _BY_ARRIVAL, waits.last, 0, (site, 0))
 
         if kind is not _COLLECTIVE and (len(self._partners) < _MOST_PARTNERS or peer in self._partners):
             self._partners[-1 if peer is None else peer] = start_ns
         if not self._blocks:
             return
 
-        exchange, size = op == "all_to_all", payload.size_bytes
         marks = None
         if kind is _COLLECTIVE:
             marks = self._groups.get(group) or self._new_group(group)
             marks.ops += 1
             marks.last_ns = start_ns
-        part = group, called or op, None if exchange else size, opens_step
-        if site is None:
-            site = self._sites.get(part)
-        elif backend != "gloo" and record.backward is None:
-            self._note_site(part, site)
         key = (*part, site)
         samples = self._slots.get(key)
         if samples is None:

@@ -1,12 +1,13 @@
 """A rank's ops added up step by step: how long it worked, waited, loaded data and collected garbage."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import median_low
 from typing import Any, NamedTuple
 
 from fr_otel.model.pace import Basis, Steps, Transfer
-from fr_otel.model.record import Kind, Record
+from fr_otel.model.record import Frame, Kind, Record
+from fr_otel.model.step_time import OpTime, StepTime
 from fr_otel.recorder.passes import ALL_WAIT, LastOp, find_last_op
 from fr_otel.wire import PAUSE_DRY, PAUSE_GC
 
@@ -17,12 +18,16 @@ _LATEST, _SAMPLED, _REACH_US = 32, 32, 30_000_000
 _WARM_UP = 2
 _TRANSFER_STEPS = 8
 _MOST_KINDS, _TRANSFERS_SHOWN = 64, 6
-_MOST_GAPS = 4096
+_MOST_GAPS, _MOST_LINES = 4096, 256
 # Where steps are not known, the loop is sought in this many ops, then in twice as many, up to the limit.
 _FIRST_SEARCH, _LAST_SEARCH = 16, 4096
 
 _Kind = tuple[str, str, int | None, int | None]
-_Op = tuple[Record, int, Basis, tuple[int, int], int]
+# The line that issued an op, and how long its rank waited in it.
+_Share = tuple[Frame | None, int]
+_Op = tuple[Record, int, Basis, tuple[int, int], int, _Share]
+# It is given a step's number, whether that only counts passes through the loop, and its time.
+OnStep = Callable[[int, bool, StepTime], None]
 _COLLECTIVE, _ARRIVAL, _HOST = Kind.COLLECTIVE, Basis.ARRIVAL, Basis.HOST
 
 
@@ -40,7 +45,7 @@ class _Row(NamedTuple):
     dry: bool
 
 
-def _rarity(number: int) -> int:
+def rarity(number: int) -> int:
     """n or more for one step in 2**n. Scrambled, so that a sample is not in time with what the job does."""
     mixed = number * 0x9E3779B97F4A7C15 % 2**64
     mixed = (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64
@@ -50,7 +55,8 @@ def _rarity(number: int) -> int:
 class StepLog:
     """Holds the step in progress and the rows of earlier ones. Its rank's PaceTracker gives it each op."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_step: OnStep | None = None) -> None:
+        self._on_step = on_step
         # When each began, how long it took, and what for.
         self._pauses: deque[tuple[int, int, int]] = deque(maxlen=4096)
         # For steps with timed marks, as the GPU saw them: the whole, the loader's part, and the host's.
@@ -78,6 +84,10 @@ class StepLog:
         self._gaps: list[int] = []
         self._kinds: dict[_Kind, list[int]] = {}
         self._row_basis = self._op_basis = _ARRIVAL
+        self._first_op_ns = 0
+        # The waits by group, op and line, and the entry of the last op.
+        self._lines: dict[tuple[str, str, Frame | None], list[int]] = {}
+        self._last_line = [0]
 
     def add_pauses(self, rows: Iterable[Sequence[Any]]) -> None:
         self._pauses.extend((int(at), max(0, int(took)), int(kind)) for at, took, kind in rows)
@@ -88,19 +98,21 @@ class StepLog:
             if len(self._timed) > 1024:
                 del self._timed[next(iter(self._timed))]
 
-    def add(self, record: Record, group_size: int, basis: Basis, gap: tuple[int, int], wait_ns: int) -> None:
+    def add(
+        self, record: Record, group_size: int, basis: Basis, gap: tuple[int, int], wait_ns: int, share: _Share
+    ) -> None:
         """`gap` is from when until when the rank worked before the op."""
         if record.step is not None:
             if self._last_op or self._unnumbered:
                 self._last_op = self._unnumbered = None
                 self._start_over()
-            self._add(record.step, record, basis, gap, wait_ns)
+            self._add(record.step, record, basis, gap, wait_ns, share)
             return
         if self._last_op:
-            self._add(self._pass, record, basis, gap, wait_ns)
+            self._add(self._pass, record, basis, gap, wait_ns, share)
             self._pass = self._last_op.pass_after(record) or self._pass
         if self._unnumbered is not None:
-            self._unnumbered.append((record, group_size, basis, gap, wait_ns))
+            self._unnumbered.append((record, group_size, basis, gap, wait_ns, share))
             if len(self._unnumbered) >= self._search_at:
                 self._search(self._unnumbered)
 
@@ -115,7 +127,13 @@ class StepLog:
         self._unnumbered = ops if len(ops) < _LAST_SEARCH else None if self._last_op else []
 
     def _add(
-        self, number: int | None, record: Record, basis: Basis, gap: tuple[int, int], wait_ns: int
+        self,
+        number: int | None,
+        record: Record,
+        basis: Basis,
+        gap: tuple[int, int],
+        wait_ns: int,
+        share: _Share,
     ) -> None:
         from_ns, until_ns = gap
         # An op that ends late is heard of after those of the next step.
@@ -125,6 +143,7 @@ class StepLog:
                 follows = self._op_basis is basis
                 self._close(from_ns if follows else 0, start_ns)
                 self._open(number, from_ns if follows else 0, whole=self._number is not None)
+                self._first_op_ns = start_ns
             self._issued_ns = start_ns
         self._ops += 1
         self._op_basis = basis
@@ -134,6 +153,8 @@ class StepLog:
         if basis is not _HOST or self._row_basis is _ARRIVAL:
             self._row_basis = basis
         self._waited_ns += wait_ns
+        if self._on_step:
+            self._add_to_its_line(record, basis, wait_ns, share)
         gap_ns = until_ns - from_ns if until_ns > from_ns else 0
         if len(self._gaps) < _MOST_GAPS:
             self._gaps.append(gap_ns)
@@ -150,6 +171,29 @@ class StepLog:
         elif len(self._kinds) < _MOST_KINDS:
             self._kinds[kind] = [1, duration_ns]
 
+    def _add_to_its_line(self, record: Record, basis: Basis, added_ns: int, share: _Share) -> None:
+        site, wait_ns = share
+        if added_ns < wait_ns:
+            # This op shows that the rank did not wait for the send before it.
+            self._last_line[0] -= wait_ns - added_ns
+        if basis is Basis.GPU and record.op == "all_to_all":
+            wait_ns = record.duration_ns or 0
+        key = record.group, record.called or record.op, site
+        if key not in self._lines and len(self._lines) >= _MOST_LINES:
+            key = *key[:2], None
+        self._last_line = self._lines.setdefault(key, [0])
+        self._last_line[0] += wait_ns
+
+    def _pass_on(self, number: int, elapsed_ns: int, input_ns: int | None) -> None:
+        if self._on_step and elapsed_ns > 0:
+            ops = tuple(
+                OpTime(group, op, site.short if site else "", max(0, waited_ns) / 1e9)
+                for (group, op, site), (waited_ns,) in self._lines.items()
+            )
+            seconds = elapsed_ns / 1e9
+            step = StepTime(seconds) if input_ns is None else StepTime(seconds, input_ns / 1e9, ops)
+            self._on_step(number, self._last_op is not None, step)
+
     def _close(self, ended_ns: int, next_op_ns: int) -> None:
         number, basis, gaps = self._number, self._row_basis, self._gaps
         # On a GPU the step's ops end after the host has gone on to the next.
@@ -160,8 +204,11 @@ class StepLog:
             paused_ns[kind == PAUSE_GC] += took_ns
             dry |= kind == PAUSE_DRY
         self._closed += 1
+        if number is None or not self._whole or self._closed <= _WARM_UP:
+            return
         # A wait that is not measured would pass for work.
-        if number is None or not self._whole or 10 * self._untimed > self._ops or self._closed <= _WARM_UP:
+        if 10 * self._untimed > self._ops:
+            self._pass_on(number, next_op_ns - self._first_op_ns, None)
             return
         elapsed_ns = ended_ns - self._began_ns if ended_ns and self._began_ns else 0
         input_ns, gc_ns = paused_ns
@@ -171,6 +218,7 @@ class StepLog:
             gaps[0] = 0
         if elapsed_ns < 1000:
             return
+        self._pass_on(number, elapsed_ns, input_ns)
         if basis is not self._basis or (self._latest and number <= self._latest[-1].number):
             self._latest, self._sampled, self._transfers, self._basis = deque(), [], {}, basis
         alike = len(gaps) == len(self._earlier_gaps)
@@ -182,7 +230,7 @@ class StepLog:
 
     def _keep(self, row: _Row) -> None:
         self._latest.append(row)
-        if len(self._latest) > _LATEST and _rarity((old := self._latest.popleft()).number) >= self._rarity:
+        if len(self._latest) > _LATEST and rarity((old := self._latest.popleft()).number) >= self._rarity:
             self._sampled.append(old)
             del self._sampled[:-_SAMPLED]
             step_us = median_low(row.elapsed_us for row in self._latest)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fr_otel.model.record import Record
 from fr_otel.model.snapshot import Excuse, Job, Limits, RankState, Reported, ThreadState
+from fr_otel.model.step_time import StepTime
 from fr_otel.model.verdict import Verdict
 
 FORMAT = 1
@@ -93,6 +94,9 @@ class NodeReport:
     ended_at: str = ""
     # The leader's verdict on a wait or a crash, where this node does not see the other ranks itself.
     heard: Reported | None = None
+    nccl: str = ""
+    # The usual step of the node's ranks, over the whole attempt.
+    step_time: StepTime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +129,7 @@ class NodeSummary:
     finished: bool = False
     slowdown: float | None = None
     ended_at: str = ""
+    step_time: StepTime | None = None
 
 
 def summary_of(report: NodeReport) -> NodeSummary:
@@ -144,6 +149,7 @@ def summary_of(report: NodeReport) -> NodeSummary:
         report.finished,
         report.slowdown,
         report.ended_at,
+        report.step_time and StepTime(report.step_time.seconds),
     )
 
 

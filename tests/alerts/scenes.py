@@ -30,6 +30,7 @@ MACHINE = "TrainingMachineFault"
 LOOPING = "TrainingJobCrashLooping"
 SLOW = "TrainingJobSlow"
 OUT_OF_STEP = "TrainingJobOutOfStep"
+SLOWED_DOWN = "TrainingJobSlowedDown"
 SILENT = "TrainingJobSilent"
 
 
@@ -89,6 +90,14 @@ def _slips():
     return _ended(play(Program(Layout(dp=4), main)), ONSET_S + 25)
 
 
+def _slows_down():
+    def main(me):
+        for step in range(END_S):
+            yield from (Step(), Work(1.25 if step >= ONSET_S else 1), Op())
+
+    return play(Program(Layout(dp=4), main), "gloo")
+
+
 _XID = RuntimeError("CUDA error: uncorrectable ECC error encountered")
 _TRACES = {
     "healthy": _job,
@@ -105,6 +114,7 @@ _TRACES = {
     "dies_of_a_mismatch": _dies_of_a_mismatch,
     "crash": lambda: _job(_raises(ValueError("bad batch")), launcher_s=2),
     "gpu_error": lambda: _job(_raises(_XID), backend="nccl", launcher_s=2),
+    "slowed_down": _slows_down,
     "slow": lambda: _job(late=3),
     "slips": _slips,
     "all_killed": _job,

@@ -16,6 +16,7 @@ from tests.alerts.scenes import (
     PAUSE_S,
     SILENT,
     SLOW,
+    SLOWED_DOWN,
     WAITING,
 )
 from tests.harness.delivery import Pushed, Scraped, alerts_by_run, named, record
@@ -40,6 +41,7 @@ ROWS = {
     "gpu_error": ([(MACHINE, 2)], [(MACHINE, 2)]),
     "slow": ([(SLOW, 3)], [(SLOW, 3)]),
     "slips": ([(OUT_OF_STEP, None)], [(OUT_OF_STEP, None)]),
+    "slowed_down": ([(SLOWED_DOWN, None)], [(SLOWED_DOWN, None)]),
     "all_killed": ([(SILENT, None)], [(SILENT, None)]),
     "pod_killed": ([(SILENT, None)], [(SILENT, None)]),
 }

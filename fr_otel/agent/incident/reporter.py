@@ -14,6 +14,7 @@ from fr_otel.agent.incident.incident_metrics import IncidentMetrics
 from fr_otel.agent.incident.last_line import LastLine
 from fr_otel.agent.incident.notifier import Notifier
 from fr_otel.agent.incident.saver import Saver
+from fr_otel.agent.incident.slowed_down import SlowedDown
 from fr_otel.agent.incident.state import Effect, State
 from fr_otel.agent.outside import Outside
 from fr_otel.agent.telemetry import Telemetry
@@ -54,6 +55,7 @@ class IncidentReporter:
         self._outside = outside
         self.state = State()
         self.last_line = LastLine()
+        self._slowed_down = SlowedDown()
         self._metrics = IncidentMetrics(saver.evidence.agent)
         # The verdict that this node's log has, and that still holds.
         self._logged: Verdict | None = None
@@ -67,6 +69,7 @@ class IncidentReporter:
 
     def samples(self, own: Job, findings: Findings) -> Iterator[Sample]:
         yield from self._saver.evidence.samples()
+        yield from self._slowed_down.samples()
         yield from self._metrics.samples(own, self.latest, findings.covers_the_job)
 
     def is_pending(self, verdict: Verdict) -> bool:
@@ -110,6 +113,7 @@ class IncidentReporter:
                 before = replace(before, told=None) if effect is Effect.CLEAR else before
         if last and self.told and not any(rank.exiting for rank in own.ranks):
             self._post_end(ended(own, self.told).lines())
+        self._slowed_down.consider(own, findings, now, self._outside.now_ns() / 1e9)
         self.last_line.consider(own, findings.verdict, last)
         return self.latest is not latest
 

@@ -27,6 +27,7 @@ class Hello:
     launcher_pid: int = 0
     attributes: tuple[tuple[str, str], ...] = ()
     torch: str = ""
+    nccl: str = ""
     records_p2p: bool = False
     ring_size: int = 0
     # Where torchrun looks for the cause of its failure.

@@ -20,6 +20,8 @@ from fr_otel.host.cores import Cores
 from fr_otel.host.processes import Process, children_by_rank, kill
 from fr_otel.host.worker_server import remove_socket
 from fr_otel.model.snapshot import RankSnapshot
+from fr_otel.model.step_time import StepTime
+from fr_otel.performance.step_times import mean_of
 from fr_otel.wire import Message
 
 # A tick this late means that the agent itself was stopped or starved.
@@ -158,6 +160,10 @@ class LocalRanks:
             pids += self._pids_not_started().values()
         for pid in pids:
             self._outside.call(kill, pid)
+
+    def usual_step(self) -> StepTime | None:
+        steps = [step for tracker in self.trackers.values() if (step := tracker.records.step_watch.usual)]
+        return mean_of(steps) if steps else None
 
     def snapshots(self, host: str, agent: str, now: float) -> tuple[list[RankSnapshot], bool]:
         """The ranks, and whether some are left out because they run on without fr-otel."""

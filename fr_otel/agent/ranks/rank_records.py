@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fr_otel.agent.ranks.hello import Hello
@@ -11,6 +12,8 @@ from fr_otel.model.record import Frame, Record
 from fr_otel.model.snapshot import (
     GroupView,
 )
+from fr_otel.model.step_time import StepTime
+from fr_otel.performance.slowdown import StepWatch
 from fr_otel.recorder import untrusted
 from fr_otel.recorder.context import frames
 from fr_otel.recorder.counts import Statuses
@@ -20,6 +23,7 @@ from fr_otel.recorder.line_samples import LineSampler
 from fr_otel.recorder.op_log import OpLog
 from fr_otel.recorder.pace_tracker import PaceTracker
 from fr_otel.scrub import scrubbed
+from fr_otel.text import group_name
 from fr_otel.wire import GRAPH_LANE, TORCHCOMMS, Message
 
 # After its recorder has been fetched, a silent rank's records count as current for this long.
@@ -53,7 +57,8 @@ class RankRecords:
         self._hello = hello
         self.lines = LineSampler()
         self._in_order = InOrder()
-        self._pace = PaceTracker(self.op_log.gpu.wait_of)
+        self.step_watch = StepWatch(settings.stall_seconds)
+        self._pace = PaceTracker(self.op_log.gpu.wait_of, on_step=self._see_step)
         # What has happened since `take_news` was last called.
         self._new_steps: list[tuple[int, int, float]] = []
         self._ended: list[tuple[Record, Group]] = []
@@ -165,6 +170,17 @@ class RankRecords:
     def measure_pace(self, now: float, now_ns: int) -> None:
         if now - self.paced_at >= 1:
             self.pace, self.paced_at = self._pace.pace(now_ns), now
+            if self.pace and self.step_watch.slowdown:
+                self.pace = replace(self.pace, slowdown=self.step_watch.slowdown)
+
+    def _see_step(self, number: int, inferred: bool, step: StepTime) -> None:
+        """Groups go by their descriptions here, which all ranks and all runs of a job have in common."""
+        known = self.op_log.groups.by_key
+        ops = tuple(
+            op._replace(group=group_name(known[op.group].desc if op.group in known else "", op.group))
+            for op in step.ops
+        )
+        self.step_watch.add(number, inferred, StepTime(step.seconds, step.input_s, ops))
 
     def take_news(self) -> tuple[list[tuple[int, int, float]], list[tuple[Record, Group]]]:
         """The steps that have begun and the ops that have ended since the last call."""

@@ -73,6 +73,8 @@ class PastAttempt:
     # The run's longest still wait that had cleared by this attempt's end.
     longest_still_s: float | None = None
     owner: str | None = None
+    # Its usual step, where steps were measured.
+    step_s: float | None = None
 
     @property
     def lost_rank_s(self) -> float:

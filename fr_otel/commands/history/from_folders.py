@@ -113,6 +113,7 @@ def _read(attempt: Attempt, since_s: float, notes: list[str]) -> Iterator[PastAt
         incidents=tuple(incidents),
         hung_rank_s=hung_s * attempt.world_size,
         slowdown=report.slowdown,
+        step_s=report.step_time.seconds if report.step_time else None,
         longest_still_s=report.job.limits.longest_still_s or None,
         owner=printable(report.job.owner or "", 100) or None,
     )

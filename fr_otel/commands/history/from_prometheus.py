@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from fr_otel.catalog import activity
+from fr_otel.catalog import activity, timing
 from fr_otel.catalog import state as gauges
 from fr_otel.catalog.metric import Metric
 from fr_otel.commands.history.attempts import Finding, Incident, PastAttempt, State, final_state
@@ -86,6 +86,7 @@ def _queries(scope: str, window: str) -> dict[str, str]:
         "incidents": f"sum by (run, attempt) ({most(activity.INCIDENTS, 'agent, verdict, cause, domain')})",
         "hung": f"sum by (run, attempt) ({most(activity.HUNG, 'agent')})",
         "slowdown": f"max by (run, attempt) (avg_over_time(fr_slowdown_ratio{{{scope}}}{window}))",
+        "step": most(timing.USUAL_STEP, over="last"),
         "causes": f"{gauges.CAUSE.name}{{{scope},{_NOT_SLOW}}}{window}",
     }
 
@@ -115,6 +116,7 @@ def _attempt(run: str, attempt: str, answers: _Answers, now_s: float) -> PastAtt
         finding=standing or _from_verdicts(answers, state, any_cleared=bool(incidents)),
         incidents=incidents,
         hung_rank_s=answers.value("hung"),
+        step_s=answers.value("step") or None,
         slowdown=answers.value("slowdown") or None,
         owner=printable(max(answers.by("size", "owner"), default=""), 100) or None,
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 from fr_otel.commands.history.attempts import Finding, PastAttempt
 from fr_otel.commands.history.hosts import HostRecord
+from fr_otel.messages.step_time_words import seconds
 from fr_otel.text import duration, rank_ranges
 from fr_otel.views.terminal import columns
 
@@ -39,7 +40,7 @@ def _culprit(finding: Finding) -> str:
 
 
 def runs_as_text(attempts: Sequence[PastAttempt]) -> list[str]:
-    heads = "RUN,ATTEMPT,OWNER,START,LENGTH,RANKS,STATE,VERDICT,CAUSE,CLEARED,LONGEST STILL,SLOWDOWN"
+    heads = "RUN,ATTEMPT,OWNER,START,LENGTH,RANKS,STATE,VERDICT,CAUSE,CLEARED,LONGEST STILL,STEP,IMBALANCE"
     rows = [[*heads.split(","), "LOST GPU-H", "CULPRIT"]]
     for one in attempts:
         cleared = sum(incident.cleared for incident in one.incidents)
@@ -56,6 +57,7 @@ def runs_as_text(attempts: Sequence[PastAttempt]) -> list[str]:
                 one.finding.cause or "-",
                 _count(cleared, "stall") if cleared else "",
                 duration(one.longest_still_s) if one.longest_still_s else "",
+                seconds(one.step_s) if one.step_s else "",
                 f"{one.slowdown:.2f}" if one.slowdown else "",
                 _hours(one.lost_rank_s),
                 _culprit(one.finding),
@@ -91,6 +93,7 @@ def attempt_as_json(one: PastAttempt) -> dict[str, Any]:
         "world_size": one.world_size,
         "state": one.state.value,
         **_finding(one.finding),
+        "step_seconds": one.step_s,
         "slowdown": one.slowdown,
         "longest_still_seconds": one.longest_still_s,
         "lost_gpu_hours": round(one.lost_rank_s / 3600, 6),
