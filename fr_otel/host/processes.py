@@ -51,6 +51,11 @@ class Process:
         return self._fields()[:1] in ([b"T"], [b"t"])
 
     @property
+    def queued_s(self) -> float:
+        """For how long its main thread has been ready to run and had no core; 0 where that is not kept."""
+        return sum(map(int, proc.text(self.pid, "schedstat").split()[1:2])) / 1e9
+
+    @property
     def gone(self) -> bool:
         return self._fields()[:1] in ([], [b"Z"], [b"X"])
 

@@ -20,7 +20,7 @@ def seconds(value: float) -> str:
 
 def part_of(change: Change) -> str:
     if change.part is not StepPart.COLLECTIVE:
-        return change.part.value
+        return str(change.part.value)
     return printable(f"{change.op} on {change.group}" + (f" in {change.line}" if change.line else ""), 200)
 
 

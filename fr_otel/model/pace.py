@@ -131,6 +131,8 @@ class Pace:
     loading: float = 0.0
     # Why its GPU runs below its usual clock, in NVML's terms.
     throttled: tuple[str, ...] = ()
+    # The share of its latest steps' time in which it was ready to run and had no core.
+    starved: float = 0.0
     slowdown: Slowdown | None = None
 
 

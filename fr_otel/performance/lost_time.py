@@ -19,6 +19,8 @@ _LEAST_PART, _LEAST_EXCESS = 0.02, 0.035
 _STAGE_SIGMAS = 3.0
 # The most that uneven microbatches are taken to cost, for each microsecond by which they differ.
 _COST_OF_JITTER = 1.0
+# The waits of more ranks than this for a core mostly overlap.
+_STARVED_RANKS = 4
 _LEAST_DRY_US = 10e6
 
 
@@ -173,7 +175,7 @@ def lost_time(indexed: IndexedJob, table: StepTable, suspects: Collection[int]) 
     dry = (rank for rank in table.steps if _runs_dry(table, rank) and rank not in slow)
     parts.append(replace(on_all, ranks=tuple(sorted({*on_all.ranks, *dry}))))
     parts.append(_slow_stages(replay, least))
-    parts.append(_uneven_work(replay))
+    parts.append(_uneven_work(indexed, replay))
     parts.append(Part(LossCause.SLOW_NETWORK, *slow_network(indexed, table)))
     smallest = max(_LEAST_PART, LEAST_DELAY_S * 1e6 / replay.step_us)
     parts = sorted(
@@ -267,7 +269,13 @@ def _plus(work: Work, extra_us: float) -> Work:
     return Work([max(0.0, total + extra_us) for total in work.total], work.at_start)
 
 
-def _uneven_work(replay: _Replay) -> Part:
+def _steady_part(gains: Column) -> float:
+    """The part of their sum that is left if the largest eighth, and two at least, count as the next does."""
+    limit = sorted(gains, reverse=True)[min(max(2, len(gains) // 8), len(gains) - 1)]
+    return sum(min(gain, limit) for gain in gains) / (sum(gains) or 1.0)
+
+
+def _uneven_work(indexed: IndexedJob, replay: _Replay) -> Part:
     table = replay.table
     work: dict[int, Work] = {}
     beyond: dict[int, float] = {}
@@ -281,7 +289,14 @@ def _uneven_work(replay: _Replay) -> Part:
     jitter_us = median(steps.jitter_us for steps in table.steps.values())
     unexplained_us = replay.step_us - replay.first_us - replay.transfers_us
     within_us = max(0.0, min(unexplained_us, _COST_OF_JITTER * jitter_us))
-    between = replay.gain(work)
+    steady = _steady_part(minus(table.critical_path(replay.work), table.critical_path(work)))
+    between = steady * replay.gain(work)
     share = min(between + within_us / replay.step_us, waited_us / replay.step_us)
+    # Ranks that wait for a core differ although their work is the same. Each such wait holds up all of them.
+    starved = sorted(
+        (pace.starved for rank in table.steps if (pace := indexed.ranks[rank].pace)), reverse=True
+    )
+    if share - sum(starved[:_STARVED_RANKS]) < _LEAST_PART:
+        share = 0.0
     ranks = _leading(beyond) if 2 * between > share else tuple(table.steps)
     return Part(LossCause.UNEVEN_WORK, ranks, share)

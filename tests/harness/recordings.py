@@ -148,6 +148,8 @@ class Replay(Agents):
         elif kind == "process" and seen[1] in ("death", "lacked_memory"):
             setattr(process_of(seen[0]), seen[1], revived(seen[2]))
             agent.notice_deaths()
+        elif kind == "process" and seen[1] == "queued_s":
+            process_of(seen[0]).queued_s = seen[2]
         elif kind == "process":
             processes[seen[0], seen[1]] = seen[2]
         elif kind == "disconnect" and seen[0] is not None:

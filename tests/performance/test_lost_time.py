@@ -80,6 +80,32 @@ def test_a_rank_that_is_late_before_it_does_any_work_has_slow_input():
     assert (verdict.lost_time.parts[0].cause, verdict.cause.name) == ("slow_input", "data_loading")
 
 
+def test_two_odd_steps_are_not_uneven_work():
+    job = job_of(replace(DDP, steps=18))
+    first = job.ranks[0].pace.steps
+
+    def with_odd_steps(rank):
+        longer = [200_000 * (row in (3, 9)) for row in range(len(first.numbers))]
+        waits = [0] * len(longer) if rank.rank == 1 else longer
+        steps = rank.pace.steps
+        steps = replace(
+            steps,
+            elapsed_us=tuple(map(sum, zip(steps.elapsed_us, longer, strict=True))),
+            waited_us=tuple(map(sum, zip(steps.waited_us, waits, strict=True))),
+        )
+        return replace(rank, pace=replace(rank.pace, steps=steps))
+
+    lost = diagnose(replace(job, ranks=tuple(map(with_odd_steps, job.ranks)))).lost_time
+    assert lost.steps == len(first.numbers) and not lost.parts
+
+
+@pytest.mark.parametrize(("starved", "causes"), [(0.005, ["uneven_work"]), (0.15, [])])
+def test_ranks_that_wait_for_a_core_do_not_have_uneven_work(starved, causes):
+    job = job_of(replace(DDP, uneven=0.3))
+    ranks = tuple(replace(rank, pace=replace(rank.pace, starved=starved)) for rank in job.ranks)
+    assert [part.cause for part in diagnose(replace(job, ranks=ranks)).lost_time.parts] == causes
+
+
 def test_a_checkpoint_is_not_lost_time():
     assert not diagnose(job_of(replace(DDP, extra=adds(20, 0, since=20, until=21)))).lost_time.parts
 

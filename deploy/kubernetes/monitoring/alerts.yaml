@@ -217,3 +217,24 @@ spec:
             advice: stop the job, make all ranks issue the same ops, and resume from a checkpoint that is older than this
             dashboard_url: *dashboard
             runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=8'
+
+        # The gauge is like fr_job_state: the time at which it began, and 0 once it is over.
+        - alert: TrainingJobSlowedDown
+          expr: |
+            max by (cluster, namespace, owner, run, attempt, grew, step, change, advice) (
+              last_over_time(fr_slowed_down_time_seconds[150s]) > 0
+            )
+            unless on (run, attempt) last_over_time(fr_attempt_end_time_seconds[15m])
+          for: 90s
+          labels:
+            severity: warning
+            step: ""
+            change: ""
+            advice: ""
+          annotations:
+            summary: "{{ $labels.run }} has become slower than it was"
+            description: "On all ranks {{ $labels.change }}."
+            impact: *impact
+            advice: *advice
+            dashboard_url: *dashboard
+            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=9'

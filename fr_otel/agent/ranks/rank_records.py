@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fr_otel.agent.ranks.hello import Hello
+from fr_otel.agent.ranks.starvation import Starvation
 from fr_otel.config import Settings
+from fr_otel.host.processes import Process
 from fr_otel.model.pace import Pace
 from fr_otel.model.record import Frame, Record
 from fr_otel.model.snapshot import (
@@ -57,6 +59,8 @@ class RankRecords:
         self._hello = hello
         self.lines = LineSampler()
         self._in_order = InOrder()
+        self._measured: Pace | None = None
+        self._starvation = Starvation()
         self.step_watch = StepWatch(settings.stall_seconds)
         self._pace = PaceTracker(self.op_log.gpu.wait_of, on_step=self._see_step)
         # What has happened since `take_news` was last called.
@@ -167,11 +171,14 @@ class RankRecords:
         if self.pace:
             self._pace.loading.see(stack, now)
 
-    def measure_pace(self, now: float, now_ns: int) -> None:
-        if now - self.paced_at >= 1:
-            self.pace, self.paced_at = self._pace.pace(now_ns), now
-            if self.pace and self.step_watch.slowdown:
-                self.pace = replace(self.pace, slowdown=self.step_watch.slowdown)
+    def measure_pace(self, now: float, now_ns: int, process: Process | None) -> None:
+        if now - self.paced_at < 1:
+            return
+        pace, self.paced_at = self._pace.pace(now_ns), now
+        if process and (pace is None or pace is not self._measured):
+            self._starvation.see(process.queued_s, now)
+        self._measured = pace
+        self.pace = pace and replace(pace, starved=self._starvation.share, slowdown=self.step_watch.slowdown)
 
     def _see_step(self, number: int, inferred: bool, step: StepTime) -> None:
         """Groups go by their descriptions here, which all ranks and all runs of a job have in common."""

@@ -285,7 +285,7 @@ class RankTracker:
         # What the hook saw before it fell silent is not where the rank is now.
         shows_stack = stands and self.unheard == (self._stack_source != "hook")
         if not (departure and self.records.paced_at > departure.at):
-            self.records.measure_pace(now, self._outside.now_ns())
+            self.records.measure_pace(now, self._outside.now_ns(), self.process)
         stack = self._stack if shows_stack else ()
         unchanged_s = max(0.0, until - self._stack_since)
         unchanged_s -= self.presence.pauses.within_s(unchanged_s, until)

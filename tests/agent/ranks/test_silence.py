@@ -12,7 +12,7 @@ from tests.harness.feed import SimulatedHook
 
 
 class Alive:
-    stopped = False
+    stopped, queued_s = False, 0.0
 
 
 def reported(every_s=0.6):

@@ -13,7 +13,7 @@ from tests.harness.feed import SimulatedHook
 
 
 class Alive:
-    stopped = False
+    stopped, queued_s = False, 0.0
 
 
 def after_status(statuses):

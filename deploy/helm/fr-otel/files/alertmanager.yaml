@@ -9,7 +9,7 @@ inhibitRules:
   sourceMatch:
   - {matchType: =~, name: alertname, value: Training(JobHung|JobWaiting|JobCrashed|MachineFault)}
   targetMatch:
-  - {matchType: =~, name: alertname, value: Training(JobSilent|JobSlow|RankBlocking|RankCrashed|CollectiveMismatch|CollectiveStuck|RanksMissing|RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)}
+  - {matchType: =~, name: alertname, value: Training(JobSilent|JobSlow|JobSlowedDown|RankBlocking|RankCrashed|CollectiveMismatch|CollectiveStuck|RanksMissing|RankUnresponsive|Paused|WaitCounterStuck|Straggler|ExporterStale|ExporterLosingData)}
 - equal: [alertname, run, attempt]
   sourceMatch:
   - {matchType: =~, name: alertname, value: Training(JobHung|JobCrashed|MachineFault)}
