@@ -20,5 +20,5 @@ def test_one_ranks_garbled_messages_break_nothing_else(number):
 
 
 def test_a_failure_outside_the_reading_of_a_message_is_noticed(monkeypatch):
-    monkeypatch.setattr("fr_otel.agent.telemetry.pace_samples", None)
+    monkeypatch.setattr("fr_otel.agent.telemetry.straggler_samples", None)
     assert "stage metrics" in run_case(0)[0]

@@ -7,7 +7,7 @@ import pytest
 
 from fr_otel.catalog import timing as metrics
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.export.metrics.straggler_samples import pace_samples
+from fr_otel.export.metrics.straggler_samples import straggler_samples
 from fr_otel.messages.as_json import as_json
 from fr_otel.messages.verdict_words import explain
 from fr_otel.model.verdict import VerdictKind
@@ -182,7 +182,7 @@ def test_the_json_the_metrics_and_the_heat_map_show_the_same_loss():
     assert (part["cause"], part["ranks"]) == ("slow_stage", [4, 5]) and "move layers" in part["advice"]
 
     def shares(ranks):
-        samples = pace_samples(replace(job, ranks=ranks), verdict, agent="a")
+        samples = straggler_samples(replace(job, ranks=ranks), verdict)
         return {s.labels[0]: round(s.value, 4) for s in samples if s.metric is metrics.LOST and s.value}
 
     assert (shares(job.ranks[:2]), shares(job.ranks[2:])) == ({"slow_stage": part["share"]}, {})
