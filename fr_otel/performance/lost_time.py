@@ -107,6 +107,12 @@ def _loading(indexed: IndexedJob, rank: int) -> float:
     return pace.loading if pace else 0.0
 
 
+def _starved(indexed: IndexedJob, table: StepTable) -> float:
+    """The share of the job's time that waits for a core can explain. Each of them holds up all ranks."""
+    shares = (pace.starved for rank in table.steps if (pace := indexed.ranks[rank].pace))
+    return sum(sorted(shares)[-_STARVED_RANKS:])
+
+
 def _least(values: Column, others: Column) -> list[float]:
     return list(map(min, values, others))
 
@@ -175,8 +181,10 @@ def lost_time(indexed: IndexedJob, table: StepTable, suspects: Collection[int]) 
     dry = (rank for rank in table.steps if _runs_dry(table, rank) and rank not in slow)
     parts.append(replace(on_all, ranks=tuple(sorted({*on_all.ranks, *dry}))))
     parts.append(_slow_stages(replay, least))
-    parts.append(_uneven_work(indexed, replay))
-    parts.append(Part(LossCause.SLOW_NETWORK, *slow_network(indexed, table)))
+    # On a busy host, waits for a core make equal work differ and transfers drag.
+    noise = _starved(indexed, table)
+    varying = _uneven_work(replay), Part(LossCause.SLOW_NETWORK, *slow_network(indexed, table))
+    parts += (part for part in varying if part.share - noise >= _LEAST_PART)
     smallest = max(_LEAST_PART, LEAST_DELAY_S * 1e6 / replay.step_us)
     parts = sorted(
         (
@@ -275,7 +283,7 @@ def _steady_part(gains: Column) -> float:
     return sum(min(gain, limit) for gain in gains) / (sum(gains) or 1.0)
 
 
-def _uneven_work(indexed: IndexedJob, replay: _Replay) -> Part:
+def _uneven_work(replay: _Replay) -> Part:
     table = replay.table
     work: dict[int, Work] = {}
     beyond: dict[int, float] = {}
@@ -292,11 +300,5 @@ def _uneven_work(indexed: IndexedJob, replay: _Replay) -> Part:
     steady = _steady_part(minus(table.critical_path(replay.work), table.critical_path(work)))
     between = steady * replay.gain(work)
     share = min(between + within_us / replay.step_us, waited_us / replay.step_us)
-    # Ranks that wait for a core differ although their work is the same. Each such wait holds up all of them.
-    starved = sorted(
-        (pace.starved for rank in table.steps if (pace := indexed.ranks[rank].pace)), reverse=True
-    )
-    if share - sum(starved[:_STARVED_RANKS]) < _LEAST_PART:
-        share = 0.0
     ranks = _leading(beyond) if 2 * between > share else tuple(table.steps)
     return Part(LossCause.UNEVEN_WORK, ranks, share)

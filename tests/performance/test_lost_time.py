@@ -99,11 +99,12 @@ def test_two_odd_steps_are_not_uneven_work():
     assert lost.steps == len(first.numbers) and not lost.parts
 
 
-@pytest.mark.parametrize(("starved", "causes"), [(0.005, ["uneven_work"]), (0.15, [])])
-def test_ranks_that_wait_for_a_core_do_not_have_uneven_work(starved, causes):
-    job = job_of(replace(DDP, uneven=0.3))
+@pytest.mark.parametrize("run", [replace(DDP, uneven=0.3), replace(DDP, layout="tp_dp", network=(11, 8.0))])
+@pytest.mark.parametrize(("starved", "parts"), [(0.005, 1), (0.2, 0)])
+def test_what_waits_for_a_core_explain_is_neither_uneven_work_nor_a_slow_network(run, starved, parts):
+    job = job_of(run)
     ranks = tuple(replace(rank, pace=replace(rank.pace, starved=starved)) for rank in job.ranks)
-    assert [part.cause for part in diagnose(replace(job, ranks=ranks)).lost_time.parts] == causes
+    assert len(diagnose(replace(job, ranks=ranks)).lost_time.parts) == parts
 
 
 def test_a_checkpoint_is_not_lost_time():

@@ -175,8 +175,8 @@ class RankRecords:
         if now - self.paced_at < 1:
             return
         pace, self.paced_at = self._pace.pace(now_ns), now
-        if process and (pace is None or pace is not self._measured):
-            self._starvation.see(process.queued_s, now)
+        if process:
+            self._starvation.see(process.queued_s, now, has_stepped=pace is not self._measured)
         self._measured = pace
         self.pace = pace and replace(pace, starved=self._starvation.share, slowdown=self.step_watch.slowdown)
 

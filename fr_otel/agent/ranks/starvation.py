@@ -3,20 +3,19 @@
 from collections import deque
 
 _LOOKS = 30
-# Looks come about once a second while ops end. A longer gap held a wait, and no steps.
-_LONGEST_GAP_S = 5.0
 
 
 class Starvation:
-    """Holds the latest readings of the kernel's count. Its rank's records add one whenever ops have ended."""
+    """Holds the latest readings of the kernel's count. Its rank's records add one about once a second."""
 
     def __init__(self) -> None:
         self._last: tuple[float, float] | None = None
         self._gaps: deque[tuple[float, float]] = deque(maxlen=_LOOKS)
 
-    def see(self, queued_s: float, now: float) -> None:
+    def see(self, queued_s: float, now: float, has_stepped: bool) -> None:
+        """The time since the last reading counts only if the rank has taken steps, unlike at its start."""
         # A process that has ended reads 0.
-        if self._last and queued_s >= self._last[0] and 0 < now - self._last[1] < _LONGEST_GAP_S:
+        if has_stepped and self._last and queued_s >= self._last[0]:
             self._gaps.append((queued_s - self._last[0], now - self._last[1]))
         self._last = queued_s, now
 
