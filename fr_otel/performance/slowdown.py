@@ -109,10 +109,12 @@ class StepWatch:
             # Without an optimizer, a loop with other ops may as well be an evaluation.
             if not self._inferred or (self._timed and _kinds(before) == _kinds(after)):
                 unknown = Change(StepPart.UNKNOWN, before.seconds, after.seconds)
+                halfway_s = (before.seconds + after.seconds) / 2
+                first = next(stretch for stretch in latest if stretch.usual.seconds >= halfway_s)
                 self.slowdown = Slowdown(
                     before.seconds,
                     after.seconds,
-                    None if self._inferred else latest[0].first_step,
+                    None if self._inferred else first.first_step,
                     sum(stretch.lasted_s for stretch in latest),
                     max(changes(before, after), key=lambda change: change.growth_s, default=unknown),
                 )

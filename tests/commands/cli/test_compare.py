@@ -46,7 +46,7 @@ def test_a_real_job_tells_of_its_slower_input_and_its_folder_and_prometheus_comp
 ):
     with prometheus(tmp_path, rules=()) as server, otlp_store(tmp_path, server) as endpoint:
         env = {"OTEL_METRICS_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": endpoint}
-        env |= {"FR_OTEL_STALL_SECONDS": 3}
+        env |= {"FR_OTEL_STALL_SECONDS": 3, "OTEL_TRACES_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none"}
 
         def run(name, *more):
             args = ["ddp", "--step-seconds=0.06", *more]
