@@ -113,7 +113,8 @@ def test_in_process_uses_the_callers_exporter_and_registry_and_starts_no_agent(l
         dist.init_process_group("gloo")
         {TRAIN}
         fr_otel.stop()
-        spans = exporter.get_finished_spans()
+        spans = [span for span in exporter.get_finished_spans() if "collective.op" in span.attributes]
+        show("attempts", rank, sum(span.name == "attempt" for span in exporter.get_finished_spans()))
         counts = [s.value for f in registry.collect() for s in f.samples if s.name == "fr_collectives_total"]
         names = sorted(span.name.removeprefix("LATE ") for span in spans)
         show("rank", rank, names, counts, type(trace.get_tracer_provider()).__name__)
@@ -123,6 +124,7 @@ def test_in_process_uses_the_callers_exporter_and_registry_and_starts_no_agent(l
 
     assert "rank 0 ['all_reduce on default_pg', 'rank 0 all_reduce'] [1] ProxyTracerProvider" in job.output
     assert "rank 1 ['rank 1 all_reduce'] [1] ProxyTracerProvider" in job.output
+    assert "attempts 0 1" in job.output and "attempts 1 0" in job.output
     assert len({line for line in job.output.splitlines() if line.startswith("trace ")}) == 1
     assert not list(job.tmp.glob(".fr-otel-*/*"))
 

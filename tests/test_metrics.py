@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from fr_otel.catalog import activity, state, timing
+from fr_otel.catalog import activity, goodput, state, timing
 from tests.harness.jobs import launcher, scrape
 from tests.harness.otlp import Receiver
 from tests.harness.prometheus import prometheus
@@ -115,7 +115,7 @@ def test_pushed_metrics_are_the_scraped_ones(worked):
         return scraped == pushed and names <= {point.name for point in receiver.points}
 
     job.until(agree, "both ways to agree")
-    declared = {metric.name for module in (activity, state, timing) for metric in module.METRICS}
+    declared = {metric.name for module in (activity, goodput, state, timing) for metric in module.METRICS}
     assert {point.name for point in receiver.points} <= declared
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from fr_otel.catalog import activity, state, timing
+from fr_otel.catalog import activity, goodput, state, timing
 from fr_otel.catalog.attributes import ATTRIBUTES
 from fr_otel.config import Settings
 
@@ -69,6 +69,7 @@ there also becomes the host in verdicts and labels.
 
 def metrics() -> str:
     sections = {"Ops, steps, wait counters and the exporter": activity, "State": state, "Pace": timing}
+    sections["Goodput"] = goodput
     tables = (
         f"## {title}\n\n"
         + _table(

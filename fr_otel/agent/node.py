@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fr_otel import stderr
+from fr_otel.agent.accountant import Accountant
 from fr_otel.agent.cluster.other_nodes import OtherNodes
 from fr_otel.agent.cluster.publisher import Update
 from fr_otel.agent.failures import Failures
@@ -28,7 +29,7 @@ from fr_otel.agent.tick_rate import ALERT_TICK_S, CALM_TICK_S, LEAVING_TICK_S, i
 from fr_otel.diagnosis.reported import to_report
 from fr_otel.host.processes import Process
 from fr_otel.model.snapshot import Job, Limits, RankState
-from fr_otel.runfolder.last_attempt import learned_limits
+from fr_otel.runfolder.last_attempt import Learned, learned_limits
 from fr_otel.runfolder.layout import NodeReport
 from fr_otel.runfolder.writer import attempt_folder, run_folder
 from fr_otel.wire import Message
@@ -62,14 +63,15 @@ class Node:
         self._first = first
         self._loop = loop
         self._outside = loop.outside
-        self._learned = 0.0, ""
+        self._learned = Learned()
         self._failures: Failures = loop.failures
         self._endings: object = None
         self._posted = True
         settings = hosting.settings
         self._identity = identity = Identity(first, settings, hosting.in_process, loop.outside)
         self.ranks = LocalRanks(loop, settings, first, hosting.in_process, self._hurry, now)
-        self._telemetry = Telemetry(loop, hosting, identity, first, self.ranks)
+        self._accountant = Accountant(self.ranks, first, hosting.restarted, loop.outside)
+        self._telemetry = Telemetry(loop, hosting, identity, first, self.ranks, self._accountant)
         number = min(self.ranks.expected, default=first.rank)
         self._others = OtherNodes(loop, settings, number, first.point, self._heard)
         evidence = EvidenceWriter(settings, identity.agent, identity.started_ns, loop.failures)
@@ -87,6 +89,9 @@ class Node:
 
     def join(self, hello: Hello, send: Callable[[Message], None], process: Process | None) -> RankTracker:
         self._telemetry.add_member(hello)
+        if process and not self.ranks.trackers:
+            with self._failures.guard("metrics"):
+                self._accountant.start_from(process.born_at)
         return self.ranks.join(hello, send, process, self._outside.now())
 
     def receive(self, tracker: RankTracker, message: Message, blob: bytes) -> None:
@@ -97,6 +102,8 @@ class Node:
             self._inspector.hear(tracker, message, blob)
         else:
             tracker.receive(message, blob, now)
+            with self._failures.guard("metrics"):
+                self._accountant.hear(tracker, message, now)
         if message["type"] in ("identity", "bye"):
             self._hurry()
 
@@ -138,6 +145,8 @@ class Node:
         turn = self._judge_and_tell(report, now)
         with self._failures.guard("other_nodes"):
             self._post(turn, now)
+        with self._failures.guard("metrics"):
+            self._account(turn, now)
         with self._failures.guard("save"):
             self._save_state(turn, now)
         self._export(turn, now)
@@ -163,8 +172,9 @@ class Node:
         return report
 
     def _recall(self, run: str, attempt: str) -> None:
-        def keep(found: tuple[float, str] | None) -> None:
+        def keep(found: Learned | None) -> None:
             self._learned = found or self._learned
+            self._accountant.recall(self._learned.interruption)
 
         folder = attempt_folder(self._hosting.settings.evidence_dir, run, attempt)
         self._loop.in_background(
@@ -208,6 +218,15 @@ class Node:
         if job.ranks and (turn.goes_out or self._posted):
             self._others.update(Update(turn.report, stacks, alarmed, turn.settled, turn.last, agreed), now)
 
+    def _account(self, turn: _Turn, now: float) -> None:
+        verdict, told, trace_of = turn.findings.verdict, self._incidents.told, self._telemetry.trace_of
+        stuck_trace = None
+        with self._failures.guard("spans"):
+            stuck_trace = (trace_of(verdict) or trace_of(told)) if told else None
+        self._accountant.follow(turn.report.job, verdict, told, stuck_trace, now)
+        if turn.last:
+            self._accountant.end()
+
     def _save_state(self, turn: _Turn, now: float) -> None:
         urgent, self._must_save = turn.changed or turn.news or self._must_save, False
         view = self._others.view if turn.report.job.partial and self._others.is_in_reach(now) else None
@@ -218,7 +237,11 @@ class Node:
             local, seen, verdict, *_ = turn.findings
             heard = to_report(verdict) if verdict.stalls and seen.partial and verdict is not local else None
             report = replace(
-                turn.report, slowdown=lost.slowdown if lost else None, ended_at=ended_at, heard=heard
+                turn.report,
+                slowdown=lost.slowdown if lost else None,
+                ended_at=ended_at,
+                heard=heard,
+                account=self._accountant.account,
             )
             report = replace(report, nccl=self._first.nccl, step_time=self.ranks.usual_step())
             self._saver.save_state(report, view and view.merged, turn.findings.verdict, now, urgent)
@@ -231,7 +254,7 @@ class Node:
         with self._failures.guard("metrics"):
             final = turn.last and (turn.changed or turn.news)
             self._telemetry.follow_state(job, findings.verdict, incidents.latest)
-            self._telemetry.publish_metrics(job, findings.verdict, incidents.samples(job, findings), final)
+            self._telemetry.publish_metrics(job, findings.verdict, incidents.samples(findings), final)
             if turn.goes_out:
                 self._telemetry.push(now, at_once=turn.news or (turn.changed and ends))
 
@@ -280,8 +303,8 @@ class Node:
                 settings.init_limit_s,
                 settings.pause_limit_s,
                 settings.abort_seconds,
-                max(self._learned[0], self._incidents.state.longest_still_s),
-                self._learned[1],
+                max(self._learned.longest_still_s, self._incidents.state.longest_still_s),
+                self._learned.ended_at,
             ),
             partial=len(ranks) < first.world_size,
             location=str(run_folder(settings.evidence_dir, name[0])),

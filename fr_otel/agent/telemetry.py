@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from fr_otel import stderr
+from fr_otel.agent.accountant import Accountant
 from fr_otel.agent.cluster.posts import Told
 from fr_otel.agent.hosting import Hosting
 from fr_otel.agent.identity import Identity
@@ -40,7 +41,13 @@ class Telemetry:
     """Holds the exporters, the metrics port and the running totals. The node's tick calls it last."""
 
     def __init__(
-        self, loop: Loop, hosting: Hosting, identity: Identity, first: Hello, ranks: LocalRanks
+        self,
+        loop: Loop,
+        hosting: Hosting,
+        identity: Identity,
+        first: Hello,
+        ranks: LocalRanks,
+        accountant: Accountant,
     ) -> None:
         self._settings = settings = hosting.settings
         self._hosting = hosting
@@ -48,6 +55,7 @@ class Telemetry:
         self._first = first
         self._outside = loop.outside
         self._ranks = ranks
+        self._accountant = accountant
         self._failures = loop.failures
         own = hosting.span_exporter is not None or hosting.collector is not None
         resource, on_error = identity.resource(*identity.provisional), partial(loop.failures.add, "export")
@@ -79,6 +87,7 @@ class Telemetry:
         if self.otlp.traces:
             ids = Ids(run, attempt, settings.trace_ratio)
             self._spans = SpanBuilder(settings, ids, self._members, self._first.world_size, self._emit)
+            self._accountant.trace_to(ids.attempt_trace(), partial(self._emit, urgent=False))
         evidence = f"evidence in {printable(str(run_folder(settings.evidence_dir, run)))}"
         if earlier is None:
             metrics = self._serve_metrics(run)
@@ -175,6 +184,7 @@ class Telemetry:
 
     def publish_metrics(self, job: Job, verdict: Verdict, more: Iterable[Sample], final: bool) -> None:
         """For the next scrape and the next push. The agent stays until a `final` state has been scraped."""
+        more = (*more, *self._accountant.samples(job, self._identity.agent))
         self._collector.reading = self._read(job, verdict, self._ranks.trackers, more)
         if final:
             self.port.note_final_state(self._outside.now())

@@ -80,7 +80,7 @@ OMITTED = _declare(
     "span",
     "int",
     "Left out to keep the trace small: a rank's collectives on its step span, "
-    "or a large group's members on a root.",
+    "a large group's members on a root, or an attempt's later phases.",
 )
 FUNCTION = _declare("code.function.name", "span", "string", "The function of yours that issued the op.")
 FILE = _declare("code.file.path", "span", "string", "Its file.")
@@ -95,11 +95,17 @@ PHASE = _declare(
     "string",
     "`data`, `forward`, `backward`, `optimizer`, `evaluation` or `checkpoint`, if known.",
 )
+PART = _declare(
+    "fr.part", "span", "string", "In an attempt's trace: what this [time went to](../history.md#goodput)."
+)
+GOODPUT = _declare(
+    "fr.goodput", "span", "double", "On that trace's root: the share of its time that went to steps."
+)
 CAUSE = _declare(
     "fr.cause",
     "span",
     "string",
-    "On a culprit's absent span, and on the log record: the [cause](../causes.md).",
+    "On a culprit's absent span, an incident's span and the log record: the [cause](../causes.md).",
 )
 DOMAIN = _declare(
     "fr.domain", "span", "string", "Likewise: `code`, `data`, `machine`, `network` or `unknown`."
@@ -107,13 +113,18 @@ DOMAIN = _declare(
 ADVICE = _declare("fr.advice", "span", "string", "Likewise: what to do.")
 
 VERDICT = _declare(
-    "fr.verdict", "log", "string", "The verdict; `healthy` or `paused` when an incident clears."
+    "fr.verdict",
+    "log",
+    "string",
+    "The verdict; `healthy` or `paused` when an incident clears. Also on an incident's span.",
 )
 CONFIDENCE = _declare("fr.confidence", "log", "string", "`certain` or `inferred`.")
 AWAITED = _declare("fr.awaited", "log", "string", "The ranks at the ends of the chains of waits.")
 PROOF = _declare("fr.proof", "log", "string", "Why waiting cannot help, where that is proven.")
 ACTIVITY = _declare("fr.activity", "log", "string", "`moving` or `still`, where that is known.")
-CULPRITS = _declare("fr.culprits", "log", "string", "The ranks at fault, such as `3` or `0-7,12`.")
+CULPRITS = _declare(
+    "fr.culprits", "log", "string", "The ranks at fault, such as `3` or `0-7,12`. Also on an incident's span."
+)
 WAITING = _declare("fr.waiting", "log", "string", "The ranks that wait for them.")
 
 SERVICE = _declare(

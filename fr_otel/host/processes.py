@@ -47,6 +47,13 @@ class Process:
         return fields if fields[19:20] == self._born else []
 
     @property
+    def born_at(self) -> float | None:
+        """When it started, on the monotonic clock. Some sandboxes say 0, which is no time."""
+        if not (self._born and (ticks := int(self._born[0]))):
+            return None
+        return time.monotonic() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+
+    @property
     def stopped(self) -> bool:
         return self._fields()[:1] in ([b"T"], [b"t"])
 

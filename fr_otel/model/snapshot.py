@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
+from fr_otel.model.goodput import Account
 from fr_otel.model.health import HealthSignal
 from fr_otel.model.history import Branch, CallHistory, LineSamples, Splits
 from fr_otel.model.log import Failure, Quote, Told
@@ -314,3 +315,5 @@ class Job:
     aftermath: str | None = None
     reported: Reported | None = None
     owner: str | None = None
+    # Where the attempt's time went. Only a run's folder has it.
+    account: Account | None = None

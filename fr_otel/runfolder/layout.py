@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fr_otel.model.goodput import Account
 from fr_otel.model.record import Record
 from fr_otel.model.snapshot import Excuse, Job, Limits, RankState, Reported, ThreadState
 from fr_otel.model.step_time import StepTime
@@ -97,6 +98,8 @@ class NodeReport:
     nccl: str = ""
     # The usual step of the node's ranks, over the whole attempt.
     step_time: StepTime | None = None
+    # Where the attempt's time has gone. That of rank 0's node stands for the job.
+    account: Account | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +133,7 @@ class NodeSummary:
     slowdown: float | None = None
     ended_at: str = ""
     step_time: StepTime | None = None
+    account: Account | None = None
 
 
 def summary_of(report: NodeReport) -> NodeSummary:
@@ -150,6 +154,7 @@ def summary_of(report: NodeReport) -> NodeSummary:
         report.slowdown,
         report.ended_at,
         report.step_time and StepTime(report.step_time.seconds),
+        report.account,
     )
 
 

@@ -127,7 +127,9 @@ def read_attempt(attempt: Attempt, history: bool = False, most_records: int | No
         job = with_history(attempt, job, most_records, notes, allowance)
     notes += earlier_trouble(attempt.folder)
     location = os.path.commonpath([folder.parent for folder in attempt.copies])
-    return replace(job, location=location or ".", notes=(*job.notes, *notes))
+    reports = (source.report for sources in copies for source in sources)
+    first = min(reports, key=lambda one: (not any(r.rank == 0 for r in one.job.ranks), -one.written_ns))
+    return replace(job, location=location or ".", notes=(*job.notes, *notes), account=first.account)
 
 
 def _with_leaders_verdict(job: Job, reports: list[NodeReport]) -> Job:

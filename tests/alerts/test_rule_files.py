@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from dashboards import queries
-from fr_otel.catalog import activity, state, timing
+from fr_otel.catalog import activity, goodput, state, timing
 from fr_otel.catalog.metric import RUN_LABELS
 from tests.harness.prometheus import ALERTMANAGER_CONFIG, RULES
 from tests.harness.prometheus import ALERTS as DEFAULT
@@ -17,7 +17,7 @@ from tests.harness.servers import REPO, program
 (OTHER_GROUP,) = yaml.safe_load(RULES.read_text())["groups"]
 ALL_RULES = DEFAULT_GROUP["rules"] + OTHER_GROUP["rules"]
 ALERTS = sorted({rule["alert"] for rule in ALL_RULES})
-CATALOG = {metric.name: metric for part in (activity, timing, state) for metric in part.METRICS}
+CATALOG = {metric.name: metric for part in (activity, goodput, timing, state) for metric in part.METRICS}
 UNIT_TESTS = RULES.parent / "tests/thresholds.yml"
 
 

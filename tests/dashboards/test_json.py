@@ -11,7 +11,7 @@ import pytest
 from dashboards import build
 from dashboards.source import states
 from dashboards.source.promql import FILTERS
-from fr_otel.catalog import activity, state, timing
+from fr_otel.catalog import activity, goodput, state, timing
 from fr_otel.catalog.metric import RUN_LABELS
 from fr_otel.model.snapshot import RankState
 from tests.harness.servers import REPO
@@ -33,7 +33,7 @@ each_file = pytest.mark.parametrize("name", FILES)
 def catalog_labels():
     """The labels of each series' name."""
     found = {}
-    for metric in (*activity.METRICS, *timing.METRICS, *state.METRICS):
+    for metric in (*activity.METRICS, *goodput.METRICS, *timing.METRICS, *state.METRICS):
         labels = {*RUN_LABELS, *FILTERS, *metric.labels}
         if metric.kind == "histogram":
             found[f"{metric.name}_bucket"] = labels | {"le"}

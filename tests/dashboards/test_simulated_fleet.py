@@ -158,6 +158,20 @@ def test_lost_time_and_incidents_are_those_of_the_time_range(view):
     assert (view().figure("Incidents"), view(range_s=30).figure("Incidents")) == ([8], [0])
 
 
+def test_gpu_hours_are_shown_by_owner_and_by_cause(scene, tmp_path):
+    deliveries = [(scene("hang"), Scraped(60, pods=True)), (scene("ended"), Scraped(60))]
+    with start(tmp_path, deliveries) as server:
+        ada, every = (View(server, None, 900, 15, EPOCH_S + END_S, **only) for only in ({"owner": "ada"}, {}))
+        hours = {row["Went to"]: row["GPU-hours"] for row in ada.rows("GPU-hours by cause")}
+        owned, unowned = every.rows("GPU-hours by owner")
+    seconds = {part: hours[part] * 3600 / 4 for part in ("steps", "hang")}
+    assert seconds == pytest.approx({"steps": ONSET_S, "hang": END_S - ONSET_S}, rel=0.1)
+    used = sum(hours.values())
+    lost = used - hours["steps"] - hours.get("other", 0)
+    assert owned.pop("Owner") == "ada" and "Owner" not in unowned
+    assert owned == pytest.approx({"Used": used, "Lost": lost, "Goodput": hours["steps"] / used})
+
+
 def test_what_has_no_data_is_grey_and_samples_that_linger_do_not_pass_for_health(view, scene):
     assert view("all_killed").latest("Ranks over time") == {"rank 2": "no data", "rank 3": "no data"}
     assert view("never ran").colours() == {GREY}

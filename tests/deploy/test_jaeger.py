@@ -35,7 +35,7 @@ def warnings(traces):
 
 def arrived(job, store, run, traces, spans):
     def all_of_them():
-        found = store.traces(run)
+        found = store.traces(run, tags='{"collective.state": "done"}')
         return len(found) >= traces and all(len(trace["spans"]) >= spans for trace in found) and found
 
     return job.until(all_of_them, f"{traces} traces of {spans} spans")

@@ -63,6 +63,7 @@ class Unanswered(Exception):
 
 class FakeProcess:
     queued_s = 0.0
+    born_at = None
 
     def __init__(self, pid, is_stopped):
         self.pid, self.death, self.lacked_memory, self._is_stopped = pid, None, False, is_stopped

@@ -133,9 +133,8 @@ class View:
         for query in asked:
             for index, item in enumerate(self.send(query, now)):
                 labels, several = item["metric"], len(asked) > 1
-                row = rows.setdefault(
-                    tuple(map(labels.get, ("run", "attempt", "rank", "host"))) if several else index, {}
-                )
+                key = tuple(map(labels.get, ("run", "attempt", "rank", "host")))
+                row = rows.setdefault((key if any(key) else labels.get("owner")) if several else index, {})
                 column = f"Value #{query.ref_id}" if several else "Value"
                 assert column not in row, f"{title} has two rows for {labels}"
                 row |= {**labels, column: float(item["value"][1])}

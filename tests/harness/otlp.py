@@ -27,6 +27,10 @@ def _values(attributes):
     return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in attributes}
 
 
+def is_of_an_attempt(span):
+    return span.name == "attempt" or "fr.part" in span.attributes or "fr.verdict" in span.attributes
+
+
 @dataclass
 class Span:
     trace_id: str
@@ -39,6 +43,8 @@ class Span:
     resource: dict
     error: bool
     message: str
+    # The trace and span ids that it links to.
+    links: list
 
     @property
     def rank(self):
@@ -74,6 +80,8 @@ class Receiver:
 
     def __init__(self, port=0, signals=tuple(_REQUESTS)):
         self.spans, self.points, self.logs, self.headers, self.sizes = [], [], [], [], []
+        # Those of the attempts' own traces, which `spans` leaves out.
+        self.attempt_spans = []
         self.signals = signals
         self.answer = None
         self._grpc = None
@@ -133,7 +141,7 @@ class Receiver:
         getattr(self, f"_keep_{signal}")(_REQUESTS[signal].FromString(body))
 
     def _keep_traces(self, request):
-        self.spans += [
+        spans = [
             Span(
                 *(part.hex() for part in (span.trace_id, span.span_id, span.parent_span_id)),
                 span.name,
@@ -143,11 +151,14 @@ class Receiver:
                 _values(group.resource.attributes),
                 span.status.code == span.status.STATUS_CODE_ERROR,
                 span.status.message,
+                [(link.trace_id.hex(), link.span_id.hex()) for link in span.links],
             )
             for group in request.resource_spans
             for scope in group.scope_spans
             for span in scope.spans
         ]
+        self.spans += (span for span in spans if not is_of_an_attempt(span))
+        self.attempt_spans += filter(is_of_an_attempt, spans)
 
     def _keep_metrics(self, request):
         self.points += [

@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 
 import fr_otel
-from fr_otel.catalog import activity, state, timing
+from fr_otel.catalog import activity, goodput, state, timing
 from fr_otel.catalog.attributes import ATTRIBUTES
 from fr_otel.catalog.metric import RUN_LABELS
 from fr_otel.commands.cli.main import build_parser
@@ -68,7 +68,7 @@ def _python():
 
 
 def _telemetry():
-    for metric in (*activity.METRICS, *state.METRICS, *timing.METRICS):
+    for metric in (*activity.METRICS, *goodput.METRICS, *state.METRICS, *timing.METRICS):
         yield f"metric {metric.name} {metric.kind}"
         yield from (f"label {metric.name} {label}" for label in metric.labels)
     yield from (f"label * {label}" for label in RUN_LABELS)

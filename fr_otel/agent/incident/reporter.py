@@ -67,10 +67,10 @@ class IncidentReporter:
     def told(self) -> Verdict | None:
         return self.state.told
 
-    def samples(self, own: Job, findings: Findings) -> Iterator[Sample]:
+    def samples(self, findings: Findings) -> Iterator[Sample]:
         yield from self._saver.evidence.samples()
         yield from self._slowed_down.samples()
-        yield from self._metrics.samples(own, self.latest, findings.covers_the_job)
+        yield from self._metrics.samples(self.latest, findings.covers_the_job)
 
     def is_pending(self, verdict: Verdict) -> bool:
         return verdict.is_incident and self.told is None

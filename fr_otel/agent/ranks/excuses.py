@@ -41,6 +41,12 @@ class Excuses:
             for block in blocks
         ]
 
+    @property
+    def declared(self) -> str | None:
+        """The reason of the block, or the name of the expected function, that the rank is in."""
+        waits = (*self._blocks, *filter(None, [self._function]))
+        return next((reason for reason, _, _, ended_at in waits if ended_at is None), None)
+
     def see_stack(self, stack: Sequence[Frame], now: float) -> None:
         patterns = self._settings.expected_functions
         inside = next(

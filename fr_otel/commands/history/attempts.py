@@ -1,16 +1,14 @@
 """What the history knows of an attempt, whichever source it came from. Times are seconds since 1970."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from itertools import pairwise
 
+from fr_otel.model.goodput import Account, Part
 from fr_otel.model.snapshot import RankState
 from fr_otel.model.verdict import Domain, VerdictKind
-
-# After a longer gap the job has waited in a queue, or for a person, and has held no GPU.
-LONGEST_RESTART_S = 15 * 60
+from fr_otel.performance.goodput import gap_s, goodput, parts_of, share_of_steps
 
 
 class State(str, Enum):
@@ -75,6 +73,14 @@ class PastAttempt:
     owner: str | None = None
     # Its usual step, where steps were measured.
     step_s: float | None = None
+    # None for a release that kept no account.
+    account: Account | None = None
+    # The seconds of each part, the gap after the attempt included. `with_restarts` works them out.
+    parts: Mapping[Part, float] = field(default_factory=dict)
+
+    @property
+    def goodput(self) -> float | None:
+        return goodput(self.parts)
 
     @property
     def lost_rank_s(self) -> float:
@@ -87,20 +93,45 @@ class PastAttempt:
 
 
 def with_restarts(attempts: Iterable[PastAttempt]) -> list[PastAttempt]:
-    """The oldest first. One that went wrong is charged with the time until its run's next attempt began."""
+    """The oldest first, each charged with the gap after it, and with its steps that were made again."""
     runs = defaultdict(list)
     for attempt in sorted(attempts, key=_order):
         runs[attempt.run].append(attempt)
-    charged = []
-    for own in runs.values():
-        for attempt, following in pairwise(own):
-            gap_s = following.started_s - attempt.ended_s
-            restarted = attempt.went_wrong and 0 < gap_s <= LONGEST_RESTART_S
-            charged.append(
-                replace(attempt, restart_rank_s=gap_s * attempt.world_size) if restarted else attempt
+    return sorted((attempt for own in runs.values() for attempt in _charged(own)), key=_order)
+
+
+def _charged(run: list[PastAttempt]) -> Iterator[PastAttempt]:
+    following: PastAttempt | None = None
+    # The lowest step from which a later attempt went on.
+    resumed: int | None = None
+    starts_s = {attempt.started_s for attempt in run if attempt.account}
+    for attempt in reversed(run):
+        # Prometheus also has the provisional id of an attempt whose ranks were slow to arrive.
+        if attempt.account is None and attempt.started_s in starts_s:
+            yield replace(attempt, parts=dict.fromkeys(Part, 0.0))
+            continue
+        account, restart_s = _account(attempt), 0.0
+        parts = parts_of(account, attempt.ended_s)
+        if following and attempt.went_wrong:
+            restart_s = gap_s(attempt.ended_s, following.started_s)
+            parts[Part.GAP] = gap_s(attempt.ended_s, _account(following).started_ns / 1e9)
+        # What follows a good end is other work under the same name.
+        if attempt.state is State.RUNNING or (attempt.state is State.ENDED and not attempt.went_wrong):
+            resumed = None
+        if resumed is not None:
+            parts[Part.REPEATED] = parts[Part.STEPS] * share_of_steps(
+                account, resumed, account.last_step or 0
             )
-        charged.append(own[-1])
-    return sorted(charged, key=_order)
+            parts[Part.STEPS] -= parts[Part.REPEATED]
+        yield replace(attempt, restart_rank_s=restart_s * attempt.world_size, parts=parts)
+        following = attempt
+        resumed = min((step for step in (resumed, account.first_step) if step is not None), default=None)
+
+
+def _account(attempt: PastAttempt) -> Account:
+    """Of an attempt that kept none, only the hangs are known."""
+    hung_s = attempt.hung_rank_s / max(attempt.world_size, 1)
+    return attempt.account or Account(int(attempt.started_s * 1e9), ((Part.HANG.value, hung_s),))
 
 
 def _order(attempt: PastAttempt) -> tuple[float, str, str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from fr_otel.commands.history.attempts import Finding, Incident, PastAttempt, State, final_state
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.errors import InputError
+from fr_otel.model.goodput import Account, Part
 from fr_otel.model.snapshot import Limits
 from fr_otel.model.verdict import Cause, Verdict, VerdictKind
 from fr_otel.runfolder import files, layout
@@ -22,6 +23,8 @@ from fr_otel.text import printable
 
 # A node that runs writes far more often, but a file system's clock can be off.
 _LIVE_S = 60.0
+# In the search for rank 0's report.
+_MOST_TRIED = 8
 
 
 # These have some of a SavedVerdict's fields. Decoding the others would take much of the time.
@@ -94,6 +97,9 @@ def _read(attempt: Attempt, since_s: float, notes: list[str]) -> Iterator[PastAt
         return
     hosts = _Hosts(attempt, paths, report)
     incidents, standing, hung_s = _replay(_messages(attempt, notes), hosts, report.job.limits, ended_s)
+    # An agent that took over from a dead one has not seen the whole attempt, but the messages have.
+    if report.account and sum(dict(report.account.seconds).values()) > ended_s - attempt.started_ns / 1e9 - 1:
+        hung_s = dict(report.account.seconds).get(Part.HANG.value, 0.0)
     if standing is None and state is State.FAILED:
         # Only some nodes keep the message, and this may be another's folder.
         standing = hosts.finding(diagnose(read_attempt(attempt)))
@@ -116,6 +122,7 @@ def _read(attempt: Attempt, since_s: float, notes: list[str]) -> Iterator[PastAt
         step_s=report.step_time.seconds if report.step_time else None,
         longest_still_s=report.job.limits.longest_still_s or None,
         owner=printable(report.job.owner or "", 100) or None,
+        account=_account(paths, report),
     )
 
 
@@ -130,6 +137,27 @@ def _last_report(paths: list[Path]) -> tuple[NodeSummary, float]:
         with contextlib.suppress(OSError, ValueError):
             return files.load_summary(path, NodeSummary)
     return files.load_summary(paths[-1], NodeSummary)
+
+
+def _account(paths: list[Path], last: NodeSummary) -> Account | None:
+    """That of rank 0's node. Where that node was lost in a hang, the last report knows more of the hang."""
+    if last.account is None or any(rank.rank == 0 for rank in last.job.ranks):
+        return last.account
+    hung = {part: seconds for part, seconds in last.account.seconds if part == Part.HANG}
+    for path in sorted(paths, key=lambda path: _first_rank(path, 1))[:_MOST_TRIED]:
+        with contextlib.suppress(OSError, ValueError):
+            report = files.load_summary(path, NodeSummary)[0]
+            if report.account and any(rank.rank == 0 for rank in report.job.ranks):
+                seconds = dict(report.account.seconds) | ({} if report.finished else hung)
+                return replace(report.account, seconds=tuple(seconds.items()))
+    return last.account
+
+
+def _first_rank(path: Path, per_node: int) -> int:
+    """A guess, to choose what is read first. A peer's file is named for it, and a node's for the node."""
+    if found := re.fullmatch(r"(\d+)\.json\.gz|.*_(\d+)-\w+\.json\.gz", path.name):
+        return int(found[1]) if found[1] else int(found[2]) * per_node
+    return 0
 
 
 def _messages(attempt: Attempt, notes: list[str]) -> list[_Message]:
@@ -163,7 +191,7 @@ class _Hosts:
             self._unread += _listed(self._attempt, layout.PEERS, layout.SUFFIX)
             self._peers_listed = True
         while rank not in self._known and self._unread:
-            path = min(self._unread, key=lambda path: (rank - self._first_rank(path)) % (1 << 32))
+            path = min(self._unread, key=lambda path: (rank - _first_rank(path, self._per_node)) % (1 << 32))
             self._unread.remove(path)
             with contextlib.suppress(OSError, ValueError):
                 self._known |= {
@@ -171,17 +199,11 @@ class _Hosts:
                 }
         return self._known.get(rank)
 
-    def _first_rank(self, path: Path) -> int:
-        """A guess, to choose what is read first. A peer's file is named for it, and a node's for the node."""
-        if found := re.fullmatch(r"(\d+)\.json\.gz|.*_(\d+)-\w+\.json\.gz", path.name):
-            return int(found[1]) if found[1] else int(found[2]) * self._per_node
-        return 0
-
 
 def _replay(
     messages: list[_Message], hosts: _Hosts, limits: Limits, ended_s: float
 ) -> tuple[list[Incident], Finding | None, float]:
-    """The incidents, the finding that has not cleared, and for how long the job hung in all."""
+    """The incidents, the finding that has not cleared, and the hangs' length where no account has it."""
     incidents: list[Incident] = []
     slow: Finding | None = None
     hung_s, hung_since_s = 0.0, None

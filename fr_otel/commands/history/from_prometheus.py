@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from fr_otel.catalog import activity, timing
+from fr_otel.catalog import activity, goodput, timing
 from fr_otel.catalog import state as gauges
 from fr_otel.catalog.metric import Metric
 from fr_otel.commands.history.attempts import Finding, Incident, PastAttempt, State, final_state
+from fr_otel.model.goodput import Account, Part
 from fr_otel.model.verdict import VerdictKind
 from fr_otel.sources.prometheus.api import Labels, Points, Prometheus, quoted
 from fr_otel.text import printable
@@ -87,6 +88,10 @@ def _queries(scope: str, window: str) -> dict[str, str]:
         "hung": f"sum by (run, attempt) ({most(activity.HUNG, 'agent')})",
         "slowdown": f"max by (run, attempt) (avg_over_time(fr_slowdown_ratio{{{scope}}}{window}))",
         "step": most(timing.USUAL_STEP, over="last"),
+        "born": most(goodput.PROCESS_START),
+        "parts": most(goodput.GPU_SECONDS, "part"),
+        # Only values above 0 are kept, and 0 is a step.
+        "edges": f"{most(goodput.STEP_RANGE, 'edge', over='last')} + 1",
         "causes": f"{gauges.CAUSE.name}{{{scope},{_NOT_SLOW}}}{window}",
     }
 
@@ -119,6 +124,19 @@ def _attempt(run: str, attempt: str, answers: _Answers, now_s: float) -> PastAtt
         step_s=answers.value("step") or None,
         slowdown=answers.value("slowdown") or None,
         owner=printable(max(answers.by("size", "owner"), default=""), 100) or None,
+        account=_account(answers, size),
+    )
+
+
+def _account(answers: _Answers, size: int) -> Account | None:
+    """The counters charge a restart to the attempt after it, and `runs` works it out for the one before."""
+    if not (answers.value("born") and size):
+        return None
+    seconds = {part: gpu_s / size for part, gpu_s in answers.by("parts", "part").items() if part != Part.GAP}
+    seconds[Part.STEPS.value] = seconds.get(Part.STEPS.value, 0.0) + seconds.pop(Part.REPEATED.value, 0.0)
+    edges = {edge: int(step) - 1 for edge, step in answers.by("edges", "edge").items()}
+    return Account(
+        int(answers.value("born") * 1e9), tuple(seconds.items()), edges.get("first"), edges.get("last")
     )
 
 

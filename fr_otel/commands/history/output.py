@@ -1,12 +1,14 @@
 """The history as tables and as JSON."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from fr_otel.commands.history.attempts import Finding, PastAttempt
 from fr_otel.commands.history.hosts import HostRecord
 from fr_otel.messages.step_time_words import seconds
+from fr_otel.model.goodput import Part
 from fr_otel.text import duration, rank_ranges
 from fr_otel.views.terminal import columns
 
@@ -41,7 +43,7 @@ def _culprit(finding: Finding) -> str:
 
 def runs_as_text(attempts: Sequence[PastAttempt]) -> list[str]:
     heads = "RUN,ATTEMPT,OWNER,START,LENGTH,RANKS,STATE,VERDICT,CAUSE,CLEARED,LONGEST STILL,STEP,IMBALANCE"
-    rows = [[*heads.split(","), "LOST GPU-H", "CULPRIT"]]
+    rows = [[*heads.split(","), "GOODPUT", "LOST GPU-H", "CULPRIT"]]
     for one in attempts:
         cleared = sum(incident.cleared for incident in one.incidents)
         rows.append(
@@ -59,6 +61,7 @@ def runs_as_text(attempts: Sequence[PastAttempt]) -> list[str]:
                 duration(one.longest_still_s) if one.longest_still_s else "",
                 seconds(one.step_s) if one.step_s else "",
                 f"{one.slowdown:.2f}" if one.slowdown else "",
+                "" if one.goodput is None else f"{one.goodput:.0%}",
                 _hours(one.lost_rank_s),
                 _culprit(one.finding),
             ]
@@ -70,7 +73,19 @@ def runs_as_text(attempts: Sequence[PastAttempt]) -> list[str]:
         f"{_count(sum(len(one.incidents) for one in attempts), 'incident')}; "
         f"{hung_h:.2f} GPU-hours lost to hangs, and {restart_h:.2f} to restarts"
     )
-    return [*columns(rows, _WIDTH, _LONGEST_CELL), "", total]
+    return [*columns(rows, _WIDTH, _LONGEST_CELL), "", *_hours_by_owner(attempts), "", total]
+
+
+def _hours_by_owner(attempts: Sequence[PastAttempt]) -> list[str]:
+    """A row for each owner, the greatest user first, and a column for each part."""
+    owners: defaultdict[str, dict[Part, float]] = defaultdict(lambda: dict.fromkeys(Part, 0.0))
+    for one in attempts:
+        for part, part_s in one.parts.items():
+            owners[one.owner or "(no owner)"][part] += part_s * one.world_size
+    rows = [["GPU-HOURS OF", "USED", *(part.value.upper() for part in Part)]]
+    for owner, parts in sorted(owners.items(), key=lambda item: -sum(item[1].values())):
+        rows.append([owner, *map(_hours, (sum(parts.values()), *parts.values()))])
+    return columns(rows, _WIDTH, _LONGEST_CELL)
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
@@ -96,6 +111,9 @@ def attempt_as_json(one: PastAttempt) -> dict[str, Any]:
         "step_seconds": one.step_s,
         "slowdown": one.slowdown,
         "longest_still_seconds": one.longest_still_s,
+        "goodput": None if one.goodput is None else round(one.goodput, 4),
+        "seconds_by_part": {part.value: round(part_s, 3) for part, part_s in one.parts.items()},
+        "gpu_hours": round(sum(one.parts.values()) * one.world_size / 3600, 6),
         "lost_gpu_hours": round(one.lost_rank_s / 3600, 6),
         "hung_gpu_hours": round(one.hung_rank_s / 3600, 6),
         "restart_gpu_hours": round(one.restart_rank_s / 3600, 6),

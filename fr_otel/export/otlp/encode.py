@@ -77,6 +77,8 @@ def traces(spans: Iterable[Span], resource: Resource) -> ExportTraceServiceReque
         )
         _set_ids(message, span.trace_id, span.span_id)
         _add_attributes(message.attributes, shown.attributes)
+        for link in span.links:
+            _set_ids(message.links.add(), *link)
     return request
 
 

@@ -53,6 +53,9 @@ class Ids:
     def trace(self, key: OpKey) -> int:
         return self._hash(f"op {key.seq} {key.channel} {key.group}")
 
+    def attempt_trace(self) -> int:
+        return self._hash("attempt")
+
     def step_trace(self, step: int, block: int) -> int:
         return self._hash(f"step {step} {block}")
 

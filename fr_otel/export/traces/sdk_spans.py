@@ -6,7 +6,7 @@ from typing import Any
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
+from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags
 
 from fr_otel.export.traces.spans import SCOPE, Span, render
 
@@ -22,6 +22,7 @@ def readable(spans: Iterable[Span], resource: Mapping[str, Any]) -> list[Readabl
             parent=SpanContext(span.trace_id, span.parent_id, False, _SAMPLED) if span.parent_id else None,
             resource=shared,
             attributes=shown.attributes,
+            links=[Link(SpanContext(*link, True, _SAMPLED)) for link in span.links],
             status=Status() if shown.error is None else Status(StatusCode.ERROR, shown.error),
             start_time=shown.start_ns,
             end_time=shown.end_ns,

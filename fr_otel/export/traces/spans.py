@@ -61,9 +61,12 @@ class Span(NamedTuple):
     suffix: str = ""
     message: str = ""
     stack: tuple[Frame, ...] = ()
-    extra: Mapping[str, int] | None = None
+    extra: Mapping[str, Any] | None = None
     # Set if the rank came late enough to hold the others up.
     late_s: float | None = None
+    # For a span of the attempt's trace: its name, and the trace and span ids that it links to.
+    title: str = ""
+    links: tuple[tuple[int, int], ...] = ()
 
 
 class Rendered(NamedTuple):
@@ -169,7 +172,7 @@ def render(span: Span) -> Rendered:
         error = printable(span.message, 400)
     found |= span.extra or {}
     return Rendered(
-        _name(span),
+        span.title or _name(span),
         {name: value for name, value in found.items() if value is not None},
         min(max(0, span.start_ns), _LAST_NS),
         min(max(0, span.end_ns), _LAST_NS),

@@ -7,6 +7,7 @@ from importlib.resources import files
 
 from fr_otel import __version__
 from fr_otel.messages import wording
+from fr_otel.messages.goodput_words import time_line
 from fr_otel.model.verdict import VerdictKind
 from fr_otel.text import printable
 from fr_otel.views.overview import Overview, Role
@@ -37,6 +38,10 @@ def _verdict(view: Overview) -> Markup:
         for row in view.message.rows
         for number, line in enumerate(row.lines)
     ]
+    if view.job.account and (spent := time_line(view.job.account)):
+        rows.append(
+            tag("p", tag("span", "time", class_="label"), tag("span", spent), class_="row", id="time")
+        )
     tones = {VerdictKind.HEALTHY: "good", VerdictKind.PAUSED: "paused", VerdictKind.UNKNOWN: "unsure"}
     tone = "slow" if kind is VerdictKind.STRAGGLER else tones.get(kind, "bad")
     return tag(

@@ -37,7 +37,7 @@ def test_it_shows_a_late_rank_then_a_hang_and_sends_to_the_users_endpoint(launch
     assert re.search(r"(?s)ABORT  demo.*resumed from the checkpoint of step 28", shown)
 
     assert set(re.findall(r"trace (\w{32}), collective", shown)) <= receiver.traces().keys()
-    assert f"The {len(receiver.spans)} spans were also sent" in shown
+    assert f"The {len(receiver.spans + receiver.attempt_spans)} spans were also sent" in shown
     assert receiver.latest("fr_world_size")
     assert any("STALL" in log.text for log in receiver.logs)
 

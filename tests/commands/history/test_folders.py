@@ -2,6 +2,7 @@ import gzip
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +22,8 @@ from tests.commands.history.past import (
     pick,
     told,
 )
-from tests.released.test_run_folders import ARCHIVE
+
+ARCHIVE = Path(__file__).parents[2] / "released" / "runs-5751576.tar.gz"
 
 
 def test_runs_lists_each_attempt_with_what_it_lost_to_the_hang_and_the_restart(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""List runs and their attempts, with each one's verdict and the GPU-hours that it lost."""
+"""List runs and their attempts, with each one's verdict, its goodput, and where the GPU-hours went."""
 
 import argparse
 import json
