@@ -11,8 +11,6 @@ NEW_GROUP = "new_group"
 
 # No member can finish one of these before every member has taken part.
 NEEDS_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
-# The ops in which ranks often wait for one that works alone.
-WAITS_FOR_ONE = ("barrier", "monitored_barrier", "broadcast")
 
 _Lane = tuple[str, Kind, int | None, int]
 

@@ -55,7 +55,7 @@ def explain(
         "parted": parting.describe(verdict.parting),
         "cause": [_why(verdict.cause)],
         "why": [why and (why if verdict.culprits else f"no rank is named: {why}")],
-        "wait": waits.judgement(indexed, verdict),
+        "wait": waits.judgement(verdict),
         "suspects": [wording.ranks(suspects)] if suspects else [],
         "next": [printable(verdict.cause.advice) if verdict.cause else waits.what_follows(indexed, verdict)],
         "lost time": lost_time_words.describe(verdict.lost_time, advised=bool(verdict.lags)),

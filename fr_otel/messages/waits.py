@@ -102,7 +102,7 @@ def awaited(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     return lines
 
 
-def judgement(indexed: IndexedJob, verdict: Verdict) -> list[str]:
+def judgement(verdict: Verdict) -> list[str]:
     """For a stall."""
     if not (verdict.hangs and verdict.stalls):
         return []

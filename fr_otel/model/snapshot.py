@@ -13,7 +13,7 @@ from fr_otel.model.health import HealthSignal
 from fr_otel.model.history import Branch, CallHistory, LineSamples, Splits
 from fr_otel.model.log import Failure, Quote, Told
 from fr_otel.model.pace import Pace
-from fr_otel.model.record import Frame, Record, Totals
+from fr_otel.model.record import Frame, Record, Status, Totals
 
 
 class RankState(str, Enum):
@@ -226,6 +226,13 @@ class RankSnapshot:
     splits: Splits | None = None
     # Unlike the above, these are also there while it runs.
     samples: tuple[LineSamples, ...] = ()
+
+    @property
+    def longest_wait_s(self) -> float:
+        """The age of its oldest open op, outside the groups that idle by design."""
+        idle = {view.key for view in self.groups if view.idle}
+        ages = (r.age_s or 0.0 for r in self.records if r.status is Status.OPEN and r.group not in idle)
+        return max(ages, default=0.0)
 
 
 def sharing_calls(ranks: Iterable[RankSnapshot]) -> tuple[RankSnapshot, ...]:

@@ -42,20 +42,13 @@ class Update(NamedTuple):
     def troubled(self) -> bool:
         job = self.report.job
         failed = any(rank.state in (RankState.CRASHED, RankState.CANCELLED) for rank in job.ranks)
-        return self.alarmed or failed or not self.settled or longest_wait_s(job) >= job.limits.stall_s / 2
+        waits = (rank.longest_wait_s >= job.limits.stall_s / 2 for rank in job.ranks if not rank.ending)
+        return self.alarmed or failed or not self.settled or any(waits)
 
     @property
     def quiet(self) -> bool:
         job = self.report.job
         return any((rank.quiet_s or 0) >= job.limits.stall_s / 2 for rank in job.ranks if not rank.ending)
-
-
-def longest_wait_s(job: Job) -> float:
-    waits = [0.0]
-    for rank in (rank for rank in job.ranks if not rank.ending):
-        idle = {view.key for view in rank.groups if view.idle}
-        waits += (r.age_s or 0.0 for r in rank.records if r.status is Status.OPEN and r.group not in idle)
-    return max(waits)
 
 
 def _open(rank: RankSnapshot) -> list[Record]:

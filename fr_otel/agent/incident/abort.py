@@ -31,22 +31,16 @@ def _rests(rank: RankSnapshot, for_s: float) -> bool:
     if rank.ending:
         return True
     # What the other threads of a rank do while it is blocked in an op brings that op no nearer to its end.
-    is_held_up = rank.thread_state in BLOCKED and _longest_wait_s(rank) >= for_s
+    is_held_up = rank.thread_state in BLOCKED and rank.longest_wait_s >= for_s
     return not rank.excuse and (
         is_held_up or ((rank.quiet_s if rank.idle_s is None else rank.idle_s) or 0.0) >= for_s
     )
 
 
-def _longest_wait_s(rank: RankSnapshot) -> float:
-    idle = {view.key for view in rank.groups if view.idle}
-    ages = (r.age_s or 0.0 for r in rank.records if r.status is Status.OPEN and r.group not in idle)
-    return max(ages, default=0.0)
-
-
 def agrees(own: Job, proven: bool, for_s: float) -> bool:
     """Whether this node's ranks bear an order out. With a proof, one stuck rank is enough."""
     if proven:
-        return any(_rests(rank, for_s) or _longest_wait_s(rank) >= for_s for rank in own.ranks)
+        return any(_rests(rank, for_s) or rank.longest_wait_s >= for_s for rank in own.ranks)
     return all(_rests(rank, for_s) for rank in own.ranks)
 
 

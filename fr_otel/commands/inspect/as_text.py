@@ -8,7 +8,7 @@ from fr_otel.messages import wording
 from fr_otel.model.inspection import Reply, Thread
 from fr_otel.model.record import DurationSource, Record, Status
 from fr_otel.model.snapshot import GroupView
-from fr_otel.text import duration, printable
+from fr_otel.text import duration, group_name, printable
 from fr_otel.views.terminal import columns
 
 _SOURCES = {"py-spy": "read by py-spy", "agent": "as last reported", "saved": "as last saved"}
@@ -43,10 +43,6 @@ def _stacks(replies: Sequence[Reply]) -> Iterator[str]:
             yield from (f"    {frame.function} ({frame.file}:{frame.line})" for frame in thread.frames)
 
 
-def _group_name(view: GroupView) -> str:
-    return view.desc if view.desc and view.desc != "undefined" else f"group {view.key}"
-
-
 def _time_of(record: Record) -> str:
     if record.status is Status.OPEN:
         return "" if record.age_s is None else f"for {duration(record.age_s)}"
@@ -61,7 +57,7 @@ def _clock(time_ns: int) -> str:
 
 def _records(replies: Sequence[Reply]) -> Iterator[str]:
     for reply in replies:
-        names = {view.key: _group_name(view) for view in reply.snapshot.groups}
+        names = {view.key: group_name(view.desc, view.key) for view in reply.snapshot.groups}
         rows = [["issued", "step", "group", "seq", "op", "peer", "tensors", "state", "time", "from", "error"]]
         rows += (
             [

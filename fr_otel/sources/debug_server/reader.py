@@ -127,10 +127,6 @@ def _live(first: _Look, last: _Look) -> list[RankSnapshot]:
     return found
 
 
-def _longest_wait_s(ranks: list[RankSnapshot]) -> float:
-    return max((record.age_s or 0.0 for rank in ranks for record in rank.records), default=0.0)
-
-
 def _read(
     workers: Workers, addresses: Mapping[int, str], world_size: int | None, history: bool, patient: bool
 ) -> Job:
@@ -146,7 +142,7 @@ def _read(
         time.sleep(_GAP_S)
         last = reader.look(history)
         ranks = _live(first, last)
-        waited_s = _longest_wait_s(ranks)
+        waited_s = max((rank.longest_wait_s for rank in ranks), default=0.0)
         if not (patient and 0 < waited_s < limits.stall_s and last.at - first.at < _MOST_PATIENCE_S):
             break
     if last.empty:

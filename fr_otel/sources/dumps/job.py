@@ -24,12 +24,7 @@ Dumps = Mapping[int, Sequence[Dump]]
 
 
 def job_from_bytes(
-    dumps: Mapping[int, Sequence[bytes]],
-    *,
-    world_size: int | None = None,
-    run: str | None = None,
-    location: str | None = None,
-    history: bool = False,
+    dumps: Mapping[int, Sequence[bytes]], *, world_size: int | None = None, history: bool = False
 ) -> Job:
     """From each rank's dumps, one for each of its recorders. A dump that cannot be used becomes a note."""
     parsed: dict[int, list[Dump]] = {}
@@ -43,7 +38,7 @@ def job_from_bytes(
     if not parsed:
         raise InputError("\n".join(["no dump could be read", *notes[:5]]))
     job = build_job(parsed, world_size=world_size, at_least=max(dumps) + 1)
-    return replace(job, run=run, location=location, notes=(*notes, *job.notes))
+    return replace(job, notes=(*notes, *job.notes))
 
 
 def usable(dump: Dump) -> Dump | str:
