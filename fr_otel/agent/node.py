@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fr_otel import stderr
 from fr_otel.agent.accountant import Accountant
 from fr_otel.agent.cluster.other_nodes import OtherNodes
+from fr_otel.agent.cluster.posts import brief
 from fr_otel.agent.cluster.publisher import Update
 from fr_otel.agent.failures import Failures
 from fr_otel.agent.hosting import Hosting
@@ -26,7 +27,6 @@ from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.agent.shutdown import OTHER_NODES_S, Phase, Shutdown
 from fr_otel.agent.telemetry import Telemetry
 from fr_otel.agent.tick_rate import ALERT_TICK_S, CALM_TICK_S, LEAVING_TICK_S, is_near_threshold
-from fr_otel.diagnosis.reported import to_report
 from fr_otel.host.processes import Process
 from fr_otel.model.snapshot import Job, Limits, RankState
 from fr_otel.runfolder.last_attempt import Learned, learned_limits
@@ -235,7 +235,7 @@ class Node:
             order = self._incidents.latest if self._abort.under_way or self._abort.done else None
             ended_at = order.ended_at if order else ""
             local, seen, verdict, *_ = turn.findings
-            heard = to_report(verdict) if verdict.stalls and seen.partial and verdict is not local else None
+            heard = brief(verdict) if verdict.stalls and seen.partial and verdict is not local else None
             report = replace(
                 turn.report,
                 slowdown=lost.slowdown if lost else None,

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from fr_otel.model.record import CONNECT, Kind, Record, Stage, Status
-from fr_otel.model.snapshot import Excuse, GroupView, Job, RankSnapshot, RankState, Source
+from fr_otel.model.snapshot import GroupView, Job, RankSnapshot, RankState, Source
+from fr_otel.model.verdict import Excuse
 
 DEAD = (RankState.ENDED, RankState.CANCELLED, RankState.CRASHED)
 STARTING = (RankState.NOT_STARTED, RankState.INITIALIZING)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob, waited_s
 from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.model.record import Status
-from fr_otel.model.snapshot import BLOCKED, Excuse, RankSnapshot, RankState, Source, ThreadState
-from fr_otel.model.verdict import Activity, Confidence, Proof, Severity, Verdict, VerdictKind
+from fr_otel.model.snapshot import BLOCKED, RankSnapshot, RankState, Source, ThreadState
+from fr_otel.model.verdict import Activity, Confidence, Excuse, Proof, Severity, Verdict, VerdictKind
 
 # torch's for NCCL, for a wait whose own is not recorded.
 _DEFAULT_TIMEOUT_S = 600.0

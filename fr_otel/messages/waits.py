@@ -3,8 +3,8 @@
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import all_gpus_compute, place_of
 from fr_otel.messages import wording
-from fr_otel.model.snapshot import Excuse, ExcuseKind, RankSnapshot
-from fr_otel.model.verdict import Activity, Proof, Verdict, VerdictKind
+from fr_otel.model.snapshot import RankSnapshot
+from fr_otel.model.verdict import Activity, Excuse, ExcuseKind, Proof, Verdict, VerdictKind
 from fr_otel.text import duration, printable
 
 _MOST_SHOWN = 4

@@ -6,7 +6,6 @@ Times are ages, not instants, so nothing here depends on two nodes' clocks agree
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import NamedTuple
 
 from fr_otel.model.goodput import Account
 from fr_otel.model.health import HealthSignal
@@ -14,6 +13,7 @@ from fr_otel.model.history import Branch, CallHistory, LineSamples, Splits
 from fr_otel.model.log import Failure, Quote, Told
 from fr_otel.model.pace import Pace
 from fr_otel.model.record import Frame, Record, Status, Totals
+from fr_otel.model.verdict import Excuse, Verdict
 
 
 class RankState(str, Enum):
@@ -29,12 +29,6 @@ class RankState(str, Enum):
     DUMPED = "dumped"  # known only from a dump file or a log
 
 
-class ExcuseKind(str, Enum):
-    EXPECTED = "expected_wait"
-    FUNCTION = "function"
-    COMPILING = "compiling"
-
-
 class ThreadState(str, Enum):
     """What a rank's training thread did between its last two samples."""
 
@@ -46,16 +40,6 @@ class ThreadState(str, Enum):
 
 
 BLOCKED = (ThreadState.BLOCKED, ThreadState.WAITS_FOR_GPU)
-
-
-@dataclass(frozen=True, slots=True)
-class Excuse:
-    """Why a rank may keep others waiting, or wait itself. Present only while within its limit."""
-
-    kind: ExcuseKind
-    reason: str
-    rank: int
-    remaining_s: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -273,28 +257,6 @@ class Limits:
         return max(self.stall_s, 5 * self.longest_still_s)
 
 
-class Reported(NamedTuple):
-    """The verdict of a job's agents, for a reader that sees less. A Verdict's enums stand as their values."""
-
-    kind: str
-    confidence: str
-    culprits: tuple[int, ...] = ()
-    awaited: tuple[int, ...] = ()
-    waiting: tuple[int, ...] = ()
-    suspects: tuple[int, ...] = ()
-    proof: str = ""
-    activity: str = ""
-    severity: str = ""
-    waited_s: float | None = None
-    reason: str = ""
-    cause: str = ""
-    domain: str = ""
-    evidence: str = ""
-    advice: str = ""
-    # The ranks that are out of step, which may be none, if the job is.
-    out_of_step: tuple[int, ...] | None = None
-
-
 @dataclass(frozen=True, slots=True)
 class Job:
     ranks: tuple[RankSnapshot, ...]
@@ -320,7 +282,8 @@ class Job:
     failure: Failure | None = None
     # This is the job as it hung, and says what came of that, such as `killed`.
     aftermath: str | None = None
-    reported: Reported | None = None
+    # The verdict of the job's agents, for a reader that sees less than they do.
+    reported: Verdict | None = None
     owner: str | None = None
     # Where the attempt's time went. Only a run's folder has it.
     account: Account | None = None

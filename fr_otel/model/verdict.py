@@ -7,7 +7,6 @@ from fr_otel.model.history import Branch
 from fr_otel.model.lost_time import LostTime
 from fr_otel.model.pace import Lag
 from fr_otel.model.record import Frame, Record
-from fr_otel.model.snapshot import Excuse
 
 # How many of a verdict's stalls get their traces completed, and so are passed to other nodes.
 STALLS_SHOWN = 16
@@ -75,6 +74,22 @@ class Cause:
     # What shows it, and what to do. Both may hold the job's own text.
     evidence: str = ""
     advice: str = ""
+
+
+class ExcuseKind(str, Enum):
+    EXPECTED = "expected_wait"
+    FUNCTION = "function"
+    COMPILING = "compiling"
+
+
+@dataclass(frozen=True, slots=True)
+class Excuse:
+    """Why a rank may keep others waiting, or wait itself. Present only while within its limit."""
+
+    kind: ExcuseKind
+    reason: str
+    rank: int
+    remaining_s: float
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from fr_otel.model.goodput import Account
 from fr_otel.model.record import Record
-from fr_otel.model.snapshot import Excuse, Job, Limits, RankState, Reported, ThreadState
+from fr_otel.model.snapshot import Job, Limits, RankState, ThreadState
 from fr_otel.model.step_time import StepTime
-from fr_otel.model.verdict import Verdict
+from fr_otel.model.verdict import Excuse, Verdict
 
 FORMAT = 1
 MAKER = "fr-otel"
@@ -94,7 +94,7 @@ class NodeReport:
     # The step and place at which fr-otel has ended this attempt without proof.
     ended_at: str = ""
     # The leader's verdict on a wait or a crash, where this node does not see the other ranks itself.
-    heard: Reported | None = None
+    heard: Verdict | None = None
     nccl: str = ""
     # The usual step of the node's ranks, over the whole attempt.
     step_time: StepTime | None = None

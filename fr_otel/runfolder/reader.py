@@ -1,6 +1,5 @@
 """From a run's folder, live or ended, to a Job."""
 
-import contextlib
 import os
 import time
 from collections.abc import Sequence
@@ -135,10 +134,9 @@ def read_attempt(attempt: Attempt, history: bool = False, most_records: int | No
 def _with_leaders_verdict(job: Job, reports: list[NodeReport]) -> Job:
     """A node that only waits has no data of the ranks at fault, but it has heard what the leader found."""
     heard = max(reports, key=lambda report: report.written_ns).heard
-    with contextlib.suppress(ValueError):
-        if heard and not diagnose(job).culprits and diagnose(replace(job, reported=heard)):
-            note = "this is the verdict of the leading node, whose folder has the evidence"
-            return replace(job, reported=heard, notes=(*job.notes, note))
+    if heard and not diagnose(job).culprits:
+        note = "this is the verdict of the leading node, whose folder has the evidence"
+        return replace(job, reported=heard, notes=(*job.notes, note))
     return job
 
 

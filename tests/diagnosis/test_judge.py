@@ -10,7 +10,8 @@ from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import place_of
 from fr_otel.messages.as_json import as_json
 from fr_otel.model.record import Stage
-from fr_otel.model.snapshot import Excuse, ExcuseKind, GroupView, Limits, RankState, ThreadState
+from fr_otel.model.snapshot import GroupView, Limits, RankState, ThreadState
+from fr_otel.model.verdict import Excuse, ExcuseKind
 from tests.diagnosis.live import around, ended, idle, job, op, waiting
 
 LIMITS = Limits(stall_s=30, pause_s=200, abort_s=60)

@@ -6,7 +6,8 @@ import pytest
 
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.record import Frame
-from fr_otel.model.snapshot import Excuse, ExcuseKind, GroupView, RankState
+from fr_otel.model.snapshot import GroupView, RankState
+from fr_otel.model.verdict import Excuse, ExcuseKind
 from tests.diagnosis.live import STEP, answer, around, ended, idle, job, op, waiting
 
 HEALTHY = ("healthy", [])

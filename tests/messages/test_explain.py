@@ -7,7 +7,8 @@ import pytest
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.messages.verdict_words import explain
 from fr_otel.model.record import Frame
-from fr_otel.model.snapshot import Excuse, ExcuseKind, GroupView, RankState
+from fr_otel.model.snapshot import GroupView, RankState
+from fr_otel.model.verdict import Excuse, ExcuseKind
 from tests.diagnosis.live import LOADING, around, ended, idle, job, op, waiting
 from tests.harness.sim.program import Layout
 from tests.harness.sim.snapshots import Simulated

@@ -8,8 +8,8 @@ import pytest
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.messages.as_json import as_json
 from fr_otel.messages.verdict_words import explain
-from fr_otel.model.snapshot import Excuse, ExcuseKind, GroupView, Job, RankState
-from fr_otel.model.verdict import Confidence, VerdictKind
+from fr_otel.model.snapshot import GroupView, Job, RankState
+from fr_otel.model.verdict import Confidence, Excuse, ExcuseKind, VerdictKind
 from fr_otel.runfolder.codec import decode, encode
 from tests.harness.sim.paces import Run, adds, job_of, jobs_of, records_of
 

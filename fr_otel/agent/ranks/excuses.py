@@ -10,7 +10,8 @@ from fnmatch import fnmatchcase
 from fr_otel.agent.ranks.counters import Counters
 from fr_otel.config import Settings
 from fr_otel.model.record import Frame
-from fr_otel.model.snapshot import Excuse, ExcuseKind, RankSnapshot
+from fr_otel.model.snapshot import RankSnapshot
+from fr_otel.model.verdict import Excuse, ExcuseKind
 from fr_otel.scrub import scrubbed
 from fr_otel.wire import Message
 

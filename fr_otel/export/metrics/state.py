@@ -10,8 +10,8 @@ from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob
 from fr_otel.diagnosis.waits import Waits
 from fr_otel.export.metrics.open_ops import BRIEF_S, TraceIdOf, label, wait_samples
 from fr_otel.model.record import Stage, Status
-from fr_otel.model.snapshot import Excuse, GroupView, Job, RankSnapshot
-from fr_otel.model.verdict import Verdict
+from fr_otel.model.snapshot import GroupView, Job, RankSnapshot
+from fr_otel.model.verdict import Excuse, Verdict
 from fr_otel.text import rank_ranges
 
 # Bounds on the series of one rank, and (the last) of one node.

@@ -13,15 +13,8 @@ from fr_otel.catalog import state as gauges
 from fr_otel.catalog.metric import Metric
 from fr_otel.diagnosis.indexed_job import DEAD
 from fr_otel.model.record import Frame, Kind, Record, Stage, Status
-from fr_otel.model.snapshot import (
-    Ending,
-    Excuse,
-    ExcuseKind,
-    GroupView,
-    RankSnapshot,
-    RankState,
-    WaitCounter,
-)
+from fr_otel.model.snapshot import Ending, GroupView, RankSnapshot, RankState, WaitCounter
+from fr_otel.model.verdict import Excuse, ExcuseKind
 from fr_otel.text import parse_rank_ranges
 
 _UNUSED = (gauges.CULPRIT, gauges.CULPRIT_INFO, gauges.CAUSE, gauges.OP_TRACE, gauges.PENDING)

@@ -9,17 +9,28 @@ from fr_otel.catalog import state as gauges
 from fr_otel.catalog import timing
 from fr_otel.catalog.state import JobState
 from fr_otel.diagnosis.indexed_job import DEAD
-from fr_otel.model.snapshot import RankSnapshot, RankState, Reported
-from fr_otel.model.verdict import Activity, Confidence, Domain, Proof, Severity, VerdictKind
-from fr_otel.sources.prometheus.ranks import Report, Series
+from fr_otel.model.snapshot import RankSnapshot, RankState
+from fr_otel.model.verdict import (
+    Activity,
+    Cause,
+    Confidence,
+    Domain,
+    OutOfStep,
+    Proof,
+    Severity,
+    Verdict,
+    VerdictKind,
+)
+from fr_otel.sources.prometheus.ranks import Report
 from fr_otel.text import parse_rank_ranges, printable
 
 _OVER = (JobState.ENDED, JobState.CANCELLED, JobState.KILLED, JobState.CRASHED)
 _INCIDENTS = (JobState.STALLED, JobState.KILLED, JobState.CRASHED)
 _WHY_CALM = {JobState.ENDED: "the job has ended", JobState.CANCELLED: "the job was cancelled"}
-_SILENT = Reported(
-    VerdictKind.UNKNOWN.value,
-    Confidence.INFERRED.value,
+_ENDED = Verdict(VerdictKind.HEALTHY, Confidence.INFERRED, reason=_WHY_CALM[JobState.ENDED])
+_SILENT = Verdict(
+    VerdictKind.UNKNOWN,
+    Confidence.INFERRED,
     reason="a node stopped reporting with no ending, as when a memory limit kills its pod",
 )
 
@@ -50,7 +61,7 @@ def speaker(reports: Sequence[Report]) -> Report | None:
     return max((report for report in reports if report.all(gauges.JOB_STATE)), key=_weight, default=None)
 
 
-def agents_verdict(report: Report, reports: Sequence[Report]) -> Reported:
+def agents_verdict(report: Report, reports: Sequence[Report]) -> Verdict:
     """`report` is the speaker among `reports`."""
     state, (first, *_) = _state(report), report.all(gauges.JOB_STATE)
     about = first.labels
@@ -60,43 +71,35 @@ def agents_verdict(report: Report, reports: Sequence[Report]) -> Reported:
     if state not in _INCIDENTS and silent and (report.lost_s is not None or state in _OVER):
         # Another node's good end speaks for the job, whose last scrape may have been missed.
         ended = any(one.all(gauges.JOB_STATE) and _state(one) is JobState.ENDED for one in reports)
-        return (
-            Reported(VerdictKind.HEALTHY.value, Confidence.INFERRED.value, reason=_WHY_CALM[JobState.ENDED])
-            if ended
-            else _SILENT
-        )
+        return _ENDED if ended else _SILENT
     judged = next(
         (s.labels for s in report.all(gauges.VERDICT) if s.labels["verdict"] == about["verdict"]), {}
     )
     roles = {s.labels["role"]: parse_rank_ranges(s.labels["ranks"]) for s in report.all(gauges.JOB_RANKS)}
     waits = state in (JobState.PAUSED, JobState.STALLED)
-    return Reported(
-        kind=VerdictKind(about["verdict"]).value,
-        confidence=Confidence(judged.get("confidence", Confidence.INFERRED)).value,
+    return Verdict(
+        kind=VerdictKind(about["verdict"]),
+        confidence=Confidence(judged.get("confidence", Confidence.INFERRED)),
         culprits=roles.get("culprits", ()),
         awaited=roles.get("awaited", ()),
         waiting=roles.get("waiting", ()),
         suspects=roles.get("suspects", ()),
-        proof=judged.get("proof", "") and Proof(judged["proof"]).value,
-        activity=judged.get("activity", "") and Activity(judged["activity"]).value,
-        severity=about["severity"] and Severity(about["severity"]).value,
+        proof=Proof(judged["proof"]) if judged.get("proof") else None,
+        activity=Activity(judged["activity"]) if judged.get("activity") else None,
+        severity=Severity(about["severity"]) if about["severity"] else None,
         waited_s=max(report.clock_s - first.value, 0) if waits else None,
-        out_of_step=roles.get(state.value, ()) if state is JobState.OUT_OF_STEP else None,
+        out_of_step=OutOfStep(roles.get(state.value, ()), "") if state is JobState.OUT_OF_STEP else None,
         reason=_WHY_CALM.get(state, ""),
-        cause=printable(about["cause"], 60),
-        domain=about["cause"] and Domain(about["domain"]).value,
-        evidence=_evidence(
-            [cost for one in reports for cost in one.all(timing.COST)] * (state is JobState.SLOW)
-        ),
-        advice=printable(about["advice"], 400),
+        cause=_cause(about, reports if state is JobState.SLOW else ()) if about["cause"] else None,
     )
 
 
-def _evidence(costs: Sequence[Series]) -> str:
-    shares = (
-        f"rank {int(cost.labels['rank'])} costs {cost.value:.0%} of the job's time; " for cost in costs[:4]
-    )
-    return "".join(shares) + "the job's log has the evidence"
+def _cause(about: dict[str, str], with_costs: Sequence[Report]) -> Cause:
+    costs = [cost for report in with_costs for cost in report.all(timing.COST)][:4]
+    shares = (f"rank {int(cost.labels['rank'])} costs {cost.value:.0%} of the job's time; " for cost in costs)
+    evidence = "".join(shares) + "the job's log has the evidence"
+    name, advice = printable(about["cause"], 60), printable(about["advice"], 400)
+    return Cause(name, Domain(about["domain"]), evidence, advice)
 
 
 def notes(report: Report, reports: Sequence[Report]) -> list[str]:

@@ -8,7 +8,8 @@ import pytest
 
 from fr_otel.agent.cluster import posts
 from fr_otel.diagnosis.diagnose import diagnose
-from fr_otel.model.snapshot import Excuse, ExcuseKind, Limits, RankState
+from fr_otel.model.snapshot import Limits, RankState
+from fr_otel.model.verdict import Excuse, ExcuseKind
 from fr_otel.runfolder.peers import aged
 from tests.harness.crowd import Clock, FakeOutside, MemoryStore, Node
 from tests.harness.sim.program import Layout

@@ -7,8 +7,7 @@ import pytest
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.messages.as_json import as_json
 from fr_otel.model.errors import InputError
-from fr_otel.model.snapshot import Reported
-from fr_otel.model.verdict import VerdictKind
+from fr_otel.model.verdict import Cause, Domain, Verdict, VerdictKind
 from fr_otel.sources.prometheus.live_runs import live_runs
 from fr_otel.sources.prometheus.reader import read_prometheus
 from fr_otel.views.overview import Overview
@@ -149,7 +148,8 @@ def test_any_reported_verdict_can_be_shown_whatever_the_ranks_show(server, name)
     job = read(server, name)
     for kind in VerdictKind:
         for named, waiting in (((), ()), ((1,), ()), ((), (0, 1)), ((0, 3), (1, 2))):
-            reported = Reported(kind.value, "certain", named, named, waiting, cause="lock", domain="code")
+            cause = Cause("lock", Domain.CODE)
+            reported = Verdict(kind, culprits=named, awaited=named, waiting=waiting, cause=cause)
             view = Overview(replace(job, reported=reported))
             assert as_json(view.job, view.verdict)["message"] and frame(view, Rates({}), 80, None, False, "")
 
