@@ -118,7 +118,7 @@ def run_case(number):
             finally:
                 server.node.close()
                 while not server.node.drained:
-                    time.sleep(0.002)
+                    loop.turn(0.002)
         registry = CollectorRegistry()
         registry.register(collector)
         samples = [s for family in registry.collect() for s in family.samples]
@@ -148,4 +148,4 @@ def _play(server, loop, streams):
     server.node.tick(time.monotonic() + 5)
     while not server.node.drained:
         server.node.tick(time.monotonic() + 5)
-        time.sleep(0.002)
+        loop.turn(0.002)
