@@ -14,7 +14,7 @@
 set -euo pipefail
 
 export FR_OTEL=1
-export FR_OTEL_ABORT_SECONDS=${FR_OTEL_ABORT_SECONDS-120}
+export FR_OTEL_ABORT_SECONDS=${FR_OTEL_ABORT_SECONDS-300}
 # On a file system that the login node can read too.
 export FR_OTEL_DIR=${FR_OTEL_DIR:-$SLURM_SUBMIT_DIR/fr-otel-runs}
 # Only a plain name of up to 80 characters is also the name of the run's folder.

@@ -2,11 +2,9 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 from tests.deploy.test_kubernetes import render, start_pod, the
 from tests.harness.servers import REPO, program
@@ -89,14 +87,6 @@ def test_the_pod_mounts_the_script_that_it_runs(recipe):
 def test_shellcheck_accepts_the_script():
     done = subprocess.run([program("shellcheck"), SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-
-
-@pytest.mark.extended
-def test_the_job_fits_the_api_schema(recipe, tmp_path):
-    (tmp_path / "all.yaml").write_text(yaml.safe_dump_all([recipe[1], the("ConfigMap", recipe[0])]))
-    command = [Path(sys.executable).with_name("kubernetes-validate"), "--strict", tmp_path / "all.yaml"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.extended

@@ -3,7 +3,7 @@
     python -m tests.harness.fetch_servers [--strict] [--extended] [NAME ...]
 
 Debian's packages are downloaded by apt, with lists of its own, and unpacked. The rest comes from
-conda-forge (through micromamba, mamba or conda, whichever is installed) and PyPI.
+conda-forge (through micromamba, mamba or conda, whichever is installed), PyPI and npm.
 """
 
 import argparse
@@ -99,6 +99,18 @@ class Wheel(NamedTuple):
         return target / self.file
 
 
+class Npm(NamedTuple):
+    """A folder with a package.json, whose script `bundle` writes bundle.js."""
+
+    folder: Path
+
+    def fetch(self, work):
+        copy = shutil.copytree(self.folder, work / self.folder.name)
+        _run("npm", "install", "--ignore-scripts", "--legacy-peer-deps", "--no-audit", "--no-fund", cwd=copy)
+        _run("npm", "run", "bundle", cwd=copy)
+        return copy / "bundle.js"
+
+
 # Each program's sources, in the order tried.
 PROGRAMS = {
     "prometheus": [
@@ -126,9 +138,22 @@ PROGRAMS = {
     "vmalert": [Debian("trixie", "victoria-metrics", "usr/bin/vmalert")],
     # Debian's testing suite moves, so the release is not pinned.
     "prometheus3": [Debian("forky", "prometheus", "usr/bin/prometheus")],
+    "etcd": [Conda("etcd=3", "bin/etcd")],
+    "kube-apiserver": [Conda("kubernetes-server=1.34", "bin/kube-apiserver")],
+    "kube-controller-manager": [Conda("kubernetes-server=1.34", "bin/kube-controller-manager")],
+    "kubectl": [Conda("kubernetes-client=1.34", "bin/kubectl")],
+    "grafana.js": [Npm(Path(__file__).with_name("grafana_frontend"))],
 }
 # Only extended tests run these.
-EXTENDED = ("vmalert", "prometheus3")
+EXTENDED = (
+    "vmalert",
+    "prometheus3",
+    "etcd",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kubectl",
+    "grafana.js",
+)
 
 
 def _relocate(program):
@@ -149,7 +174,7 @@ def fetch(name, work):
                 _relocate(staged)
             staged.chmod(0o755)
             # A program built for a newer libc fails here, not in a test.
-            if not name.endswith(".tmpl"):
+            if not name.endswith((".tmpl", ".js")):
                 _run(staged, "--help")
         except (Unavailable, OSError) as error:
             reasons.append(str(error))

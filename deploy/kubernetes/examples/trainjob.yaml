@@ -19,6 +19,7 @@ spec:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: trainer
             spec:
+              backoffLimit: 0
               template:
                 metadata:
                   labels:
@@ -26,6 +27,8 @@ spec:
                     fr-otel/port: "9464"
                     fr-otel/owner: research
                 spec:
+                  # JobSet's default would restart one node's container alone, while its peers wait in the old job.
+                  restartPolicy: Never
                   terminationGracePeriodSeconds: 60
                   containers:
                     - name: node

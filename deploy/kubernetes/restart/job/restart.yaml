@@ -16,7 +16,7 @@
   value: /restart/exit-by-domain.sh
 - op: add
   path: /spec/template/spec/containers/0/env/-
-  value: {name: FR_OTEL_ABORT_SECONDS, value: "120"}
+  value: {name: FR_OTEL_ABORT_SECONDS, value: "300"}
 - op: add
   path: /spec/template/spec/containers/0/volumeMounts/-
   value: {name: restart, mountPath: /restart}

@@ -10,7 +10,8 @@ spec:
     # A Job that fails in any other way, here by its backoffLimit, restarts all pods.
     maxRestarts: 3
     rules:
-      - action: FailJobSet
+      - name: failUnlessARestartHelps
+        action: FailJobSet
         onJobFailureReasons: [PodFailurePolicy]
   replicatedJobs:
     - name: node
@@ -56,7 +57,7 @@ spec:
                     - name: NODE_NAME
                       valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
                     - {name: FR_OTEL, value: "1"}
-                    - {name: FR_OTEL_ABORT_SECONDS, value: "120"}
+                    - {name: FR_OTEL_ABORT_SECONDS, value: "300"}
                     - {name: FR_OTEL_RUN, value: $(POD_NAMESPACE).train}
                     - {name: FR_OTEL_DIR, value: /evidence}
                     - {name: OTEL_RESOURCE_ATTRIBUTES, value: host.name=$(NODE_NAME)}

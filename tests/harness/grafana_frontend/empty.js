@@ -1,0 +1,2 @@
+// Takes the place of @grafana/assistant, which only editors use.
+module.exports = {};
