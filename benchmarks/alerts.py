@@ -19,7 +19,6 @@ from pathlib import Path
 
 from dashboards import queries
 from tests.harness.delivery import EPOCH_S, GRID_S, record
-from tests.harness.grafana import View
 from tests.harness.prometheus import ALERTS, prometheus
 from tests.harness.sim.engine import play
 from tests.harness.sim.live import Live
@@ -105,12 +104,12 @@ def measure_dashboard(runs, server_name):
             path, (s for run, case in enumerate(cases) for s in copied(case, 2, run, names)), 1
         )
         with prometheus(Path(folder), rules=(), history=path, name=server_name) as server:
-            view, took = View(server, range_s=PAST_S, scrape_s=SCRAPE_S, at_s=at_s), {}
-            for query in view.queries():
+            took, found = {}, {}
+            for query in queries.interpolated("runs", range_s=PAST_S, scrape_s=SCRAPE_S):
                 before_s = cpu_s(server.process)
-                view.send(query)
+                found[query.panel] = server.send(query, at_s, PAST_S)
                 took[query.panel] = took.get(query.panel, 0) + cpu_s(server.process) - before_s
-            troubled = view.figure("Stuck or crashed")
+    troubled = [value for _, value in found["Stuck or crashed"]]
     dearest = ", ".join(f"{name} {took[name]:.2f}" for name in sorted(took, key=took.get)[::-1][:3])
     print(f"  {sum(took.values()):.2f} s of CPU for all queries; the dearest: {dearest}")
     return troubled == [runs - cases.count("healthy")] and sum(took.values()) < MOST_DASHBOARD_CPU_S

@@ -1,4 +1,4 @@
-"""Every panel, on a real Prometheus that scrapes a real job on two launchers.
+"""Every panel, run by Grafana's front end on a real Prometheus that scrapes a real job on two launchers.
 
 Rank 2 is slow from the start. Once that shows, rank 1 is stopped, and the job hangs.
 """
@@ -6,27 +6,25 @@ Rank 2 is slow from the start. Once that shows, rank 1 is stopped, and the job h
 import os
 import signal
 import socket
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from tests.harness.grafana import View
+from tests.harness.grafana import grafana
 from tests.harness.jobs import launcher
 from tests.harness.otlp import Receiver
 from tests.harness.prometheus import prometheus
 
-RUN = "real"
+pytestmark = pytest.mark.extended
+
+RUN = "a+b & c #1"
 HOST = socket.gethostname()
 STEP_S, DELAY_S, TIMEOUT_S = 0.05, 0.15, 600
 # DDP's one bucket, and the job's two all_reduces of its own.
 OPS_A_STEP = 3
-
-
-def everything(view):
-    """What each panel shows now."""
-    readers = {"stat": view.figure, "table": view.rows}
-    panels = (panel for panel in view.board["panels"] if panel["type"] != "row")
-    return {panel["title"]: readers.get(panel["type"], view.lines)(panel["title"]) for panel in panels}
+# test_simulated_fleet.py gives these data.
+EMPTY_HERE = {"Bus bandwidth", "The culprits' GPUs", "Active now, on any node"}
 
 
 @pytest.fixture(scope="module")
@@ -35,23 +33,30 @@ def seen(tmp_path_factory):
     receiver = Receiver()
     env = {**receiver.env, "FR_OTEL_RUN": RUN, "FR_OTEL_STALL_SECONDS": 5}
     args = [f"--step-seconds={STEP_S}", f"--delay={DELAY_S}", f"--timeout={TIMEOUT_S}", "--at=0"]
-    with launcher(folder) as launch:
+    with grafana() as front, launcher(folder) as launch:
         job = launch("ddp", fault="late", culprit=2, steps=10**6, nodes=2, args=args, env=env)
         with prometheus(folder, job.metrics_urls, rules=()) as server:
+            view = partial(front.view, server, scrape_s=1)
 
             def once(state):
                 held = f'min_over_time(count(fr_job_state{{state="{state}"}} > 0)[5s:1s] offset 5s)'
                 job.until(lambda: server.query(held), f"the state {state}")
 
             once("slow")
-            job.until(lambda: View(server, RUN).figure("State") == ["slow"], "the straggler")
-            job.until(lambda: View(server, RUN).lines("Who makes others wait"), "its cost")
-            slow = everything(View(server, RUN)) | everything(View(server))
+            job.until(lambda: view(RUN).lines("Who makes others wait"), "the straggler's cost")
+            slow = view(RUN), view()
             os.kill(job.pid_of(1), signal.SIGSTOP)
             once("stalled")
-            view = View(server, RUN)
-            hung = everything(view) | everything(View(server))
-            yield SimpleNamespace(slow=slow, hung=hung, view=view, job=job, receiver=receiver)
+            one, every = view(RUN), view()
+            yield SimpleNamespace(
+                slow=slow[0].everything() | slow[1].everything(),
+                hung=one.everything() | every.everything(),
+                slow_run=slow[0],
+                one=one,
+                every=every,
+                job=job,
+                receiver=receiver,
+            )
     receiver.close()
 
 
@@ -59,24 +64,26 @@ def last(lines):
     return {legend: values[-1] for legend, values in lines.items()}
 
 
-def test_every_query_runs_and_only_those_that_need_what_this_job_lacks_are_empty(seen):
-    views = (seen.view, View(seen.view.server))
-    sent = [((q.panel, q.legend), view.send(q)) for view in views for q in view.queries()]
-    empty = {name for name, _ in sent} - {name for name, result in sent if result}
-    assert empty == {
-        ("Bus bandwidth", "{{op}} on {{name}}"),
-        ("The culprits' GPUs", ""),
-        ("Active now, on any node", ""),
-        ("Lost and failed", "{{signal}} dropped"),
-        ("Lost and failed", "{{signal}} exports failed"),
-    }
+def test_every_panel_has_data_but_those_that_need_what_this_job_lacks(seen):
+    assert {title for title in seen.hung if not (seen.hung[title] or seen.slow[title])} <= EMPTY_HERE
 
 
 def test_the_variables_offer_the_run_its_nodes_and_the_chosen_nodes_ranks(seen):
-    offered = seen.view.offered
+    offered = seen.one.offered
     assert (offered["run"], len(offered["attempt"]), offered["digits"]) == ([RUN], 1, ["0"])
     assert (offered["agent"], offered["ranks"]) == ([f"{HOST}/0", f"{HOST}/1"], ["0", "1"])
-    assert View(seen.view.server, RUN, agent=f"{HOST}/1").offered["ranks"] == ["2", "3"]
+
+
+def test_links_lead_from_all_runs_to_the_run_to_the_stragglers_node_and_back(seen):
+    (row,) = seen.every.cells("Runs, worst first")
+    one = seen.every.follow(*row["Run"]["links"])
+    assert (one.chosen["run"], one.figure("State")) == (RUN, ["blocked by a rank"])
+    (row,) = (row for row in seen.slow_run.cells("Ranks that stand out") if row["Rank"]["value"] == "2")
+    node = one.follow(*row["Host"]["links"])
+    assert (node.chosen["run"], node.chosen["agent"], node.offered["ranks"]) == (RUN, f"{HOST}/1", ["2", "3"])
+    every = one.follow(one.top_links["Training: all runs"])
+    assert [row["Run"] for row in every.rows("Runs, worst first")] == [RUN]
+    assert every.follow(every.top_links["Training: one run"]).chosen["run"] == RUN
 
 
 def test_a_slow_run_names_the_straggler_and_its_cost(seen):
@@ -138,11 +145,13 @@ def test_a_hung_run_says_why_and_counts_what_it_has_cost(seen):
 
 
 def test_the_stuck_op_and_the_exemplars_lead_to_traces_that_were_sent(seen):
-    (query,) = (query for query in seen.view.queries() if query.exemplars)
-    found = seen.view.server.exemplars(query.expr)
-    linked = {exemplar["labels"]["trace_id"] for series in found for exemplar in series["exemplars"]}
-    assert linked
-    linked.add(seen.hung["Unfinished ops"][0]["Trace"])
+    dots, (op,) = seen.slow_run.exemplar_links("Latency, 99th percentile"), seen.one.cells("Unfinished ops")
+    traces = [seen.one.follow(link) for link in (dots[0], dots[-1], *op["Trace"]["links"])]
+    linked = {trace.chosen["trace_id"] for trace in traces}
+    assert (
+        op["Trace"]["value"] in linked
+        and op["Trace"]["value"] in traces[-1].top_links["Open this trace in Explore"]
+    )
     seen.job.until(lambda: linked <= set(seen.receiver.traces()), "the linked traces")
 
 

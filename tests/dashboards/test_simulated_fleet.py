@@ -5,8 +5,10 @@ import pytest
 from dashboards.source.states import AMBER, GREY
 from tests.alerts.scenes import END_S, ONSET_S, PLACE, STEP_S
 from tests.harness.delivery import EPOCH_S, Pushed, Scraped, history
-from tests.harness.grafana import View
+from tests.harness.grafana import grafana
 from tests.harness.prometheus import prometheus
+
+pytestmark = pytest.mark.extended
 
 ODD_NAME = 'a "b" (c|.*) \\d $e + & #'
 # Worst first: each run's state and its culprit.
@@ -27,9 +29,16 @@ RUNS = {
     "clears": ("ended", None),
     "ended": ("ended", None),
 }
+TOP_BAR = ["Training: all runs", "Training: one run"]
 OWNED = ("hang", "ended")
 XID = 'DCGM_FI_DEV_XID_ERRORS{{UUID="GPU-{0}"}} {1} {2}\n'
 GPU = 'fr_rank_gpu_info{{run="hang",attempt="{3}",rank="{0}",uuid="GPU-{0}"}} 1 {2}\n'
+# Nor does the simulator have these. Each rises by this much a second.
+RISING = {
+    'fr_collective_bus_bytes_total{{{},agent="node-0/0",group="0",op="all_reduce"}}': 1e9,
+    'fr_collective_duration_seconds_sum{{{},agent="node-0/0",group="0",op="all_reduce",source="gpu"}}': 0.5,
+    'fr_wait_counter_active_seconds{{{},rank="1",counter="compile"}}': 1,
+}
 
 
 def start(folder, deliveries, end_s=END_S, more=""):
@@ -39,15 +48,24 @@ def start(folder, deliveries, end_s=END_S, more=""):
 
 
 @pytest.fixture(scope="module")
-def view(scene, tmp_path_factory):
+def front():
+    with grafana() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def view(front, scene, tmp_path_factory):
     """The healthy run is there twice, since it is both scraped and pushed."""
     jobs = [scene("healthy", run) if run == ODD_NAME else scene(run) for run in RUNS]
     deliveries = [(job, Scraped(60, pods=job.run in OWNED)) for job in jobs]
     deliveries.append((scene("healthy", ODD_NAME), Pushed(60)))
     now = (EPOCH_S + END_S, scene("hang").attempt)
     made_up = "".join(line.format(rank, 77 + rank, *now) for line in (XID, GPU) for rank in range(4))
+    slow = f'run="slow",attempt="{scene("slow").attempt}"'
+    for series, rate in RISING.items():
+        made_up += "".join(f"{series.format(slow)} {rate * s} {now[0] - 120 + s}\n" for s in (0, 60, 120))
     with start(tmp_path_factory.mktemp("fleet"), deliveries, more=made_up) as server:
-        yield lambda run=None, range_s=900, **chosen: View(server, run, range_s, 15, now[0], **chosen)
+        yield lambda run=None, range_s=900, **chosen: front.view(server, run, range_s, 15, now[0], **chosen)
 
 
 def test_all_runs_have_their_state_and_culprit_worst_first(view):
@@ -68,7 +86,7 @@ def test_the_tallies_count_attempts_and_the_history_holds_only_those_that_had_tr
     assert listed == {*list(RUNS)[:7], "slow", "clears"}
 
 
-@pytest.mark.parametrize("chosen", [{"owner": "ada"}, {"namespace": "team|other"}])
+@pytest.mark.parametrize("chosen", [{"owner": "ada"}, {"namespace": ["team", "other"]}])
 def test_the_list_of_runs_can_be_filtered(view, chosen):
     assert (view().offered["owner"], view().offered["namespace"]) == (["ada"], ["team"])
     assert [row["Run"] for row in view(**chosen).rows("Runs, worst first")] == list(OWNED)
@@ -117,13 +135,21 @@ def test_a_hang_shows_the_op_and_the_culprits_gpu(view):
     assert view("hang").rows("The culprits' GPUs") == [{"Rank": "2", "GPU": "GPU-2", "Last Xid": 79}]
 
 
+def test_gpu_timed_ops_give_the_bus_bandwidth_and_an_active_wait_counter_is_listed(view):
+    one = view("slow")
+    assert one.latest("Bus bandwidth") == pytest.approx({"all_reduce on default_pg": 2e9})
+    assert one.rows("Active now, on any node") == [
+        {"Counter": "compile", "Ranks": "1", "Longest on rank": "1", "For": 120}
+    ]
+
+
 def test_only_the_straggler_makes_others_wait(view):
     assert view("slow").latest("Who makes others wait") == {"rank 3 on node-1": pytest.approx(0.23, abs=0.05)}
 
 
-def test_a_pause_is_amber_and_shows_who_is_awaited(scene, tmp_path):
+def test_a_pause_is_amber_and_shows_who_is_awaited(front, scene, tmp_path):
     with start(tmp_path, [(scene("works"), Scraped(15))], 150) as server:
-        one, every = (View(server, run, 60, 15, EPOCH_S + 150) for run in ("works", None))
+        one, every = (front.view(server, run, 60, 15, EPOCH_S + 150) for run in ("works", None))
         assert (one.figure("State"), one.figure("Awaited")) == (["paused"], ["rank 2"])
         assert one.figure("At fault") == ["Nobody is named"]
         (row,) = one.rows("Ranks that stand out")
@@ -135,10 +161,20 @@ def test_a_pause_is_amber_and_shows_who_is_awaited(scene, tmp_path):
             assert AMBER in board.colours() and "green" not in board.colours()
 
 
-def test_a_link_finds_any_run_by_its_attempt_alone(view, scene):
-    attempt = scene("healthy", ODD_NAME).attempt
-    one = view(linked=attempt)
-    assert (one.offered["run"], one.offered["attempt"]) == ([ODD_NAME], [attempt])
+def test_the_link_of_each_row_opens_that_run_whatever_its_name(view):
+    every = view()
+    rows = every.cells("Runs, worst first")
+    assert len(rows) == len(RUNS)
+    for row in rows:
+        one = every.follow(*row["Run"]["links"])
+        assert (one.offered["run"], one.chosen["attempt"]) == ([row["Run"]["value"]], row["Attempt"]["value"])
+
+
+@pytest.mark.parametrize("address", ["/d/fr-otel-runbooks?viewPanel=1", "/d/fr-otel-trace?var-trace_id=5b8a"])
+def test_the_top_bar_leads_back_to_the_runs(view, address):
+    board = view().follow(address)
+    opened = [board.follow(board.top_links[title]).board["title"] for title in TOP_BAR]
+    assert opened == TOP_BAR
 
 
 def test_a_run_that_arrives_twice_counts_once_and_no_panel_is_empty_for_the_slow_scrapes(view):
@@ -158,10 +194,12 @@ def test_lost_time_and_incidents_are_those_of_the_time_range(view):
     assert (view().figure("Incidents"), view(range_s=30).figure("Incidents")) == ([8], [0])
 
 
-def test_gpu_hours_are_shown_by_owner_and_by_cause(scene, tmp_path):
+def test_gpu_hours_are_shown_by_owner_and_by_cause(front, scene, tmp_path):
     deliveries = [(scene("hang"), Scraped(60, pods=True)), (scene("ended"), Scraped(60))]
     with start(tmp_path, deliveries) as server:
-        ada, every = (View(server, None, 900, 15, EPOCH_S + END_S, **only) for only in ({"owner": "ada"}, {}))
+        ada, every = (
+            front.view(server, None, 900, 15, EPOCH_S + END_S, **only) for only in ({"owner": "ada"}, {})
+        )
         hours = {row["Went to"]: row["GPU-hours"] for row in ada.rows("GPU-hours by cause")}
         owned, unowned = every.rows("GPU-hours by owner")
     seconds = {part: hours[part] * 3600 / 4 for part in ("steps", "hang")}

@@ -1,122 +1,107 @@
-"""Reads the dashboards' JSON as Grafana would, against a real Prometheus. It is no Grafana: it draws nothing.
+"""Grafana's own front-end libraries read the dashboards' JSON in Chromium, against a real Prometheus.
 
-view = View(server, run="llama")
-view.figure("State")                  # ["blocked by a rank"]
-view.rows("Ranks that stand out")     # [{"Rank": "3", "Host": "node-1", ...}]
-view.lines("Step time")               # {"median rank": [0.51, 0.5]}
+They resolve the variables, fill in the queries, and apply the transformations, mappings and links. Nothing is
+drawn, and grafana_frontend/server.js stands in for Grafana's server.
+
+with grafana() as front:
+    view = front.view(server, run="llama")
+    view.figure("State")                  # ["blocked by a rank"]
+    view.rows("Ranks that stand out")     # [{"Rank": "3", "Host": "node-1", ...}]
+    view.lines("Step time")               # {"median rank": [0.51, 0.5]}
 """
 
+import contextlib
 import json
-import re
 import time
 import urllib.parse
-import urllib.request
+from pathlib import Path
 
-from dashboards import queries
-from dashboards.source.promql import FILTERS
+import yaml
 
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from tests.harness.browser import browser_page
+from tests.harness.prometheus import http_server
+from tests.harness.servers import REPO, program
+
+_OURS = Path(__file__).with_name("grafana_frontend")
+_FILES = ("runs", "run", "jaeger/trace", "runbooks")
+BOARDS = {
+    board["uid"]: board
+    for board in (json.loads((REPO / f"dashboards/{name}.json").read_text()) for name in _FILES)
+}
+# Grafana reads `$$` in a provisioning file as `$`.
+_SOURCES = yaml.safe_load((REPO / "deploy/compose/grafana/prometheus.yaml").read_text().replace("$$", "$"))
 
 
-def _mapped(value, mappings):
-    return next((m["options"][f"{value:g}"]["text"] for m in mappings), value)
+@contextlib.contextmanager
+def grafana():
+    scripts = (program("grafana.js"), _OURS / "server.js", _OURS / "dashboard.js")
+    files = {f"/{path.name}": path.read_bytes() for path in scripts}
+    index = "<!doctype html><meta charset=utf-8><body>" + "".join(
+        f'<script src="{name}"></script>' for name in files
+    )
+    with (
+        http_server(lambda method, path, body: (200, {}, files.get(path, index.encode()))) as address,
+        browser_page() as page,
+    ):
+        page.goto(address, timeout=120_000)
+        assert page.problems == []
+        yield Frontend(page)
 
 
-def _legend(query, labels):
-    return re.sub(r"{{(\w+)}}", lambda match: labels.get(match[1], ""), query.legend)
+class Frontend:
+    """One browser tab. `showing` is the View that is open in it."""
+
+    def __init__(self, page):
+        self.page = page
+        self.showing = None
+
+    def view(self, server, run=None, range_s=120, scrape_s=5, at_s=None, **chosen):
+        """The range ends at `at_s`, or now. With no `run` it is the dashboard of all runs."""
+        to_ms = round((at_s or time.time()) * 1000)
+        chosen = {f"var-{name}": value for name, value in ({"run": run} | chosen).items() if value}
+        query = urllib.parse.urlencode({"from": to_ms - range_s * 1000, "to": to_ms, **chosen}, doseq=True)
+        settings = _SOURCES["datasources"][0]["jsonData"]
+        site = {"address": server.url, "scrapeS": scrape_s, "jsonData": settings}
+        return View(self, site, f"/d/fr-otel-{'run' if run else 'runs'}?{query}")
 
 
 class View:
-    """With no `run`, the dashboard of all runs. `chosen` sets variables; the rest take their first value."""
+    """A dashboard at an address. Each variable has its value in `chosen`, and its options in `offered`."""
 
-    def __init__(self, server, run=None, range_s=120, scrape_s=5, at_s=None, **chosen):
-        self.server = server
-        self.at_s = at_s
-        self.name = "run" if run or "linked" in chosen else "runs"
-        self.board = queries.load(self.name)
-        self.range_s = range_s
-        self.scrape_s = scrape_s
-        self.variables = {"__range": f"{range_s}s", "run": run, "linked": "", **chosen}
-        # The values that each variable offers.
-        self.offered = {}
-        for variable in self.board["templating"]["list"]:
-            if variable["type"] == "query":
-                values = self.offered[variable["name"]] = self._values(variable)
-                default = "|".join(values) if variable["includeAll"] else next(iter(values), "")
-                if self.variables.get(variable["name"]) is None:
-                    self.variables[variable["name"]] = variable.get("allValue") or default
+    def __init__(self, front, site, address):
+        self._front, self._site, self._address = front, site, address
+        self.board = BOARDS[urllib.parse.urlsplit(address).path.removeprefix("/d/")]
+        self.panels = {panel["title"]: panel for panel in self.board["panels"] if panel.get("targets")}
+        opened = self._open()
+        self.chosen, self.offered, self.top_links = opened["chosen"], opened["offered"], opened["links"]
 
-    def _values(self, variable):
-        function, argument = re.fullmatch(
-            r"(\w+)\((.*)\)", queries.fill(variable["query"], self.variables)
-        ).groups()
-        if function == "label_values":
-            selector, label = argument.rsplit(", ", 1)
-            return self.server.api(f"label/{label}/values", **{"match[]": selector})
-        pattern = queries.fill(variable["regex"], {"run": re.escape(self.variables["run"])}).strip("/")
-        texts = (
-            "{" + ",".join(f'{k}="{v}"' for k, v in item["metric"].items()) + f"}} {item['value'][1]} 0"
-            for item in self.server.api("query", query=argument, time=self.at_s)["result"]
-        )
-        return [match[1] for text in texts if (match := re.search(pattern, text))]
+    def _open(self):
+        self._front.showing = self
+        asked = {"board": self.board, "address": self._address, "site": self._site}
+        return self._front.page.evaluate("asked => openDashboard(asked)", asked)
 
-    def queries(self, title=None):
-        chosen = {name: self.variables.get(name, "") for name in ("attempt", "agent", "ranks", "digits")}
-        chosen |= {name: self.variables[name] for name in FILTERS if name in self.variables}
-        found = queries.interpolated(**chosen, range_s=self.range_s, scrape_s=self.scrape_s)
-        return [query for query in found if query.dashboard == self.name and title in (None, query.panel)]
+    def _run(self, title):
+        if self._front.showing is not self:
+            self._open()
+        call = "async panel => JSON.stringify(await runPanel(JSON.parse(panel)))"
+        return json.loads(self._front.page.evaluate(call, json.dumps(self.panels[title])))
 
-    def send(self, query, now=None):
-        """Prometheus's `result`. It is posted, as Grafana does: some queries are too long for an address."""
-        now = round(now or self.at_s or time.time(), 3)
-        path, params = "query", {"time": now}
-        if query.step_s:
-            start = now - self.range_s // query.step_s * query.step_s
-            path, params = "query_range", {"start": start, "end": now, "step": query.step_s}
-        body = urllib.parse.urlencode({"query": query.expr, **params}).encode()
-        try:
-            with _direct.open(f"{self.server.url}/api/v1/{path}", body, timeout=120) as response:
-                return json.load(response)["data"]["result"]
-        except urllib.request.HTTPError as error:
-            raise AssertionError(f"{query.panel}, {query.ref_id}: {error.read().decode()}") from None
-
-    def _panel(self, title):
-        (panel,) = (panel for panel in self.board["panels"] if panel["title"] == title)
-        return panel
+    def follow(self, link):
+        return View(self._front, self._site, link)
 
     def figure(self, title):
         """What a stat panel shows: one item, or none."""
-        panel, (query,) = self._panel(title), self.queries(title)
-        if panel["options"]["textMode"] == "name":
-            return [_legend(query, item["metric"]) for item in self.send(query)]
-        mappings = panel["fieldConfig"]["defaults"].get("mappings", ())
-        return [_mapped(float(item["value"][1]), mappings) for item in self.send(query)]
-
-    def colours(self):
-        """The colours that stat panels, timelines and tables are painted in now."""
-        found = set()
-        for query in self.queries():
-            config = self._panel(query.panel)["fieldConfig"]
-            steps = config["defaults"]["thresholds"]["steps"]
-            scales = [
-                p["value"] for o in config["overrides"] for p in o["properties"] if p["id"] == "mappings"
-            ]
-            scale = config["defaults"].get("mappings") or (
-                scales[0] if scales and query.ref_id == "A" else None
-            )
-            for item in self.send(query):
-                value = float(item["values"][-1][1] if query.step_s else item["value"][1])
-                reached = [step["color"] for step in steps if step["value"] is None or step["value"] <= value]
-                found.add(scale[0]["options"][f"{value:g}"]["color"] if scale else reached[-1])
-        return found
+        panel = self.panels[title]
+        mapped = "text" if panel["fieldConfig"]["defaults"].get("mappings") else "numeric"
+        key = "title" if panel["options"]["textMode"] == "name" else mapped
+        return [figure[key] for figure in self._run(title)["figures"] if figure["found"]]
 
     def lines(self, title):
         """{legend: values} of a graph or a timeline, in the order shown."""
-        mappings = self._panel(title)["fieldConfig"]["defaults"].get("mappings", ())
         found = [
-            (_legend(query, item["metric"]), [_mapped(float(value), mappings) for _, value in item["values"]])
-            for query in self.queries(title)
-            for item in self.send(query)
+            (field["name"], [cell["value"] for cell in field["cells"]])
+            for frame in self._run(title)["frames"]
+            for field in frame[1:]
         ]
         assert len(dict(found)) == len(found), f"{title} has two lines with one name"
         return dict(found)
@@ -124,28 +109,36 @@ class View:
     def latest(self, title):
         return {legend: values[-1] for legend, values in self.lines(title).items()}
 
+    def cells(self, title):
+        """A table's rows, by column title. A cell has its `value`, `text`, `colour` and `links`."""
+        frames = self._run(title)["frames"]
+        assert len(frames) <= 1, f"{title} is several tables"
+        columns = {field["name"]: field["cells"] for frame in frames for field in frame}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
     def rows(self, title):
-        """A table's rows, by column title, without empty cells. Several queries join by label."""
-        panel, asked, now = self._panel(title), self.queries(title), self.at_s or time.time()
-        steps = [step["options"] for step in panel["transformations"]]
-        (titles,) = (step["renameByName"] for step in steps if "renameByName" in step)
-        rows = {}
-        for query in asked:
-            for index, item in enumerate(self.send(query, now)):
-                labels, several = item["metric"], len(asked) > 1
-                key = tuple(map(labels.get, ("run", "attempt", "rank", "host")))
-                row = rows.setdefault((key if any(key) else labels.get("owner")) if several else index, {})
-                column = f"Value #{query.ref_id}" if several else "Value"
-                assert column not in row, f"{title} has two rows for {labels}"
-                row |= {**labels, column: float(item["value"][1])}
-        shown = [{titles[field]: row[field] for field in titles if field in row} for row in rows.values()]
-        for order in (step["sort"][0] for step in steps if "sort" in step):
-            # In Grafana an empty cell is greater than any text.
-            shown.sort(key=lambda row, by=order["field"]: (by not in row, row.get(by)), reverse=order["desc"])
-        for override in panel["fieldConfig"]["overrides"]:
-            column = override["matcher"]["options"]
-            mappings = next((p["value"] for p in override["properties"] if p["id"] == "mappings"), ())
-            for row in shown:
-                if mappings and column in row:
-                    row[column] = _mapped(row[column], mappings)
-        return shown
+        """The same with values only, and without empty cells."""
+        return [
+            {column: cell["value"] for column, cell in row.items() if cell.get("value") not in (None, "")}
+            for row in self.cells(title)
+        ]
+
+    def exemplar_links(self, title):
+        fields = (field for frame in self._run(title)["exemplars"] for field in frame)
+        return [link for field in fields for cell in field["cells"] for link in cell["links"]]
+
+    def everything(self):
+        """What each panel shows."""
+        readers = {"stat": self.figure, "table": self.rows}
+        return {title: readers.get(each["type"], self.lines)(title) for title, each in self.panels.items()}
+
+    def colours(self):
+        """The colours that stat panels, tables and the ends of timelines are painted in."""
+        found = set()
+        for title, panel in self.panels.items():
+            shown = self._run(title)
+            found |= {figure["color"] for figure in shown["figures"]}
+            for field in (field for frame in shown["frames"] for field in frame if field.get("isMapped")):
+                cells = field["cells"] if panel["type"] == "table" else field["cells"][-1:]
+                found |= {cell["colour"] for cell in cells}
+        return found

@@ -120,8 +120,11 @@ class Server:
         found = self.api("query_range", query=expr, start=start, end=end, step=step)["result"]
         return [(item["metric"], [(at, float(value)) for at, value in item["values"]]) for item in found]
 
-    def exemplars(self, expr):
-        return self.api("query_exemplars", query=expr, start=time.time() - 3600, end=time.time() + 60)
+    def send(self, query, at_s, range_s):
+        """The series for one of `dashboards.queries`."""
+        if query.step_s:
+            return self.query_range(query.expr, at_s - range_s, at_s, query.step_s)
+        return self.query(query.expr, at_s)
 
     def firing(self):
         return [alert["labels"] for alert in self.api("alerts")["alerts"] if alert["state"] == "firing"]
