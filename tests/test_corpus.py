@@ -9,22 +9,9 @@ from tests.harness import matrix, mistakes
 from tests.harness.corpus import CASES, FOLDER, path_of
 from tests.harness.recordings import Replay, read
 
-# These were recorded on an overloaded host, and their replays are wrong. Record them anew, or mend the agent.
-WRONG = {
-    "worker_hangs-2": "the message comes before the worker's stack has been read",
-    "empty_loop-2": "the pause is not told as expected",
-    "batch_without_an_image-3": "gloo aborts the rank, and none is named",
-    "pipeline-kill-rank3-1node-cancel": "it names rank 0, which is innocent",
-    "tp_dp-wrong_shape-rank3-1node-cancel": "the mismatch is not put down to rank 3",
-}
-
 
 def cases(kind):
-    recorded = {
-        name: case for name, case in CASES.items() if isinstance(case, kind) and path_of(name).exists()
-    }
-    marks = {name: pytest.mark.xfail(reason=why, strict=True) for name, why in WRONG.items()}
-    return [pytest.param(case, id=name, marks=marks.get(name, ())) for name, case in recorded.items()]
+    return [pytest.param(case, id=name) for name, case in CASES.items() if isinstance(case, kind)]
 
 
 def replay(case, **settings):
@@ -54,7 +41,7 @@ def test_a_fault_is_named_and_no_other_rank(case):
 
 def test_the_corpus_is_small_and_has_only_its_cases_and_neutral_paths():
     files = sorted(FOLDER.iterdir())
-    assert set(files) <= set(map(path_of, CASES))
+    assert set(files) == set(map(path_of, CASES))
     assert sum(file.stat().st_size for file in files) < 2e6
     roots = {
         root for file in files for root in re.findall(rb'"(/[\w.-]+)/', lzma.decompress(file.read_bytes()))

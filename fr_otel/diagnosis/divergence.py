@@ -74,6 +74,9 @@ def _parted(indexed: IndexedJob, verdict: Verdict, parties: list[Party]) -> Verd
     if choice is None and not all(party.is_committed and party.history.knows_calls for party in parties):
         return verdict
     choice = choice or _by_numbers(verdict, parties)
+    # A rank that died in the op has left only its line, and must not pass for a side of its own.
+    if choice and verdict.mismatch and set() < set(verdict.culprits) < choice.culprits:
+        return verdict
     if choice is None and verdict.mismatch and verdict.culprits:
         choice = _Choice(set(verdict.culprits))
     if choice is None and not all(party.is_shared_code for party in parties):

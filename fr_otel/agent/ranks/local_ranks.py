@@ -28,6 +28,8 @@ from fr_otel.wire import Message
 _HELD_UP_S = 1.25
 # A rank whose exit status is unknown failed alone if another outlived it by this much.
 _OUTLIVED_S = 0.3
+# Deaths that are noticed this close together were noticed in one go, and their order says nothing.
+_AT_ONCE_S = 0.002
 
 
 class LocalRanks:
@@ -135,14 +137,13 @@ class LocalRanks:
             self._loop.in_background(lambda: self._outside.call(branches_around, lines), paths.keep_branches)
 
     def _judge_unknown(self, now: float) -> None:
-        ends = [tracker.departure.at if tracker.departure else now for tracker in self.trackers.values()]
+        ends = sorted(
+            tracker.departure.at if tracker.departure else now for tracker in self.trackers.values()
+        )
         for tracker in self.trackers.values():
             left = tracker.departure
-            if (
-                left
-                and not (left.reason or left.status_known)
-                and min(ends) == left.at < max(ends) - _OUTLIVED_S
-            ):
+            is_first = left and left.at == ends[0] < ends[-1] - _OUTLIVED_S and ends[1] - ends[0] > _AT_ONCE_S
+            if left and is_first and not (left.reason or left.status_known):
                 tracker.fail_alone()
 
     def _pids_not_started(self) -> dict[int, int]:

@@ -130,7 +130,9 @@ class Movement:
         tasks = usage.tasks if usage else ()
         trainer = next((task for task in tasks if task.id == signs.thread), next(iter(tasks), None))
         if usage is None or trainer is None:
-            self.moved_at, self.work, self._last, self.thread_state = now, _UNREADABLE, None, None
+            # A process that could be read before has just ended.
+            if self._last is None:
+                self.moved_at, self.work = now, _UNREADABLE
             return
         last, self._last = self._last, _Sample(now, usage, signs, trainer)
         if last is None or now <= last.at:
