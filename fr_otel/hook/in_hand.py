@@ -10,6 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from fr_otel.hook import sites
+from fr_otel.hook.torch.threads import before_excepthook
 from fr_otel.wire import Message
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
@@ -63,21 +64,15 @@ def of(thread: int) -> Message | None:
 
 
 def follow_threads() -> None:
-    """Notes the exception of each thread that dies, and passes it on to the hook that was there before."""
+    """Notes the exception of each thread that dies. `threading.excepthook` stays the job's own."""
     global _follows_threads
-    if _follows_threads:
-        return
-    _follows_threads, earlier = True, threading.excepthook
+    if not _follows_threads:
+        _follows_threads = True
+        before_excepthook(_note_death)
 
-    def note(arguments: threading.ExceptHookArgs) -> object:
-        global dead_thread
-        with contextlib.suppress(Exception):
-            if isinstance(arguments.exc_value, Exception) and arguments.thread:
-                dead_thread = {
-                    "name": arguments.thread.name,
-                    "at": time.monotonic(),
-                    **_described(arguments.exc_value),
-                }
-        return earlier(arguments)
 
-    threading.excepthook = note
+def _note_death(thread: threading.Thread) -> None:
+    global dead_thread
+    with contextlib.suppress(Exception):
+        if isinstance(error := sys.exc_info()[1], Exception):
+            dead_thread = {"name": thread.name, "at": time.monotonic(), **_described(error)}

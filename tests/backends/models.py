@@ -171,7 +171,7 @@ class Model:
         return {key: value for key, value in entry.items() if key != "work"}
 
     def dump(self, entries=True, stacks=True, only_active=False):
-        assert not stacks and not only_active
+        assert not only_active
         with self.lock:
             statuses = {str(b.uid): dict(b.status) for b in self.backends.values() if b.status}
             found = {"entries": [self.shown(entry) for entry in self.ring]} if entries else {}

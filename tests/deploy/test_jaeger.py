@@ -35,7 +35,7 @@ def warnings(traces):
 
 def arrived(job, store, run, traces, spans):
     def all_of_them():
-        found = store.traces(run, tags='{"collective.state": "done"}')
+        found = store.traces("train.py", {"fr.run": run, "collective.state": "done"})
         return len(found) >= traces and all(len(trace["spans"]) >= spans for trace in found) and found
 
     return job.until(all_of_them, f"{traces} traces of {spans} spans")
@@ -49,7 +49,7 @@ def stuck(store, tmp_path_factory):
         named = job.wait_for(r"trace ([0-9a-f]{32})")[1]
 
         def explained():
-            found = store.traces("stuck", tags='{"collective.state": "absent"}')
+            found = store.traces("train.py", {"fr.run": "stuck", "collective.state": "absent"})
             return len(found) >= 3 and all(len(trace["spans"]) == 3 for trace in found) and found
 
         traces = job.until(explained, "an absent rank in each stuck op")

@@ -2,7 +2,7 @@
 
 with jaeger(tmp_path) as store:
     ...  # run a job with OTEL_EXPORTER_OTLP_ENDPOINT=store.otlp_http
-    store.traces("the run's name")
+    store.traces("train.py", {"fr.run": "the run's name"})
 
 The Jaeger that runs without Docker is 1.31, which predates OTLP, so a bridge here re-encodes what the
 receiver forwards for Jaeger's gRPC `PostSpans`. That proves the shape of the traces and how Jaeger shows
@@ -141,9 +141,9 @@ class Jaeger:
                 raise
             return []
 
-    def traces(self, service, **search):
-        """As Jaeger's page gets them. `search` takes its API's terms: tags, minDuration."""
-        return self._get("traces", service=service, limit=5000, **search)
+    def traces(self, service, tags):
+        """As Jaeger's page gets them."""
+        return self._get("traces", service=service, limit=5000, tags=json.dumps(tags))
 
     def trace(self, trace_id):
         return next(iter(self._get(f"traces/{trace_id}")), None)

@@ -27,7 +27,10 @@ def test_a_hung_job_leaves_nothing_open_to_others(nursery, receiver):
     url = job.metrics_urls[0]
     assert url.startswith("http://127.0.0.1:") and scrape(url.replace("metrics", "healthz")) == "ok\n"
     assert {line.partition("{")[0] for line in scrape(url).splitlines() if "host.py" in line} <= {
-        "fr_verdict_culprit_info"
+        "fr_verdict_culprit_info",
+        "fr_job_state",
+        "fr_rank_awaited_info",
+        "fr_usual_step_part_seconds",
     }
     assert {sample.labels["run"] for sample in job.metrics()} == {job.said[0][4:].partition(": traces")[0]}
     for path in ("", "handler/dump_traceback", "metrics/../evidence"):

@@ -59,6 +59,7 @@ class IncidentReporter:
         self._metrics = IncidentMetrics(saver.evidence.agent)
         # The verdict that this node's log has, and that still holds.
         self._logged: Verdict | None = None
+        self._heard_ns = 0
         self._trace_id: int | None = None
         # The webhook has heard of a hang or a straggler, and is owed its end.
         self._owes_post = False
@@ -155,6 +156,10 @@ class IncidentReporter:
         told = self._others.told
         if told is None or told == self.latest:
             return
+        # A new severity comes with the old message, whose incident this node may have seen end by now.
+        if told.message.time_ns == self._heard_ns and self.told is None:
+            return
+        self._heard_ns = self._heard_ns if told.cleared else told.message.time_ns
         self.latest, self.told_here, verdict = told, False, told.message.verdict
         self.state = state.heard(self.state, None if told.cleared else verdict, told.aborts, now)
         self._saver.save_outcome(told)

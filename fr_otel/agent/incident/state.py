@@ -85,7 +85,12 @@ def step(state: State, findings: Findings, now: float, last: bool) -> tuple[Stat
         return replace(state, told=verdict, told_at=now if is_new else state.told_at), [*effects, Effect.TELL]
     if told is None or state.ordered:
         return state, effects
-    if told.hangs and verdict.stalls and verdict.severity != told.severity:
+    if (
+        told.hangs
+        and verdict.stalls
+        and verdict.severity != told.severity
+        and now - state.candidate_since >= _STEADY_S
+    ):
         graded = replace(told, severity=verdict.severity, activity=verdict.activity, proof=verdict.proof)
         return replace(state, told=graded), [*effects, Effect.GRADE]
     left_s, is_steady = abort_in_s(state, findings, now), now - state.candidate_since >= _STEADY_S

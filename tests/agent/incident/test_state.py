@@ -79,7 +79,7 @@ def test_a_rank_that_stops_just_after_the_others_gets_no_pause_before_its_stall(
 
 def test_a_rank_that_moves_again_lowers_the_severity_and_clears_only_when_it_arrives():
     state, effects = run(wait(200, lambda waited: waited if waited < 60 else 0))
-    assert Effect.GRADE in effects[60] and effects[200] == [Effect.CLEAR]
+    assert Effect.GRADE in effects[61] and effects[200] == [Effect.CLEAR]
     assert not any(Effect.ABORT in found for found in effects.values())
     assert state.longest_still_s == 59
 
