@@ -58,7 +58,9 @@ bench-nccl: .venv-cuda/has-tools
 bench-gpu: .venv-cuda/has-tools
 	$(GPU_BENCHMARK)
 
+# Where PYTHONDONTWRITEBYTECODE is set, every agent of every test would compile the package anew.
 servers: .venv/has-tools
+	$(BIN)/python -m compileall -q fr_otel tests
 	$(BIN)/python -m tests.harness.fetch_servers $(if $(CI),--strict)
 
 .venv/has-product: pyproject.toml

@@ -13,7 +13,7 @@ from fr_otel.agent.ranks.standstill import Surroundings
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.diagnosis.stacks import waits_for_a_child
 from fr_otel.host import processes
-from fr_otel.host.usage import Usage, usage
+from fr_otel.host.usage import ENDED, Usage, usage
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import Child
 from fr_otel.sources.stacks.spy import spy_on
@@ -55,6 +55,9 @@ def _surroundings(subject: _Subject, outside: Outside) -> Surroundings:
 
 def _signs(tracker: RankTracker, now: float) -> Signs:
     signs = tracker.standstill.signs._replace(op_at=tracker.progress_at)
+    if tracker.process is None:
+        # The agent runs inside the rank, where its own short-lived threads read /proc.
+        signs = signs._replace(own_threads=(*signs.own_threads, ENDED))
     if tracker.unheard:
         # What its hook last said is not where it is now, nor what its GPU does.
         stack = tracker.stack_from_outside

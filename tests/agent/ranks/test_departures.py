@@ -39,5 +39,5 @@ def test_after_a_failure_the_verdict_waits_briefly_for_the_others_records(ranks)
     trackers, departures, sent = ranks
     leave(trackers[0], 10, exception="ValueError", traceback=[])
     departures.refresh_after_failure(10)
-    assert sent[1] == [{"type": "refresh"}]
+    assert sent[1] == [{"type": "refresh"}, {"type": "stacks"}]
     assert [departures.is_settled(now) for now in (10.1, 10.5)] == [False, True]
