@@ -235,7 +235,8 @@ class Node:
             order = self._incidents.latest if self._abort.under_way or self._abort.done else None
             ended_at = order.ended_at if order else ""
             local, seen, verdict, *_ = turn.findings
-            heard = brief(verdict) if verdict.stalls and seen.partial and verdict is not local else None
+            is_anothers = verdict is not local and not self._incidents.told_here
+            heard = brief(verdict) if verdict.stalls and seen.partial and is_anothers else None
             report = replace(
                 turn.report,
                 slowdown=lost.slowdown if lost else None,
