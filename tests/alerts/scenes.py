@@ -9,6 +9,7 @@ import pickle
 import zlib
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import pytest
 
@@ -130,8 +131,10 @@ _LOST = {
 
 
 def play_scene(name):
-    live = Live(_TRACES[name](), 2, stall_seconds=STALL_S, pause_seconds=PAUSE_S, store=name != "apart")
-    return record(live, END_S, _LOST.get(name))
+    # An attempt begins at its time 0, so that it follows the one before and does not overlap it.
+    with mock.patch("tests.harness.sim.hook.JOINED_S", 0.0):
+        live = Live(_TRACES[name](), 2, stall_seconds=STALL_S, pause_seconds=PAUSE_S, store=name != "apart")
+        return record(live, END_S, _LOST.get(name))
 
 
 @pytest.fixture(scope="session")

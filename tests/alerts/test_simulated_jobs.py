@@ -122,7 +122,7 @@ def test_alerts_have_the_cause_and_what_they_are_routed_by(fired, scene, way):
             "run": "mismatch",
             "attempt": scene("mismatch").attempt,
         },
-        **{"verdict": "mismatch", "cause": "op_mismatch", "domain": "code"},
+        **{"verdict": "mismatch", "cause": "lone_call", "domain": "code"},
         **{"rank": "1", "host": "node-0", **routed},
     }
     assert all(routed.items() <= alert.labels.items() for alerts in fired.values() for alert in alerts)
