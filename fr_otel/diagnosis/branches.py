@@ -55,7 +55,8 @@ class SourceOrder:
         )
         self._latest = set(latest)
         self._last = latest[-1] if latest else ()
-        self._repeats = any(a == b == self._last for a, b in pairwise(latest))
+        # Where the code went from the last op's line on earlier occasions.
+        self.sequels = {after for before, after in pairwise(latest) if before == self._last}
 
     def guards(self, path: Path) -> list[Guard]:
         """In the order in which the code comes to them."""
@@ -72,13 +73,17 @@ class SourceOrder:
         loops = [guard for guard in self.guards(last) if guard.branch.kind is BranchKind.LOOP]
         earlier = (one for one in self._latest if _lines(one) < _lines(last))
         return bool(last) and not (
-            self._repeats and loops and any(is_under(one, loops[-1], last) for one in earlier)
+            last in self.sequels and loops and any(is_under(one, loops[-1], last) for one in earlier)
         )
 
     def _loops_back(self, path: Path) -> list[Guard]:
         """The loops that can have led from the last op back to this path, outermost first."""
         loops = (guard for guard in self.guards(path) if guard.branch.kind is BranchKind.LOOP)
         return [loop for loop in loops if self._goes_back(path) and is_under(self._last, loop, path)]
+
+    def leads_back_through(self, path: Path, other: Path) -> bool:
+        """Whether one of the loops that can have led back to `path` holds `other` too."""
+        return any(is_under(other, loop, path) for loop in self._loops_back(path))
 
     def _order(self, path: Path) -> _Order:
         """Sorts paths by how soon after the last op the code comes to them. The empty path is the end."""

@@ -178,6 +178,18 @@ def _place(one: Party, other: Party) -> _Place:
         return _Place()
     caller, passer = pair
     guards = source.deciders(caller.path, passer.path)
+    if (
+        guards
+        and guards[0].branch.kind is BranchKind.LOOP
+        and source.leads_back_through(caller.path, passer.path)
+    ):
+        # Which loop the caller went round is not seen. If it was an outer one, nobody left a loop early.
+        if passer.op is None:
+            return _Place()
+        own = [g for g in source.deciders(passer.path, caller.path) if g.branch.kind is not BranchKind.LOOP]
+        has_repeated = not source.sequels or caller.path in source.sequels
+        if own and (passer.turn is Turn.NEW or not has_repeated):
+            caller, passer, guards = passer, caller, own + guards[:1] * has_repeated
     conditions = {guard.branch.frame for guard in guards if guard.branch.kind is BranchKind.IF}
     arms = (guard.branch for guard in source.guards(passer.path) if guard.branch.kind is BranchKind.ELSE)
     has_two_arms = any(arm.frame in conditions for arm in arms)

@@ -145,6 +145,25 @@ def has_another_size(me):
         yield Op("all_reduce", shape=(3 if (me.rank, step) == (0, 5) else 4,))
 
 
+def each_parameter():
+    for _ in range(1):
+        yield from gradients()
+
+
+def skips_before_an_inner_loop(me):
+    for step in range(20):
+        if (me.rank, step) != (2, 9):
+            yield from vision()
+        yield from each_parameter()
+
+
+def logs_after_an_inner_loop(me):
+    for step in range(20):
+        yield from each_parameter()
+        if (me.rank, step) == (2, 9):
+            yield from vision()
+
+
 WITH_CONTROL = Layout(dp=4, more=("control",))
 
 
@@ -167,6 +186,8 @@ WITH_CONTROL = Layout(dp=4, more=("control",))
         (skips_beside_a_rooted_broadcast, FOUR, (3,), "skipped_step", "!= (3, 9):`"),
         (swaps_its_groups, Layout(dp=2, more=("control",)), (1,), "op_mismatch", "groups in the same order"),
         (logs_after_an_unusual_first_step, PAIR, (0,), "lone_call", "`if step == 3 and me.rank < 1:`"),
+        (skips_before_an_inner_loop, FOUR, (2,), "skipped_step", "at `if (me.rank, step) != (2, 9):`"),
+        (logs_after_an_inner_loop, FOUR, (2,), "lone_call", "parted at `if (me.rank, step) == (2, 9):`"),
         (has_another_size, PAIR, (0,), "op_mismatch", "tensors differ in size"),
         (gathers_on_rank_0, PAIR, (0,), "lone_call", "rank 0 went in"),
     ],
@@ -225,6 +246,17 @@ def test_ranks_that_wait_for_the_one_that_goes_first_are_not_blamed_when_it_hang
 
     verdict, text = told(main, PAIR)
     assert (verdict.culprits, verdict.cause.name) == ((0,), "unknown"), text
+
+
+def test_a_rank_that_hangs_between_two_epochs_has_left_no_loop_early():
+    def main(me):
+        for epoch in range(5):
+            for _ in range(4):
+                yield from gradients()
+            yield Work(1000 if (me.rank, epoch) == (1, 2) else 0.01, "sleep")
+
+    verdict, text = told(main)
+    assert (verdict.culprits, verdict.parting) == ((1,), None), text
 
 
 def test_a_rank_alone_in_its_call_is_shown_while_the_others_move_and_named_when_they_end():
