@@ -165,7 +165,7 @@ def test_a_wait_for_a_rank_that_works_is_a_pause_and_is_never_ended(launch, work
 )
 def test_a_hang_is_ended_beside_noise_that_was_there_while_the_job_trained(launch, noise):
     if noise == "wandb" and not importlib.util.find_spec("wandb"):
-        pytest.skip("`make test-matrix` installs wandb")
+        pytest.skip("needs wandb")
     env = {**ABORT, "WANDB_ERROR_REPORTING": "false"}
     job = launch(script="mistakes.py", args=[f"hang_beside_{noise}"], ranks=2, env=env)
     assert job.wait() == 1 and "fr-otel: ABORT" in job.output and "culprit    rank 1" in job.output, (

@@ -156,7 +156,8 @@ def _shows_movement(indexed: IndexedJob, finding: Verdict, number: int) -> bool:
 def _by_movement(indexed: IndexedJob, finding: Verdict, times: WaitTimes) -> Verdict:
     limits, waited = indexed.job.limits, times.longest_s or 0.0
     awaited = _seen(indexed, finding.awaited)
-    others = filter(_is_working_on, _seen(indexed, finding.waiting))
+    in_store = any(rank.waits_in_store for rank in awaited)
+    others = filter(_is_working_on, _seen(indexed, tuple(indexed.ranks) if in_store else finding.waiting))
     still_s = min(map(_still_s, (*awaited, *others)), default=None)
     excuse = _declared(indexed, finding)
     # Under a short timeout the verdict is due before the threshold.

@@ -190,6 +190,8 @@ class RankSnapshot:
     thread_state: ThreadState | None = None
     # The other end of the socket that its training thread waits on.
     peer: str = ""
+    # Whether that is the job's store, where it waits for whichever rank sets a key.
+    waits_in_store: bool = False
     blocks: tuple[Block, ...] = ()
     kernel: KernelView | None = None
     children: tuple[Child, ...] = ()

@@ -90,6 +90,12 @@ def test_one_gpu_that_stays_behind_is_still_and_all_that_compute_move():
     assert judged(on_gpus(None, None)) == ("all_waiting", [0, 1], None, "warning", False)
 
 
+def test_a_rank_that_waits_in_the_jobs_store_is_not_blamed_while_another_works():
+    in_store = idle(1, idle_s=70.0, waits_in_store=True)
+    ranks = waiting(0, record=op(1, 70.0, group="1")), in_store, idle(2, **MOVES)
+    assert judged(job(*ranks, size=3, groups=PAIRS, limits=LIMITS))[:3] == ("paused", [1], "moving")
+
+
 def test_a_stall_is_not_ended_while_a_rank_that_nobody_awaits_works():
     ranks = waiting(0, record=op(1, 70.0, group="1")), idle(1, idle_s=70.0), idle(2, **MOVES)
     assert judged(job(*ranks, size=3, groups=PAIRS, limits=LIMITS)) == (

@@ -71,7 +71,8 @@ class Movement:
         self._trained_share = 1.0
         self._last: _Sample | None = None
         self._thread_moved_at = self._woke_at = self._woke_before_at = self._old_until = -math.inf
-        self._usual = Used({}, {})
+        self._usual, self._trained_at = Used({}, {}), began_at
+        self._waited_shares: dict[int, float] = {}
         # The start of each interval since it last moved, and what was used in it.
         self._intervals: deque[tuple[float, Used]] = deque()
         self._transferring: frozenset[int] = frozenset()
@@ -101,6 +102,7 @@ class Movement:
             work=work,
             thread_state=self.thread_state,
             peer=self._peer(),
+            waits_in_store=self._peer().endswith(f":{self._store_port}"),
         )
 
     def _peer(self) -> str:
@@ -160,6 +162,7 @@ class Movement:
         # A helper that began just before the last op, such as a saver, was not there while the job trained.
         self._old_until = self.moved_at - min(max(0.3, (self.moved_at - self._began_at) / 4), 300.0)
         self._trained_share = life_s / (life_s + 3 * (sample.at - self.moved_at))
+        self._trained_at, self._waited_shares = self.moved_at, {}
         found = (sample.usage.connections or {}).items()
         self._usual = Used(
             {}, {name: (c.sent_bytes / life_s, c.received_bytes / life_s) for name, c in found}
@@ -177,6 +180,10 @@ class Movement:
             if sample.at - task.age_s < self._old_until or task.id == ENDED
         }
         self._usual = self._usual._replace(tasks=tasks)
+        self._waited_shares = {
+            task.id: self._waited_shares.get(task.id, min(0.9, (sample.at - self._trained_at) / task.age_s))
+            for task in sample.usage.tasks
+        }
 
     def _used_between(self, last: _Sample, sample: _Sample) -> Used:
         """A task that is seen for the first time has yet to show that it lasts. A connection has not."""
@@ -222,6 +229,7 @@ class Movement:
             self._stall_s,
             self._usual,
             self._trained_share,
+            self._waited_shares,
             sample.trainer,
             waits_for_helpers or in_distributed(stack),
             before & self._transferring,

@@ -38,8 +38,10 @@ class Recent(NamedTuple):
     window_s: float
     # The average rates until the job stopped training. What began later is not in here.
     usual: Used
-    # The averages also cover the wait's first seconds. At least this share of them is from before it.
+    # The averages also cover the wait's first seconds. At least this share of a connection's is from before
+    # it, and by a task's id, this share of the time is not.
     trained_share: float
+    waited_shares: Mapping[int, float]
     trainer: Task
     # The training thread may be waiting for any helper, and not only for those that its call shows.
     waits_for_helpers: bool
@@ -105,8 +107,11 @@ def _helpers_work(task: Task, recent: Recent) -> str | None:
     # This is a difference between totals that were read a moment apart, so one jump means nothing.
     if task.id == ENDED and not is_steady:
         counts = Counts(counts.ran_s)
-    for deed, before in zip(_deeds(counts, recent.seconds), _deeds(usual, 1.0), strict=True):
-        if not _is_background(deed.amount, before.amount, deed.least_of_helper, deed.most_light, recent):
+    waited = recent.waited_shares[task.id]
+    for deed, average in zip(_deeds(counts, recent.seconds), _deeds(usual, 1.0), strict=True):
+        # What it does now, it has done since the wait began.
+        before = max(0.0, average.amount - waited * deed.amount / recent.window_s) / (1 - waited)
+        if not _is_background(deed.amount, before, deed.least_of_helper, deed.most_light, recent):
             return deed.words
     return None
 

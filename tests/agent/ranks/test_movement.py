@@ -176,3 +176,12 @@ def test_a_young_process_whose_ticks_are_rounded_down_does_not_move():
     for at in (100.0, 101.0):
         movement.see(same, Signs(5), at)
     assert movement.work == ""
+
+
+@pytest.mark.parametrize(("began_at", "work"), [(0.0, ""), (3.0, "another of its threads writes")])
+def test_what_a_helper_did_in_the_wait_before_it_was_first_seen_is_not_its_usual(began_at, work):
+    movement = Movement(STALL_S, None, 0.0)
+    for at in range(4, 13):
+        saver = [Task(6, at, Counts(written_bytes=40e3 * (at - began_at)))] * (at >= 7)
+        movement.see(Usage((Task(5, at, Counts(1.0)), *saver)), Signs(5, op_at=3.0), at)
+    assert movement.work.startswith(work) and bool(movement.work) == bool(work)
