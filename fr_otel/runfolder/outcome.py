@@ -29,11 +29,10 @@ def write_outcome(run: Path, verdict: Verdict, hosts: Sequence[str], lines: Sequ
     _write_termination_message(
         "\n".join([f"fr-otel: domain={cause.domain.value} cause={values['CAUSE']}", *lines])
     )
-    # On a shared folder, a node that could see only its own ranks fail may write after the culprit's.
+    # On a shared folder, a node that could see only its own ranks may write after one that named more.
     with contextlib.suppress(OSError, ValueError):
-        if not verdict.culprits and re.search(
-            rb"CULPRITS=\d", files.read(run / layout.OUTCOME_FILE, 1 << 20)[0]
-        ):
+        named = re.findall(rb"CULPRITS=(\d\S*)", files.read(run / layout.OUTCOME_FILE, 1 << 20)[0])
+        if any({b"%d" % rank for rank in verdict.culprits} < set(ranks.split(b",")) for ranks in named):
             return
     files.write(run / layout.OUTCOME_FILE, "".join(f"FR_OTEL_{k}={v}\n" for k, v in values.items()).encode())
 

@@ -127,8 +127,14 @@ class RunWriter:
         if incident is None:
             self._sizes.pop(path, None)
             path.unlink(missing_ok=True)
-        else:
-            self.write_capped(path, files.pack(incident, compressed=True))
+            return
+        # On a shared folder, a node that has lost the store may write after one that saw more of the job.
+        with contextlib.suppress(OSError, ValueError):
+            if incident.job.partial and len(files.load(path, Incident)[0].job.ranks) > len(
+                incident.job.ranks
+            ):
+                return
+        self.write_capped(path, files.pack(incident, compressed=True))
 
     def withdraw(self) -> None:
         """The attempt had a provisional id. Its folder goes with the last node to learn the true one."""
