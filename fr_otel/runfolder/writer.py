@@ -129,11 +129,11 @@ class RunWriter:
             path.unlink(missing_ok=True)
             return
         # On a shared folder, a node that has lost the store may write after one that saw more of the job.
-        with contextlib.suppress(OSError, ValueError):
-            if incident.job.partial and len(files.load(path, Incident)[0].job.ranks) > len(
-                incident.job.ranks
-            ):
-                return
+        if incident.job.partial:
+            with contextlib.suppress(OSError, ValueError):
+                saved = files.load(path, Incident)[0]
+                if len(saved.job.ranks) > len(incident.job.ranks):
+                    return
         self.write_capped(path, files.pack(incident, compressed=True))
 
     def withdraw(self) -> None:
