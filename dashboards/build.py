@@ -17,9 +17,9 @@ FOLDER = Path(__file__).parent
 
 def _as_json(board: Dashboard) -> str:
     plain = json.loads(JSONEncoder().encode(board.build()))
-    # The SDK gives panels no ids, and Grafana tells them apart by those.
+    # The SDK gives panels no ids by itself, and Grafana tells them apart by those.
     for number, panel in enumerate(plain["panels"], 1):
-        panel["id"] = number
+        panel.setdefault("id", number)
     # It also tucks every link into a menu, and has no way to leave that out.
     for link in plain["links"]:
         del link["placement"]

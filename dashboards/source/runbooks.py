@@ -7,14 +7,24 @@ from grafana_foundation_sdk.builders import dashboard, text
 
 from dashboards.source.frame import RUNBOOKS_UID, frame
 
-SOURCE = Path(__file__).parents[2] / "docs" / "runbooks.md"
+REPO = Path(__file__).parents[2]
+
+
+def _panel_numbers() -> dict[str, int]:
+    """The panel that each alert links to. A released alert keeps its number, so that old links stay right."""
+    rules = "".join(path.read_text(encoding="utf-8") for path in (REPO / "deploy/prometheus").glob("*.yml"))
+    links = re.findall(r"- alert: (\w+)(?:(?!- alert:).)*?viewPanel=(\d+)", rules, re.DOTALL)
+    return {alert: int(number) for alert, number in links}
 
 
 def build() -> dashboard.Dashboard:
-    """Alerts link to a panel by its number, which is its section's place in the page."""
     board = frame(RUNBOOKS_UID, "What to do about each of fr-otel's alerts.").variables([])
-    page = re.sub(r"\[([^]]+)\]\(([\w.]+)[^)]*\)", r"\1 (docs/\2)", SOURCE.read_text(encoding="utf-8"))
+    page = (REPO / "docs/runbooks.md").read_text(encoding="utf-8")
+    # Grafana cannot follow a link to another page of the docs, so the panel names the page.
+    page = re.sub(r"\[([^]]+)\]\(([\w./]+)[^)]*\)", r"\1 (docs/\2)", page)
+    numbers = _panel_numbers()
     for section in page.split("\n## ")[1:]:
         alert, _, advice = section.partition("\n")
-        board.with_panel(text.Panel().title(alert).content(advice.strip()).span(24).height(8))
+        panel = text.Panel().id(numbers[alert]).title(alert)
+        board.with_panel(panel.content(advice.strip()).span(24).height(8))
     return board

@@ -37,7 +37,7 @@ groups:
             /d/fr-otel-run?var-run={{ urlquery $labels.run }}{{ with $labels.attempt }}&var-attempt={{ urlquery . }}{{ end -}}
             &from={{ range printf "(min(ALERTS_FOR_STATE{run=%q}) or vector(time())) - 900" $labels.run | query }}{{ value . | printf "%.0f000" }}{{ end -}}
             &to={{ range query "vector(time())" }}{{ value . | printf "%.0f000" }}{{ end }}
-          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=10'
+          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=7'
 
       # The wait gives a launcher time to restart the job.
       - alert: TrainingRankCrashed
@@ -58,7 +58,7 @@ groups:
           summary: >-
             {{ $labels.run }}: {{ with $labels.rank }}rank {{ . }} on {{ $labels.host }}{{ else }}the job{{ end }} crashed
           description: "The cause is {{ $labels.cause }} (domain: {{ $labels.domain }})."
-          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=11'
+          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=8'
 
       # The job may hang of it or die of it.
       - alert: TrainingCollectiveMismatch
@@ -77,7 +77,7 @@ groups:
             {{ $labels.run }}: {{ with $labels.rank }}rank {{ . }} on {{ $labels.host }} disagrees with the
             others{{ else }}ranks disagree{{ end }} on a collective
           description: The op, its size or its dtype differs. The job's log shows each side.
-          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=12'
+          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=9'
 
       - alert: TrainingStraggler
         expr: |
@@ -95,7 +95,7 @@ groups:
           <<: *blocking
           summary: "{{ $labels.run }}: rank {{ $labels.rank }} on {{ $labels.host }} slows the job down"
           description: It keeps coming last, and the others wait for it in every step.
-          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=16'
+          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=13'
 
       # A send is left out, since it stays open after its receiver has finished until the sender asks about it.
       - alert: TrainingCollectiveStuck
@@ -115,7 +115,7 @@ groups:
             {{ range printf "topk(1, fr_pending_op_trace_info{run=%q, attempt=%q} > 0)" $labels.run $labels.attempt | query }}
             {{- or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-trace?var-trace_id={{ label "trace_id" . }}{{ end }}
           dashboard_url: *dashboard
-          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=13'
+          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=10'
       - alert: TrainingCollectiveStuck
         expr: |
           max by (cluster, namespace, owner, run, attempt) (
@@ -143,7 +143,7 @@ groups:
           summary: "{{ $labels.run }}: {{ $value }} of its ranks do not report"
           description: Their node is lost, or its metrics do not arrive.
           dashboard_url: *dashboard
-          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=14'
+          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=11'
 
       - alert: TrainingRankUnresponsive
         expr: |
@@ -156,7 +156,7 @@ groups:
           summary: "{{ $labels.run }}: rank {{ $labels.rank }} on {{ $labels.host }} does not answer"
           description: Its process lives, but it is stopped or one of its threads holds the GIL.
           dashboard_url: *dashboard
-          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=15'
+          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=12'
 
       - alert: TrainingPaused
         expr: |
@@ -172,7 +172,7 @@ groups:
           summary: "{{ $labels.run }} has made no progress for {{ humanizeDuration $value }}"
           description: No rank is in a collective, so none is waiting for another.
           dashboard_url: *dashboard
-          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=17'
+          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=14'
 
       # Left out: torch's counters that span a thread's or a pool's life, and any first wait that began
       # before the rank's last progress, since it may be of that kind too.
@@ -194,7 +194,7 @@ groups:
           summary: "{{ $labels.run }}: rank {{ $labels.rank }} on {{ $labels.host }} is stuck in {{ $labels.counter }}"
           description: "The wait counter has been active for {{ humanizeDuration $value }}."
           dashboard_url: *dashboard
-          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=18'
+          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=15'
 
       # No heartbeat of the attempt has moved for 150 s, none told of an ending, and no attempt has started since.
       - alert: TrainingExporterStale
@@ -209,7 +209,7 @@ groups:
           summary: "{{ $labels.run }} has stopped reporting"
           description: All its agents fell silent while its ranks were alive. A hang would now go unseen.
           dashboard_url: *dashboard
-          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=19'
+          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=16'
 
       # A signal that has never been delivered has no receiver, which is a choice.
       - alert: TrainingExporterLosingData
@@ -228,4 +228,4 @@ groups:
           summary: "{{ $labels.run }}: fr-otel keeps losing data ({{ $labels.loss }})"
           description: The job is not affected, but what is known of it is incomplete.
           dashboard_url: *dashboard
-          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=20'
+          runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=17'

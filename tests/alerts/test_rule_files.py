@@ -58,6 +58,17 @@ def test_each_alert_links_to_its_own_runbook_and_is_documented(alert):
     assert f"`{alert}`" in (REPO / "docs/alerts.md").read_text()
 
 
+def test_the_runbook_links_of_released_alerts_still_open_their_own_runbooks():
+    released = """JobHung JobCrashed MachineFault JobCrashLooping JobSlow JobSilent RankBlocking RankCrashed
+        CollectiveMismatch CollectiveStuck RanksMissing RankUnresponsive Straggler Paused WaitCounterStuck
+        ExporterStale ExporterLosingData"""
+    panels = queries.load("runbooks")["panels"]
+    titles = {panel["id"]: panel["title"] for panel in panels}
+    assert len(titles) == len(panels), "two alerts link to one panel"
+    for number, name in enumerate(released.split(), 1):
+        assert titles[number] == f"Training{name}"
+
+
 def test_every_name_and_label_that_is_selected_is_in_the_catalog():
     text = "\n".join(path.read_text() for path in (DEFAULT, RULES, UNIT_TESTS))
     selectors = re.findall(r"\b((?:\w+:)?fr_[\w:]*\w)(?:\{([^}]*)\})?", text)

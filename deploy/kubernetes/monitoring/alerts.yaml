@@ -89,7 +89,7 @@ spec:
               {{ $labels.run }} waits{{ with $labels.rank }} for rank {{ . }} on {{ $labels.host }}, which stands still{{ else }}
               {{- range printf "topk(1, fr_job_ranks{run=%q, attempt=%q, role='awaited'} > 0)" $labels.run $labels.attempt | query }}
               for rank{{ if gt (value .) 1.0 }}s{{ end }} {{ label "ranks" . | printf "%.60s" }}{{ end }}{{ end }}
-            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=2'
+            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=18'
 
         # The wait gives a launcher time to restart the job.
         - alert: TrainingJobCrashed
@@ -115,7 +115,7 @@ spec:
             impact: *impact
             advice: *advice
             dashboard_url: *dashboard
-            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=3'
+            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=2'
 
         # The same, where the site is at fault. A restart does not end it, since the host is still bad.
         - alert: TrainingMachineFault
@@ -128,7 +128,7 @@ spec:
           labels: *culprit
           annotations:
             <<: *crashed
-            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=4'
+            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=3'
 
         - alert: TrainingJobCrashLooping
           expr: |
@@ -150,7 +150,7 @@ spec:
               The job has {{ value . | printf "%.0f" }} ranks (GPUs).{{ end }}
               {{- with $labels.owner }} Its owner is {{ . }}.{{ end }}
             dashboard_url: *dashboard
-            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=5'
+            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=4'
 
         - alert: TrainingJobSlow
           expr: |
@@ -171,7 +171,7 @@ spec:
             impact: *impact
             advice: *advice
             dashboard_url: *dashboard
-            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=6'
+            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=5'
 
         # An agent's heartbeat has stood still for more than two scrapes of a minute, and it told of no ending.
         # The alert is about the first agent that fell silent, unless an attempt has started since.
@@ -198,7 +198,7 @@ spec:
               Kubernetes says {{ label "reason" . }}.{{ end }}
             impact: *impact
             dashboard_url: *dashboard
-            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=7'
+            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=6'
 
         # The job runs on, but its results are wrong. The alert outlasts a pause of the job's, and the job itself.
         - alert: TrainingJobOutOfStep
@@ -216,7 +216,7 @@ spec:
             impact: *impact
             advice: stop the job, make all ranks issue the same ops, and resume from a checkpoint that is older than this
             dashboard_url: *dashboard
-            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=8'
+            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=19'
 
         # The gauge is like fr_job_state: the time at which it began, and 0 once it is over.
         - alert: TrainingJobSlowedDown
@@ -237,4 +237,4 @@ spec:
             impact: *impact
             advice: *advice
             dashboard_url: *dashboard
-            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=9'
+            runbook_url: '{{ or $externalLabels.grafana_url "http://localhost:3000" }}/d/fr-otel-runbooks?viewPanel=20'

@@ -31,7 +31,7 @@ tests:
               summary: "r has made no progress for 17m 0s"
               description: "No rank is in a collective, so none is waiting for another."
               dashboard_url: "http://localhost:3000/d/fr-otel-run?var-run=r&var-attempt=0&from=15000&to=1020000"
-              runbook_url: http://localhost:3000/d/fr-otel-runbooks?viewPanel=17
+              runbook_url: http://localhost:3000/d/fr-otel-runbooks?viewPanel=14
 
   - name: "TrainingPaused ignores an announced wait"
     interval: 15s
@@ -71,7 +71,7 @@ tests:
               summary: "r: rank 1 on b is stuck in TCPStore__get"
               description: "The wait counter has been active for 12m 0s."
               dashboard_url: "http://localhost:3000/d/fr-otel-run?var-run=r&var-attempt=0&from=-285000&to=720000"
-              runbook_url: http://localhost:3000/d/fr-otel-runbooks?viewPanel=18
+              runbook_url: http://localhost:3000/d/fr-otel-runbooks?viewPanel=15
 
   - name: "TrainingWaitCounterStuck ignores counters that span a thread's life, known or not"
     interval: 15s
@@ -112,7 +112,7 @@ tests:
               summary: "r: fr-otel keeps losing data (records)"
               description: "The job is not affected, but what is known of it is incomplete."
               dashboard_url: "http://localhost:3000/d/fr-otel-run?var-run=r&var-attempt=0&from=-885000&to=420000"
-              runbook_url: http://localhost:3000/d/fr-otel-runbooks?viewPanel=20
+              runbook_url: http://localhost:3000/d/fr-otel-runbooks?viewPanel=17
 
   - name: "TrainingExporterLosingData ignores one burst, and spans for which there never was a receiver"
     interval: 15s
