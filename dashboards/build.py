@@ -19,7 +19,7 @@ def _as_json(board: Dashboard) -> str:
     plain = json.loads(JSONEncoder().encode(board.build()))
     # The SDK gives panels no ids by itself, and Grafana tells them apart by those.
     for number, panel in enumerate(plain["panels"], 1):
-        panel.setdefault("id", number)
+        panel["id"] = panel.get("id") or number
     # It also tucks every link into a menu, and has no way to leave that out.
     for link in plain["links"]:
         del link["placement"]
