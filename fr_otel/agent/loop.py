@@ -4,6 +4,7 @@ import contextlib
 import selectors
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,6 +13,9 @@ from fr_otel.agent.failures import Failures
 from fr_otel.agent.outside import REAL, Outside
 
 T = TypeVar("T")
+
+# A thread that only sleeps is never this late on a crowded host, unless its process has been suspended.
+_SUSPENDED_S = 3.0
 
 
 class Loop:
@@ -23,6 +27,24 @@ class Loop:
         self._wake_socket, self._wake_peer = socket.socketpair()
         self._wake_peer.setblocking(False)
         self.on_readable(self._wake_socket, self._run_calls)
+        self._closed = threading.Event()
+        # When the thread below last woke, and the start and the end of each sleep that was far too long.
+        self._woke_at = time.monotonic()
+        self._suspensions: deque[tuple[float, float]] = deque(maxlen=16)
+        threading.Thread(target=self._watch_the_clock, name="fr-otel-clock", daemon=True).start()
+
+    def _watch_the_clock(self) -> None:
+        while not self._closed.wait(0.5):
+            now = time.monotonic()
+            if now - self._woke_at >= _SUSPENDED_S:
+                self._suspensions.append((self._woke_at, now))
+            self._woke_at = now
+
+    def suspensions(self, since: float, now: float) -> list[tuple[float, float]]:
+        """Returns the times for which this process was suspended. A late tick may only mean a busy host."""
+        sleeps = [(self._woke_at, now), *list(self._suspensions)]
+        clipped = ((max(start, since), min(end, now)) for start, end in sleeps)
+        return sorted({(start, end) for start, end in clipped if end - start >= _SUSPENDED_S})
 
     def on_readable(self, source: socket.socket | int, call: Callable[[], None]) -> None:
         self._selector.register(source, selectors.EVENT_READ, call)
@@ -62,6 +84,7 @@ class Loop:
                 self._calls.popleft()()
 
     def close(self) -> None:
+        self._closed.set()
         self._selector.close()
         self._wake_socket.close()
         self._wake_peer.close()

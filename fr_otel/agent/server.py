@@ -77,6 +77,8 @@ class Server:
         self._loop = loop
         self._now = loop.outside.now
         self._hosting = hosting
+        # On a crowded host one tick can last until the next is due, and the ranks must still be read.
+        self._reads_until = 0.0
 
     def listen(self, listener: Listener) -> None:
         def take_arrivals() -> None:
@@ -95,15 +97,17 @@ class Server:
     def run(self, until: Callable[[], bool], timeout_s: float = math.inf) -> None:
         deadline = self._now() + timeout_s
         while not until() and (now := self._now()) < deadline:
-            due_at = self.node.due_at if self.node else now + 0.25
+            due_at = max(self.node.due_at, self._reads_until) if self.node else now + 0.25
             self._loop.turn(min(due_at, deadline) - now)
-            if self.node and self._now() >= self.node.due_at:
+            if self.node and self._now() >= max(self.node.due_at, self._reads_until):
                 self._tick()
 
     def _tick(self) -> None:
         if self.node:
+            began_at = self._now()
             with self._loop.failures.guard("other"):
-                self.node.tick(self._now())
+                self.node.tick(began_at)
+            self._reads_until = self._now() + min(0.5, (self._now() - began_at) / 2)
 
     def _read(self, connection: Connection) -> None:
         try:

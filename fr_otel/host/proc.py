@@ -7,7 +7,7 @@ import re
 
 def read(*parts: object) -> bytes:
     """The file at these parts of a path under /proc, as in `read(pid, "task", thread, "io")`."""
-    with contextlib.suppress(OSError), open("/".join(map(str, ("/proc", *parts))), "rb") as file:
+    with contextlib.suppress(OSError), open("/".join(map(str, ("/proc", *parts))), "rb", buffering=0) as file:
         return file.read()
     return b""
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import time
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,6 +18,7 @@ ENDED = 0
 _LEAST_RUN_S = 0.002
 _MOST_CHILDREN, _MOST_FILES = 256, 4096
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+_reading_host = threading.Lock()
 
 
 class Counts(NamedTuple):
@@ -56,8 +58,10 @@ class Usage(NamedTuple):
 
 def usage(pid: int, thread: int) -> Usage | None:
     """`thread` is always among the tasks while it lives. None if the process cannot be read."""
+    moment = int(time.monotonic() * 5)
+    with _reading_host:
+        by_parent, open_connections = _whole_host(moment)
     numbers = proc.numbers(pid, "task")
-    by_parent, open_connections = _whole_host(int(time.monotonic() * 5))
     below = list(by_parent.get(pid, ()))
     for child in below:
         below += by_parent.get(child, ()) if len(below) < _MOST_CHILDREN else ()
@@ -76,9 +80,9 @@ def usage(pid: int, thread: int) -> Usage | None:
     )
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _whole_host(_moment: int) -> tuple[dict[int, list[int]], dict[str, Connection] | None]:
-    """The ranks of a node are read one after another, and share this."""
+    """The ranks of a node are sampled at the same moment, and share one reading of the host."""
     try:
         return children_by_parent(), connections()
     except OSError:

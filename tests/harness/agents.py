@@ -129,6 +129,9 @@ class Agent(Outside):
     def call_soon(self, call):
         self.clock.at(self.clock.now, lambda: self._act(call))
 
+    def suspensions(self, since, now):
+        return []
+
     def in_background(self, work, then):
         result, Agent._working = None, self
         with self.failures.guard("other"), contextlib.suppress(Unanswered):

@@ -111,8 +111,12 @@ class LocalRanks:
     def observe(self, now: float) -> None:
         since, self._observed_at = self._observed_at, now
         if now - since > _HELD_UP_S:
-            suspended = [tracker.presence.note_pause(since, now) for tracker in self.trackers.values()]
-            self._not_started.began_at += now - since if all(suspended) else 0.0
+            presences = [tracker.presence for tracker in self.trackers.values()]
+            for presence in presences:
+                presence.note_hold_up(since, now)
+            for start, end in self._loop.suspensions(since, now):
+                suspended = [presence.note_suspension(start, end) for presence in presences]
+                self._not_started.began_at += end - start if all(suspended) else 0.0
         self.take_deaths(now)
         for tracker in self.trackers.values():
             with self._guard("ranks"):

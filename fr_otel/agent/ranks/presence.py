@@ -49,12 +49,15 @@ class Presence:
         if "every_s" in report:
             self.silent_s = max(self._least_silent_s, min(_OLD_S, 2 * float(report["every_s"]) + 0.05))
 
-    def note_pause(self, since: float, until: float) -> bool:
-        """The agent has stood still meanwhile. Returns whether the rank has too, and so was suspended."""
+    def note_hold_up(self, since: float, until: float) -> None:
+        """The agent has not listened meanwhile, so the rank is given time to be heard."""
         # Only once for a silence, or a busy agent would take a rank that holds the GIL for one that runs.
         if not self.unheard and self._listening_since <= self.heard_at <= since:
             self._listening_since = until
-        if until - since < 3 or any(since + 1 < at < until - 1 for at in self._reports_at):
+
+    def note_suspension(self, since: float, until: float) -> bool:
+        """The agent was suspended meanwhile. Returns whether the rank was too."""
+        if any(since + 1 < at < until - 1 for at in self._reports_at):
             return False
         self.pauses.add(since, until)
         return True

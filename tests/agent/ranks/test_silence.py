@@ -39,7 +39,7 @@ def test_a_rank_does_not_come_back_to_life_because_the_agent_was_held_up(state):
     tracker, now = reported()
     tracker.process.stopped = state is RankState.STOPPED
     assert tracker.observe(now + 5) is state
-    tracker.presence.note_pause(now + 5, now + 8)
+    tracker.presence.note_hold_up(now + 5, now + 8)
     assert tracker.observe(now + 8) is state
 
 
@@ -57,7 +57,7 @@ def test_a_stop_is_not_counted_though_the_rank_is_seen_running_before_it_reports
 def test_an_agent_that_was_held_up_waits_for_the_rank_once():
     tracker, now = reported()
     assert not tracker.is_overdue(now + 1)
-    tracker.presence.note_pause(now + 1, now + 4)
+    tracker.presence.note_hold_up(now + 1, now + 4)
     assert tracker.observe(now + 4) is RankState.RUNNING and tracker.is_overdue(now + 4)
-    tracker.presence.note_pause(now + 4, now + 6)
+    tracker.presence.note_hold_up(now + 4, now + 6)
     assert tracker.observe(now + 6) is RankState.SILENT and not tracker.is_overdue(now + 6)
