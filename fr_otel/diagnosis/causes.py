@@ -19,6 +19,11 @@ _ROWS = {
     "storage": (_DATA, "check that file system from the culprit's host"),
     "gpu_error": (_MACHINE, "drain the culprit's host, and restart without it"),
     "node_lost": (_MACHINE, "check whether that host or pod is still up, and restart without it"),
+    "cuda_error": (
+        Domain.UNKNOWN,
+        "run again, since one attempt cannot tell a kernel's bug from a bad GPU; "
+        "CUDA_LAUNCH_BLOCKING=1 finds the kernel, and that host's dmesg shows any Xid",
+    ),
     "gpu_stuck": (Domain.UNKNOWN, "check the culprit's GPU, and the kernels that it runs before this op"),
     "link": (Domain.NETWORK, "check that host's port and cable, and restart without the host"),
 }

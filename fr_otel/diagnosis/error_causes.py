@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fr_otel.diagnosis.causes import cause
 from fr_otel.diagnosis.errors import first_line
+from fr_otel.model.health import MACHINE_XIDS
 from fr_otel.model.verdict import Cause, Domain
 
 
@@ -15,16 +16,24 @@ class _Row(NamedTuple):
     advice: str | None = None
 
 
-# The first that matches counts. An illegal address or a failed assert on a GPU is a bug in the code.
+def _cuda(numbers: str) -> str:
+    """Returns a pattern for CUDA's errors by number, as NCCL and our hook write them."""
+    return rf"(?:CUDA error|Cuda failure) (?:{numbers})\b"
+
+
+# The driver writes `Xid (PCI:0000:3b:00): 79`, and other tools `Xid 79`.
+_XID = rf"\bXid(?: \([^)]{{0,40}}\))?(?: error)?:? ?(?:{'|'.join(map(str, MACHINE_XIDS))})\b"
+# The first that matches counts. A failed assert on a GPU is an exception like any other.
 _ROWS = (
-    _Row("gpu_error", r"\bECC\b|[Uu]ncorrectable|fallen off the bus|GPU is lost|\bXid\b|NVLink error"),
-    _Row("gpu_error", r"over nvlink|device\(s\) is/are busy or unavailable|system not yet initialized"),
-    _Row("gpu_error", r"CUDA error: unknown error|cudaErrorUnknown|Cuda failure 999"),
-    _Row(
-        None,
-        r"unspecified launch failure",
-        "look for an Xid in that host's dmesg; without one, find the kernel with CUDA_LAUNCH_BLOCKING=1",
-    ),
+    _Row("gpu_error", rf"\bECC\b|[Uu]ncorrectable|fallen off the bus|GPU is lost|NVLink error|{_XID}"),
+    _Row("gpu_error", r"device\(s\) is/are busy or unavailable|system not yet initialized"),
+    _Row("gpu_error", _cuda("214|220")),
+    # A kernel's bug and a failing GPU both bring these about.
+    _Row("cuda_error", r"an illegal (memory access|instruction)|misaligned address|invalid program counter"),
+    _Row("cuda_error", r"unspecified launch failure|hardware stack error|the launch timed out and was term"),
+    _Row("cuda_error", r"(CUDA|HIP) error: unknown error|Cuda failure 'unknown error|cudaErrorUnknown"),
+    _Row("cuda_error", r"over nvlink|external entity outside of CUDA|MPS client has been terminated"),
+    _Row("cuda_error", _cuda("226|70[02]|71[45689]|810|911|999")),
     _Row(
         "out_of_memory",
         r"killed by signal: Bus error|shared memory segment /dev/shm|write to file </torch_",

@@ -38,6 +38,7 @@ _SLOW_AT: dict[Place | None, Cause] = {
 }
 _SHARED = {
     "exception": "fix that exception in the code, the settings or the environment that the ranks share",
+    "cuda_error": "find the kernel with CUDA_LAUNCH_BLOCKING=1, or else check the hosts' driver",
     "gpu_error": "check what these ranks share: the driver, the image and the hosts' set-up",
     "storage": "check the file system that these ranks share",
 }

@@ -10,29 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fr_otel.host.background import Background
-from fr_otel.model.health import HealthSignal
+from fr_otel.model.health import MACHINE_XIDS, HealthSignal
 
-# An Xid is the driver's error number. Only those count that another machine would cure. 13, 31, 43, 45 and
-# others follow from an application's own bug, such as a bad address, and an unlisted one may do so too.
-# 63 says that a bad row of memory has been dealt with.
-_MACHINE_XIDS = {
-    48: "a double-bit ECC error",
-    62: "its microcontroller halted",
-    64: "a bad row of memory could not be remapped",
-    74: "an NVLink error",
-    79: "it fell off the bus",
-    94: "a contained ECC error",
-    95: "an uncontained ECC error",
-    109: "a context switch timed out",
-    110: "a security fault",
-    119: "its GSP firmware timed out",
-    120: "its GSP firmware failed",
-    136: "an NVLink failed to train",
-    140: "an unrecovered ECC error",
-    143: "it failed to initialize",
-    **dict.fromkeys((*range(144, 151), 155, 156), "an NVLink error"),
-    158: "a fatal timeout",
-}
 # By NVML's bit. The other bits say that the GPU is idle, or follows a neighbour or a display.
 _THROTTLE_REASONS = {
     0x02: "a clock limit that was set",
@@ -109,7 +88,7 @@ class Gpus:
         for uuid in uuids:
             if gpu := self._gpus.get(_nvml_uuid(uuid)):
                 for xid, count in sorted(gpu.xids.items()):
-                    text = f"GPU {gpu.index} reported Xid {xid} ({_MACHINE_XIDS[xid]})"
+                    text = f"GPU {gpu.index} reported Xid {xid} ({MACHINE_XIDS[xid]})"
                     yield HealthSignal("gpu", text + f" {count} times" * (count > 1), uuid)
         for uuid in uuids:
             if fault := self._present_fault(nvml, _nvml_uuid(uuid)):
@@ -121,7 +100,7 @@ class Gpus:
         with contextlib.suppress(nvml.NVMLError):
             for _ in range(_MOST_EVENTS):
                 event = nvml.nvmlEventSetWait_v2(self._events, 0)
-                if event.eventData in _MACHINE_XIDS and (gpu := by_handle.get(_address(event.device))):
+                if event.eventData in MACHINE_XIDS and (gpu := by_handle.get(_address(event.device))):
                     gpu.xids[event.eventData] += 1
 
     def _present_fault(self, nvml: Any, uuid: str) -> str | None:

@@ -15,6 +15,7 @@ _AFTER_CRASH_S = 0.5
 _CALM_EVERY_S = 20.0
 # A signal is no cause of a later incident once a rank has gone on for this long after it.
 _OUTLIVED_S = 60.0
+_MOST_REMEMBERED = 1000
 
 
 class MachineHealth:
@@ -25,6 +26,8 @@ class MachineHealth:
         self._after_s = max(1.0, stall_s / 3)
         self._every_s = min(10.0, max(1.0, stall_s / 4))
         self._monitor: HealthMonitor | None = None
+        self._signals: tuple[HealthSignal, ...] = ()
+        # A driver that is late leaves signals out of one reading, and they are not new when they come back.
         self._first_seen_at: dict[HealthSignal, float] = {}
         self._in_trouble = False
         # When the last reading began, and when it ended, which is infinity while it is under way.
@@ -39,7 +42,10 @@ class MachineHealth:
     def read(self, trackers: Collection[RankTracker], now: float) -> None:
         def keep(found: tuple[HealthSignal, ...] | None) -> None:
             self._read_at = self._loop.outside.now()
-            self._first_seen_at = {signal: self._first_seen_at.get(signal, now) for signal in found or ()}
+            self._signals, seen_at = found or (), self._first_seen_at
+            for signal in self._signals:
+                seen_at[signal] = seen_at.pop(signal, now)
+            self._first_seen_at = dict(list(seen_at.items())[-_MOST_REMEMBERED:])
 
         gpus = [tracker.gpu for tracker in trackers if tracker.gpu]
         if not gpus:
@@ -60,8 +66,8 @@ class MachineHealth:
     def health_of(self, tracker: RankTracker) -> tuple[HealthSignal, ...]:
         return tuple(
             replace(signal, gpu=None)
-            for signal, seen_at in self._first_seen_at.items()
+            for signal in self._signals
             if self._in_trouble
             and signal.gpu in (None, tracker.gpu)
-            and tracker.progress_at < seen_at + _OUTLIVED_S
+            and tracker.progress_at < self._first_seen_at[signal] + _OUTLIVED_S
         )

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 NOT_READY = 600
 # The errors of a kernel or of the hardware, which stay until the process ends.
-STICKY = (214, 220, 226, *range(700, 720), 721, 911, 999)
+STICKY = (214, 220, 226, *range(700, 720), 721, 810, 911, 999)
 
 _DRIVER = "libcuda.so.1"
 _THREAD_LOCAL_CAPTURE = 1

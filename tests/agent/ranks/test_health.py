@@ -75,3 +75,20 @@ def test_an_xid_counts_only_if_the_job_has_not_gone_on_long_after_it(monkeypatch
     ranks = live.run(130).agents[1].node.job.ranks
     assert [bool(rank.health) for rank in ranks] == [False, counts]
     assert ("Xid 94" in live.log()) == counts
+
+
+@pytest.mark.parametrize(
+    "signal",
+    [
+        HealthSignal("gpu", "GPU 3 had 1 uncorrected ECC error in this run", "GPU-3"),
+        HealthSignal("network", "InfiniBand port mlx5_0:1 went down once in this run, and is up again"),
+    ],
+)
+def test_an_old_signal_stays_old_when_a_late_driver_has_left_it_out_of_a_reading(monkeypatch, signal):
+    def read(host, gpus):
+        return () if 50 < live.clock.now < 85 else (signal,)
+
+    monkeypatch.setattr(Host, "read", read)
+    live = job({90: 1000})
+    assert not any(rank.health for rank in live.run(130).agents[1].node.job.ranks)
+    assert "STALL" in live.log() and signal.text not in live.log()

@@ -85,8 +85,8 @@ def test_a_checkpoints_failure_belongs_to_the_rank_that_it_names():
 @pytest.mark.parametrize(
     ("log", "culprits", "cause", "words"),
     [
-        ([f"  what():  [PG ID 0 PG GUID 0(default_pg) Rank 2] {WATCHDOG}"], [2], "exception", "illegal"),
-        ([f"  what():  [PG ID 2 PG GUID 7 Rank 1] {WATCHDOG}"], [], "exception", "illegal memory"),
+        ([f"  what():  [PG ID 0 PG GUID 0(default_pg) Rank 2] {WATCHDOG}"], [2], "cuda_error", "illegal"),
+        ([f"  what():  [PG ID 2 PG GUID 7 Rank 1] {WATCHDOG}"], [], "cuda_error", "illegal memory"),
         (["[rank: 1] Child process with PID 77 terminated with code -9. Forcefully"], [1], "unknown", "KILL"),
         (
             ["mpirun noticed that process rank 5 with PID 0 on node n2 exited on signal 11"],
