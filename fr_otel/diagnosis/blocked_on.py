@@ -90,7 +90,7 @@ def in_a_loader(rank: RankSnapshot) -> Cause | None:
 
 
 def _is_in_logging(frame: Frame) -> bool:
-    """From Python 3.13 `handle` takes the lock itself."""
+    """Whether the frame waits for a log handler's lock. From Python 3.13 `handle` takes the lock itself."""
     return frame.file.endswith("/logging/__init__.py") and frame.function in ("acquire", "handle")
 
 
@@ -126,7 +126,7 @@ def _storage(rank: RankSnapshot) -> Cause | None:
 
 
 def what_holds(rank: RankSnapshot) -> Cause | None:
-    """None where nothing shows more than its stack does."""
+    """Returns what holds the rank up, or None where nothing shows more than its stack does."""
     return _debugger(rank) or in_a_loader(rank) or _lock(rank) or _storage(rank)
 
 

@@ -59,7 +59,7 @@ class SourceOrder:
         self.sequels = {after for before, after in pairwise(latest) if before == self._last}
 
     def guards(self, path: Path) -> list[Guard]:
-        """In the order in which the code comes to them."""
+        """Returns the branches and loops around a path, in the order in which the code comes to them."""
         return [
             Guard(b, depth) for depth, frame in enumerate(path) for b in self._branches if holds(b, frame)
         ]

@@ -31,7 +31,10 @@ def contention_in(indexed: IndexedJob, verdict: Verdict) -> Contention | None:
 
 
 def _different_groups(indexed: IndexedJob, verdict: Verdict) -> Contention | None:
-    """torch numbers groups in the order in which each rank makes them."""
+    """Finds groups that have one name and different members.
+
+    torch numbers groups in the order in which each rank makes them.
+    """
     for key in dict.fromkeys(stall.record.group for stall in verdict.stalls if stall.record.seq <= 1):
         makers: dict[tuple[int, ...], list[int]] = {}
         for rank, view in indexed.views.get(key, {}).items():
@@ -92,7 +95,7 @@ def _different_splits(indexed: IndexedJob, verdict: Verdict) -> Contention | Non
 
 
 def _held_lock(indexed: IndexedJob, verdict: Verdict) -> Contention | None:
-    """A rank waits in an op while it holds the file lock that the absent ranks need to get there."""
+    """Finds a rank that waits in an op while it holds the file lock that the absent ranks need to get there."""
     absent = next((indexed.ranks[rank] for rank in verdict.culprits[:1] if rank in indexed.ranks), None)
     if absent is None or absent.kernel is None or not absent.kernel.holder:
         return None
@@ -104,7 +107,7 @@ def _held_lock(indexed: IndexedJob, verdict: Verdict) -> Contention | None:
 
 
 def _two_threads(indexed: IndexedJob, verdict: Verdict) -> Contention | None:
-    """Their ops reach the group in a different order on each rank."""
+    """Finds two threads of a rank that use one group, so that their ops reach it in any order."""
     if verdict.mismatch is None:
         return None
     group = verdict.mismatch.sides[0].record.group
@@ -121,6 +124,6 @@ def _two_threads(indexed: IndexedJob, verdict: Verdict) -> Contention | None:
 
 
 def _caller(stack: Sequence[Frame]) -> Frame:
-    """A thread that a library has started has no line of the user's."""
+    """Returns the user's innermost line, or the outermost line of a thread that a library has started."""
     started = [frame for frame in stack if not frame.file.endswith(("/threading.py", "/futures/thread.py"))]
     return next(iter(users_frames(started)), started[-1])

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fr_otel.diagnosis.blame import blame, verdict_on
-from fr_otel.diagnosis.divergence import with_odd_one_out
+from fr_otel.diagnosis.divergence import with_divergence
 from fr_otel.diagnosis.endings import Endings, aborted_by_its_gpu, read_endings
 from fr_otel.diagnosis.explain import with_cause
 from fr_otel.diagnosis.graph import Chains
@@ -29,7 +29,7 @@ def diagnose(job: Job, stragglers: bool = True) -> Verdict:
     if job.reported:
         return as_reported(job, job.reported)
     indexed = IndexedJob(job)
-    verdict = with_odd_one_out(indexed, judge(indexed, _who_is_awaited(indexed, stragglers)))
+    verdict = with_divergence(indexed, judge(indexed, _who_is_awaited(indexed, stragglers)))
     if not verdict.is_hang_or_crash:
         verdict = with_out_of_step(indexed, verdict)
     return prefer_told(job, with_cause(indexed, with_unplaced(verdict, job.failure)))
@@ -95,7 +95,10 @@ def _crash(chains: Chains, endings: Endings) -> Verdict:
 
 
 def _peer_may_have_aborted(chains: Chains, rank: RankSnapshot) -> bool:
-    """Not if all its peers are seen, and either agree on the op that they are in or are in none."""
+    """Whether a peer's wrong tensor size could have made gloo abort this rank.
+
+    It could not if all its peers are seen, and they agree on the op that they are in or are in none.
+    """
     indexed = chains.indexed
     if any(view.backend not in ("gloo", "") for view in rank.groups):
         return False
@@ -113,7 +116,10 @@ def _peer_may_have_aborted(chains: Chains, rank: RankSnapshot) -> bool:
 
 
 def _broken(chains: Chains, endings: Endings) -> Verdict | None:
-    """Ops failed without a long wait: a peer went away. Being a step behind proves nothing here."""
+    """Gives the verdict on ops that failed without a long wait, because a peer went away.
+
+    Being a step behind proves nothing here.
+    """
     indexed = chains.indexed
     needed = {rank for op in chains.ops for rank in (*op.absent, *op.inside)}
     if any(op.open_ended for op in chains.ops):
@@ -144,7 +150,7 @@ def _broken(chains: Chains, endings: Endings) -> Verdict | None:
 
 
 def _first_victims(indexed: IndexedJob, endings: Endings) -> list[int]:
-    """Those that were aborted, if any were: the others only lost their connection to these."""
+    """Returns the ranks that were aborted, if any were, since the others only lost their connection to these."""
     aborted = [rank for rank in endings.victims if (ending := indexed.ranks[rank].ending) and ending.signal]
     return aborted or list(indexed.missing if not indexed.job.partial else ())
 
@@ -176,7 +182,7 @@ def _disagreements(chains: Chains, endings: Endings) -> list[Disagreement]:
 
 
 def _mismatch(chains: Chains, other: Verdict | None, endings: Endings) -> Verdict | None:
-    """A mismatch, where it explains the trouble better than the `other` verdict does."""
+    """Returns a mismatch, where it explains the trouble better than the `other` verdict does."""
 
     def explains(found: Disagreement) -> bool:
         if found.since is None:

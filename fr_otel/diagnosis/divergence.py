@@ -47,8 +47,8 @@ class _Choice(NamedTuple):
     sure: bool = False
 
 
-def with_odd_one_out(indexed: IndexedJob, verdict: Verdict) -> Verdict:
-    """May choose the kind, the culprits and the suspects, and adds the place where the ranks parted."""
+def with_divergence(indexed: IndexedJob, verdict: Verdict) -> Verdict:
+    """Adds the place where the ranks parted. It may also change the kind, the culprits and the suspects."""
     if not (verdict.stalls or verdict.mismatch):
         return verdict
     if verdict.alarming and (found := contention_in(indexed, verdict)):
@@ -133,7 +133,7 @@ def _by_numbers(verdict: Verdict, parties: list[Party]) -> _Choice | None:
 
 
 def _with_ranks_in_no_op(indexed: IndexedJob, verdict: Verdict, parties: list[Party]) -> Verdict:
-    """Ranks that are in their own code may yet come to a call that pairs with the one that waits."""
+    """Adds the parting where one side is in its own code, and so may yet come to the op that waits."""
     rest = next(party for party in parties if party.turn is Turn.NONE_YET)
     caller = next((party for party in reversed(parties) if party.op), None)
     if caller is None or caller.op is None or not caller.is_shared_code or not rest.path:

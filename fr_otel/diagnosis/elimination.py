@@ -67,7 +67,7 @@ def _is_an_excerpt(indexed: IndexedJob) -> bool:
 
 
 def in_different_ops(indexed: IndexedJob) -> Guess | None:
-    """Ranks of one group that have timed out in different ops. Messages are numbered apart."""
+    """Finds ranks of one group that have timed out in different ops. Sends and recvs are numbered apart."""
     groups: dict[str, dict[tuple[str, int], list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank in indexed.ranks.values():
         for record in rank.records[:1]:
@@ -122,7 +122,10 @@ def _by_place(ranks: Collection[RankSnapshot]) -> list[list[RankSnapshot]]:
 
 
 def _all_wait(waiting: Sequence[RankSnapshot]) -> Guess:
-    """A rank whose peer is late waits elsewhere than the rest, and so does one that took another path."""
+    """Guesses where every rank waits.
+
+    A rank whose peer is late waits elsewhere than the rest, and so does one that took another path.
+    """
     usual, *others = _by_place(waiting)
     few = [rank for group in others for rank in group]
     if len(few) == 1 < len(usual) and _is_another_collective(few[0], usual[0]):
@@ -139,7 +142,11 @@ def _all_wait(waiting: Sequence[RankSnapshot]) -> Guess:
 
 
 def _is_another_collective(one: RankSnapshot, usual: RankSnapshot) -> bool:
-    """Not if either may be one end of a message, or if the one may wait in a subgroup for one of the many."""
+    """Whether one rank waits in another collective than the rest.
+
+    It is not so if either may be one end of a message, or if the one may wait in a subgroup for one of the
+    many.
+    """
     call = blocking_call(one.stack)
     inner = (f"{frame.file}:{frame.function}" for rank in (one, usual) for frame in rank.stack[:4])
     if not call or call == blocking_call(usual.stack) or any(map(_MESSAGES.search, inner)):
@@ -154,7 +161,7 @@ def _is_another_collective(one: RankSnapshot, usual: RankSnapshot) -> bool:
 
 
 def _holds_their_lock(waiting: Sequence[RankSnapshot], away: Sequence[RankSnapshot]) -> Guess | None:
-    """One rank waits in an op further down in the function in which all the others wait for a lock."""
+    """Finds a rank that waits in an op, further down in the function in which all others wait for a lock."""
     if len(waiting) != 1 or not all((found := what_holds(rank)) and found.name == "lock" for rank in away):
         return None
     for lock in users_frames(away[0].stack)[:1] if away else ():
@@ -171,7 +178,9 @@ def _is_in_a_collective(rank: RankSnapshot) -> bool:
 
 
 def _lone_call(waiting: Sequence[RankSnapshot], away: Sequence[RankSnapshot]) -> Guess | None:
-    """A few ranks wait in a collective under an `if` that has their number, or that the others are past."""
+    """Finds a few ranks that wait in a collective under an `if` that has their number, or that the others are
+    past.
+    """
     few = _by_place(waiting)[-1] if waiting else []
     rest = [rank for rank in (*waiting, *away) if rank.rank not in _numbers(few)]
     if not 0 < len(few) < len(rest) or 0 < len(away) < len(waiting) or any(map(what_holds, away)):

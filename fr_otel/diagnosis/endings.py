@@ -75,7 +75,10 @@ def timed_out(rank: RankSnapshot, record: Record) -> bool:
 
 
 def aborted_by_its_gpu(indexed: IndexedJob, rank: RankSnapshot) -> bool:
-    """NCCL's watchdog flags a timeout or a peer's error before it aborts. Otherwise it met a CUDA error."""
+    """Whether a CUDA error made NCCL's watchdog abort the rank.
+
+    It flags a timeout or a peer's error first.
+    """
     unfinished = [record for record in rank.records if record.status is not Status.DONE]
     return (
         _signal(rank) == "SIGABRT"
@@ -151,7 +154,10 @@ def read_endings(indexed: IndexedJob) -> Endings:
 
 
 def _how(rank: RankSnapshot) -> object:
-    """Equal for ranks that failed in the same way. A kill or an abort says nothing of why."""
+    """Returns a key that is equal for ranks that failed in the same way.
+
+    A kill or an abort says nothing of why.
+    """
     if _exception(rank):
         return errors.kind_of(_exception(rank))
     if rank.ending is None or _signal(rank) in ("SIGKILL", "SIGABRT"):

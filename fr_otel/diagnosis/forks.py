@@ -22,7 +22,10 @@ class Fork(NamedTuple):
 
 
 def _texts(one: History, other: History) -> tuple[str, str]:
-    """A mesh's ranks make one call in different groups, so only a group of both tells calls apart."""
+    """Spells two histories with one letter for each call.
+
+    A mesh's ranks make one call in different groups, so only a group of both tells calls apart.
+    """
     shared = {op.channel for op in one.ops} & {op.channel for op in other.ops}
     waits = [{op.channel for op in history.ops if op.is_open} for history in (one, other)]
     members = {view.key for view in one.rank.groups} & {view.key for view in other.rank.groups}
@@ -81,7 +84,10 @@ def _own_turn(history: History, start: int | None) -> int:
 
 
 def fork_of(one: History, other: History) -> Fork | None:
-    """None where both have made the same calls. One that is only behind has its position past its last op."""
+    """Returns where two ranks parted, or None if both have made the same calls.
+
+    A rank that is only behind has its position past its last op.
+    """
     a, b = _texts(one, other)
     meetings = _meetings(one, other)
     # A host can queue ops far beyond the one that hangs, so only a finished op shows that two ranks have met.

@@ -45,12 +45,12 @@ class Issued(NamedTuple):
 
 
 def place(frame: Frame) -> tuple[str, str, int]:
-    """Hosts may have the same code in different folders."""
+    """Returns a frame without its folder, since hosts may have the same code in different ones."""
     return frame.function, frame.file.rpartition("/")[2], frame.line
 
 
 def spelled(keys: Iterable[Hashable], letters: dict[Hashable, str]) -> str:
-    """One character for each key, so that sequences can be searched as text."""
+    """Returns one character for each key, so that sequences can be searched as text."""
     return "".join([letters.get(key) or letters.setdefault(key, chr(len(letters) + 1)) for key in keys])
 
 
@@ -61,7 +61,7 @@ def owner_of(indexed: IndexedJob, rank: RankSnapshot) -> RankSnapshot:
 
 
 def likeness(rank: RankSnapshot) -> Hashable:
-    """Equal for ranks that have made the same calls in the same order, in whichever groups."""
+    """Returns a key that is equal for ranks that have made the same calls in the same order, in any groups."""
     if (calls := rank.calls) and calls.order:
         return calls.order, calls.calls, calls.frames
     groups: dict[str, int] = {}

@@ -142,7 +142,7 @@ class Mismatches:
 
 
 def with_new_tensors(indexed: IndexedJob, mismatch: Mismatch) -> tuple[int, ...]:
-    """Of two sides at one line, the one whose tensors are unlike all that the line has sent before."""
+    """Returns that one of two sides at a line whose tensors are unlike all that the line has sent before."""
     aspect, sides = _ASPECTS[mismatch.differs_in], mismatch.sides
     at = sides[0].record
     if (
@@ -163,7 +163,7 @@ def with_new_tensors(indexed: IndexedJob, mismatch: Mismatch) -> tuple[int, ...]
 
 
 def in_pair(indexed: IndexedJob, ops: Ops, op: Op) -> Disagreement | None:
-    """A send and its recv that disagree. Either end may be the wrong one."""
+    """Finds a send and its recv that disagree. Either end may be the wrong one."""
     for rank, record in op.waiting.items():
         peer = ops.peer(rank, record)
         other = ops.counterpart(rank, record)

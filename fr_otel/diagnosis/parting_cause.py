@@ -40,7 +40,7 @@ def _in_ddp(indexed: IndexedJob, way: Way) -> bool:
 
 
 def _received_nothing(indexed: IndexedJob, way: Way) -> str:
-    """An all_to_all just before, in which this side got no rows."""
+    """Returns words on an all_to_all just before, in which this side got no rows; or nothing."""
     done = [r for r in indexed.ranks[way.ranks[0]].records if r.status is Status.DONE]
     for record in reversed(done[-4:]):
         shapes = record.payload.output_shapes
@@ -99,7 +99,7 @@ def _of_a_skip(indexed: IndexedJob, parting: Parting, rest: Way, subject: str) -
 
 
 def cause_of(indexed: IndexedJob, parting: Parting) -> Cause | None:
-    """None where the sides differ in nothing but their calls."""
+    """Returns the cause of a parting, or None where the sides differ in nothing but their calls."""
     odd, rest = parting.ways[0], parting.ways[-1]
     caller = next((way for way in parting.ways if way.is_caller), None)
     subject = "it" if len(odd.ranks) == 1 else "they"

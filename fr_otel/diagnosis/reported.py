@@ -7,7 +7,7 @@ from fr_otel.model.verdict import Stall, Verdict, VerdictKind
 
 
 def as_reported(job: Job, said: Verdict) -> Verdict:
-    """It takes only what can be shown without the ranks that the agents saw."""
+    """Returns the agents' verdict, with only what can be shown without the ranks that they saw."""
     indexed = IndexedJob(job)
     excuses = (rank.excuse for rank in job.ranks if rank.excuse and said.kind is VerdictKind.PAUSED)
     return Verdict(

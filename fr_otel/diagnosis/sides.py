@@ -53,7 +53,7 @@ class Party:
 
     @property
     def latest_paths(self) -> list[Path]:
-        """Those of its last ops before the ranks parted."""
+        """The paths of its last ops before the ranks parted."""
         return [op.path for op in self.history.ops[: self.at][-_LATEST:]]
 
 
@@ -109,7 +109,10 @@ class _Histories:
 
 
 def _pairs(histories: _Histories, verdict: Verdict) -> _Pairs:
-    """By their likenesses: the ranks to compare. The first of each list were opposed to each other."""
+    """Returns the ranks to compare, by their likenesses.
+
+    The first of each list were opposed to each other.
+    """
     pairs: _Pairs = {}
     for one, other in _opposed(verdict):
         ones, others = histories.alike(one if other else ()), histories.alike(other)
@@ -123,10 +126,10 @@ def _pairs(histories: _Histories, verdict: Verdict) -> _Pairs:
 
 
 def _merged(parties: list[Party]) -> list[Party]:
-    """Those that kept to their usual order are one side, whatever code each runs."""
+    """Joins the parties that went the same way. All that kept to their usual order are one side."""
 
     def way(party: Party, by_group: bool) -> Hashable:
-        """`by_group` is for a second look, where the first has found only one side."""
+        """Returns a key for its way. `by_group` is for a second look, where the first found only one side."""
         if party.op is None or (party.turn is Turn.USUAL and not (by_group and party.is_shared_code)):
             return party.turn
         return party.history.calls[party.at], by_group and party.op.channel

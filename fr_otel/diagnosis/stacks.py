@@ -67,7 +67,7 @@ def site_in(stack: Sequence[Frame]) -> Frame | None:
 
 
 def call_path(stack: Sequence[Frame]) -> tuple[Frame, ...]:
-    """Outermost first, without the frames of torch, of its generated code, and of Python's own library."""
+    """Returns the frames, outermost first, without those of torch, its generated code and Python's library."""
     return tuple(
         frame for frame in reversed(stack) if not (_TORCH.search(frame.file) or _PLUMBING.search(frame.file))
     )
@@ -78,7 +78,7 @@ def without_ours(stack: Sequence[Frame]) -> list[Frame]:
 
 
 def place_in_code(stack: Sequence[Frame]) -> tuple[tuple[str, int], ...]:
-    """Equal for ranks at the same place, though their hosts may have the code under different paths."""
+    """Returns a key that is equal for ranks at the same place, in whichever folder their hosts have the code."""
     return tuple((frame.function, frame.line) for frame in without_ours(stack))
 
 
@@ -92,21 +92,21 @@ def is_in_an_op(stack: Sequence[Frame]) -> bool:
 
 
 def is_leaving(rank: RankSnapshot) -> bool:
-    """Its script has ended, or it has left the process group, and yet its process lives."""
+    """Whether its script has ended, or it has left the process group, and yet its process lives."""
     return rank.exiting or any(
         _ON_THE_WAY_OUT.search(f"{frame.file}:{frame.function}") for frame in rank.stack
     )
 
 
 def waits_for_commands(rank: RankSnapshot) -> bool:
-    """A notebook or an actor lives on by design."""
+    """Whether the rank is a notebook or an actor, which lives on by design."""
     return any(_INTERACTIVE.search(frame.file) for frame in rank.stack)
 
 
 def with_site_of_wait(records: tuple[Record, ...], stack: Sequence[Frame], alone: bool) -> tuple[Record, ...]:
-    """An op's line is noted when its call returns, so that of a call which still blocks is the stack's.
+    """Gives the op that still blocks its line from the stack, since the hook notes that only on return.
 
-    `alone`: no other thread issues ops.
+    `alone` says that no other thread issues ops.
     """
     site = site_in(stack)
     if not (site and _TORCH.search(stack[0].file)):

@@ -15,7 +15,7 @@ _LONGEST_LIST = 200
 
 
 def _listed(ranks: tuple[int, ...]) -> str:
-    """A list that is too long keeps its first ranks."""
+    """Returns the ranks as ranges. A list that is too long keeps its first ranks."""
     text = rank_ranges(ranks)
     return text if len(text) <= _LONGEST_LIST else text[:_LONGEST_LIST].rpartition(",")[0]
 

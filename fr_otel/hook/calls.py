@@ -46,7 +46,7 @@ class Target:
         self._numbered_group = weakref.ref(group) if recorders.is_legacy_nccl("nccl") else None
 
     def plan_sample(self) -> None:
-        """In a call that is sampled: work out how many of those that follow are not."""
+        """Works out how many of the next calls are not sampled. It is called in one that is."""
         seq = self._counted_until - max(0, self.unsampled) + 1
         if seq > FIRST_OPS and self._numbered_group:
             seq = counts.entered_in(self._numbered_group()) + 1
@@ -138,7 +138,7 @@ class Calls:
         return call
 
     def _sample(self, call: Call, earlier: Call | None) -> None:
-        """For a call of the sample, and for any that is out of the ordinary."""
+        """Notes the details of a call that is sampled, or that is out of the ordinary."""
         target, device = call.target, call.device
         if earlier is not None and not earlier.after_ns:
             self.raised(earlier)
@@ -171,7 +171,10 @@ class Calls:
             self.packed.append(_pack(call.before_ns, call.after_ns, call.site))
 
     def raised(self, call: Call) -> None:
-        """If the recorder had made an entry for the op, nothing will ever finish it."""
+        """Notes that a call has raised.
+
+        If the recorder had made an entry for the op, nothing will ever finish it.
+        """
         call.after_ns, call.arguments = _time_ns(), None
         self.failures.append((call.before_ns, call.after_ns, call.before_ns, "the call raised an exception"))
         cuda.has_orphans |= call.device >= 0

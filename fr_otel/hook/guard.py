@@ -28,7 +28,7 @@ def raise_if_the_jobs(error: Exception) -> None:
 
 
 def swallow(what: str, error: Exception) -> None:
-    """Say once that `what` failed. Under FR_OTEL_STRICT, raise."""
+    """Says once that `what` has failed. Under FR_OTEL_STRICT it raises the error."""
     raise_if_the_jobs(error)
     if strict:
         traceback.print_exception(error)
@@ -52,6 +52,6 @@ def guarded(what: str) -> Callable[[Callable[P, T]], Callable[P, T | None]]:
 
 
 def hide_own_frame(error: BaseException) -> None:
-    """Before a bare `raise`: torch's errors should not look as if they came from our wrappers."""
+    """Drops our wrapper's frame before a bare `raise`, so that torch's error does not look like ours."""
     if error.__traceback__ is not None:
         error.__traceback__ = error.__traceback__.tb_next

@@ -30,7 +30,10 @@ _DELICATE = tuple(
 
 
 def _is_between_ops(frame: FrameType | None) -> bool:
-    """A backward pass has its own copy of torch's thread-local state, which it drops at its end."""
+    """Whether the main thread is at a place where the profiler may start or stop.
+
+    A backward pass has its own copy of torch's thread-local state, which it drops at its end.
+    """
     torch = sys.modules["torch"]
     if is_in_backward():
         return False

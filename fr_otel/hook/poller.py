@@ -48,7 +48,7 @@ class Poller:
 
     @property
     def current(self) -> bool:
-        """Nothing has happened since the last dump."""
+        """Whether nothing has happened since the last dump."""
         return self.changed_at <= self._dumped_at and not self._forced
 
     def force(self) -> None:
@@ -99,7 +99,10 @@ class Poller:
         return Dump(data, taken_at, taken_ns)
 
     def _is_filling(self) -> bool:
-        """Room is kept for three bursts: a third of the ring, down to a fifth where ops come evenly."""
+        """Whether the ring is so full that a dump is due.
+
+        Room is kept for three bursts: a third of the ring, down to a fifth where ops come evenly.
+        """
         room = min(self._ring_size / 3, max(self._ring_size / 5, 3 * self._burst))
         return self.unread >= self._ring_size - room > 0
 

@@ -106,7 +106,7 @@ def stack_of(*threads: int | None) -> list[WireFrame]:
 
 
 def frames_of(traceback: TracebackType | None) -> list[WireFrame]:
-    """An exception's frames, innermost first."""
+    """Returns an exception's frames, innermost first."""
     stack = []
     while traceback is not None:
         if _is_shown(traceback.tb_frame):

@@ -74,7 +74,7 @@ class Sources:
         return dumps
 
     def settle(self, patient: bool) -> None:
-        """Wait, briefly, until no status shows an unfinished op."""
+        """Waits briefly, until no status shows an unfinished op."""
         began, busy = time.monotonic(), list(self.pollers.values())
         while busy:
             now = time.monotonic()
@@ -97,7 +97,7 @@ class Sources:
             self._counts, self._counts_changed_at = found, self._counted_at
 
     def _drop_unsafe_ring(self) -> None:
-        """A ring that was safe to dump can become unsafe. `_find` then takes up its counters."""
+        """Stops dumping a ring that has become unsafe to dump. `_find` then takes up its counters."""
         poller = self.pollers.get("nccl")
         destroyed, self._nccl_destroyed = self._nccl_destroyed, self._groups.nccl_destroyed
         if poller and destroyed != self._nccl_destroyed:

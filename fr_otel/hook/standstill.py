@@ -34,7 +34,7 @@ def _frames() -> dict[int, FrameType]:
 
 
 def _instruction(thread: int) -> int:
-    """-1 where the thread is between two instructions of its own, and so not blocked in a call."""
+    """Returns the thread's bytecode offset, or -1 where it runs Python code and so is not blocked in a call."""
     top = _frames().get(thread)
     if top is None or top.f_lasti < 0:
         return 0
@@ -42,7 +42,7 @@ def _instruction(thread: int) -> int:
 
 
 def look(training: int, tick: int) -> Message:
-    """`position` changes whenever the training thread is seen to move, even within one line."""
+    """Reports the exception in hand, and a `position` that changes whenever the training thread moves."""
     seen = set()
     for _ in range(_LOOKS):
         seen.add(_instruction(training))
@@ -54,7 +54,7 @@ def look(training: int, tick: int) -> Message:
 
 
 def other_threads(training: int) -> list[tuple[str, list[sites.WireFrame]]]:
-    """Also while it trains on, as a checkpoint's thread may wait in an op meanwhile."""
+    """Returns the stacks of the main thread and of other threads that are in an op, such as a checkpoint's."""
     frames = _frames()
     main = threading.main_thread()
     others = [

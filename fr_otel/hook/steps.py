@@ -78,7 +78,10 @@ def _first_step(optimizer: Any) -> int:
 
 
 def _steps_taken(optimizer: Any) -> int | None:
-    """A resumed optimizer knows its step. Reading a tensor on a GPU would make the host wait for it."""
+    """Returns the optimizer's own count of steps.
+
+    A count on a GPU is not read, since that would make the host wait.
+    """
     state = getattr(optimizer, "state", None)
     first = next(iter(state.values()), None) if isinstance(state, dict) else None
     count: Any = first.get("step") if isinstance(first, dict) else None
@@ -88,7 +91,7 @@ def _steps_taken(optimizer: Any) -> int | None:
 
 
 def _is_inner(wrapper: FrameType | None) -> bool:
-    """A step() that calls super().step(), or another optimizer's, runs torch's hooks twice."""
+    """Whether this step() runs inside another, as with super().step(). torch then runs its hooks twice."""
     frame = wrapper
     for _ in range(8):
         frame = frame.f_back if frame else None
@@ -98,7 +101,7 @@ def _is_inner(wrapper: FrameType | None) -> bool:
 
 
 def _count(optimizer: Any) -> None:
-    """A job with several optimizers steps each of them, so only the first one counts."""
+    """Counts a step. A job with several optimizers steps each of them, so only the first one counts."""
     global _optimizer
     followed = _optimizer() if _optimizer else None
     taken = 1

@@ -68,7 +68,7 @@ class EvidenceWriter:
             self._fail("the file system does not answer")
 
     def add(self, key: object, task: Task) -> None:
-        """Run it after the next update, unless a later one with the same key comes first."""
+        """Has the task run after the next update, unless a later one with the same key comes first."""
         with self._changed:
             self._tasks[key] = task
 
@@ -109,7 +109,7 @@ class EvidenceWriter:
             self._busy_since = None
 
     def _try(self, work: Callable[[], None]) -> bool:
-        """False if the file system has refused, which may pass."""
+        """Does the work. Returns False if the file system has refused, which may pass."""
         try:
             work()
         except OSError as error:

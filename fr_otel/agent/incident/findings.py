@@ -114,7 +114,10 @@ def _with_other_nodes(job: Job, local: Verdict, view: View | None) -> Findings:
 
 
 def _says_less(found: Findings, own: Job, told: Verdict) -> bool:
-    """A hang does not clear, or change its culprit, because the job is killed or ranks go out of sight."""
+    """Whether the new findings only know less than what was told.
+
+    A hang does not clear, or change its culprit, because the job is killed or ranks go out of sight.
+    """
     verdict = found.verdict
     if (verdict.is_incident and verdict.culprits and not told.culprits) or has_gone_on(found.job, told):
         return False

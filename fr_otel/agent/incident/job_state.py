@@ -48,7 +48,10 @@ class JobStateGauges:
         self._held_s: dict[tuple[str, ...], float] = {}
 
     def follow(self, own: Job, verdict: Verdict, told: Told | None, now_s: float) -> None:
-        """Call it at each tick. `own` has this node's ranks, and `now_s` is the node's wall clock."""
+        """Updates the state at each tick.
+
+        `own` has this node's ranks, and `now_s` is the node's wall clock.
+        """
         before = self._standing.state
         standing = _standing(own, verdict, None if told is None or told.cleared else told, before)
         self._out_of_step = self._out_of_step or verdict.out_of_step
@@ -109,7 +112,7 @@ def _is_gone(rank: RankSnapshot) -> bool:
 
 
 def _standing(own: Job, verdict: Verdict, told: Told | None, before: JobState) -> _Standing | None:
-    """None for a hang or a crash that has yet to be told."""
+    """Returns the job's state, or None for a hang or a crash that has yet to be told."""
     if told and told.message.verdict.is_hang_or_crash:
         return _Standing(_of_incident(own, told, before), told.message.verdict, told.step, told.culprits)
     if verdict.is_hang_or_crash:

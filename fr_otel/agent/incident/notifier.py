@@ -30,7 +30,10 @@ _LONGEST_TEXT = 3500
 
 
 def slack_text(lines: Sequence[str]) -> str:
-    """In a code block only a backtick, and the three characters that are escaped, can be markup."""
+    """Returns the lines as a code block for Slack.
+
+    In a code block only a backtick, and the three characters that are escaped, can be markup.
+    """
     text = "\n".join(lines)[:_LONGEST_TEXT].replace("`", "'")
     return f"```fr-otel: {html.escape(text, quote=False)}```"
 

@@ -86,7 +86,7 @@ class IncidentReporter:
         return self._others.told != self.latest or bool(verdict and self.is_pending(verdict))
 
     def awaits_other_nodes(self, findings: Findings) -> bool:
-        """At the end: whether their reports, or the leader, may still add a name."""
+        """Whether, at the job's end, the other nodes' reports or the leader may still add a name."""
         told, local, verdict = self.told, findings.local, findings.verdict
         if not local.missing or (told and findings.remembered and told.culprits):
             return False
@@ -152,7 +152,7 @@ class IncidentReporter:
             self._order_abort(job, verdict)
 
     def _hear(self, own: Job, now: float) -> None:
-        """Take on the leader's latest message, and repeat it if this node has rank 0 or a culprit."""
+        """Takes on the leader's latest message, and repeats it if this node has rank 0 or a culprit."""
         told = self._others.told
         if told is None or told == self.latest:
             return

@@ -87,7 +87,10 @@ class Saver:
             self.evidence.add("incident", lambda writer: writer.write_incident(incident))
 
     def keep_dumps(self, verdict: Verdict, told: Verdict | None, last: bool) -> bool:
-        """Once for an incident: after a timeout gloo shows the op as finished. True if any was kept."""
+        """Saves the ranks' dumps, once for an incident, and returns whether it kept any.
+
+        After a timeout gloo shows the op as finished.
+        """
         if told is None or not told.is_hang_or_crash:
             if not verdict.is_incident:
                 self._dumped.clear()

@@ -63,12 +63,15 @@ class State:
 
 
 def heard(state: State, told: Verdict | None, ordered: bool, now: float) -> State:
-    """Another node has told this, or with None has cleared it."""
+    """Returns the state after another node has told this verdict, or with None has cleared it."""
     return replace(state, told=told, ordered=ordered, told_at=state.told_at if state.told else now)
 
 
 def step(state: State, findings: Findings, now: float, last: bool) -> tuple[State, list[Effect]]:
-    """`last`: there will be no later verdict to wait for."""
+    """Returns the next state, and what to do now.
+
+    `last` says that there will be no later verdict to wait for.
+    """
     is_out_of_step = findings.verdict.out_of_step is not None and not state.out_of_step
     state = _learn(replace(state, out_of_step=True) if is_out_of_step else state, findings)
     if not findings.speaks:
@@ -100,7 +103,10 @@ def step(state: State, findings: Findings, now: float, last: bool) -> tuple[Stat
 
 
 def abort_in_s(state: State, findings: Findings, now: float) -> float | None:
-    """A message always comes first, by as much as the limit is above the stall threshold."""
+    """Returns the time until the job is ended, or None if it will not be.
+
+    A message always comes first, by as much as the limit is above the stall threshold.
+    """
     limits, left_s = findings.job.limits, findings.verdict.abort_in_s
     if left_s is None or limits.abort_s is None or findings.remembered or not state.told or state.told.lags:
         return None
@@ -184,7 +190,7 @@ def _is_news(state: State, job: Job, verdict: Verdict, now: float, last: bool) -
 
 
 def _pause(state: State, job: Job, verdict: Verdict, now: float) -> tuple[State, list[Effect]]:
-    """A pause is told once. At the same place the next is told only if it lasts twice as long, or alerts."""
+    """Tells a pause once. At the same place the next is told only if it lasts twice as long, or alerts."""
     pause, pauses = state.pause, dict(state.pauses)
     if verdict.kind is not VerdictKind.PAUSED:
         return replace(state, pause=None), []

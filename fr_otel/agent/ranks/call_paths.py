@@ -42,7 +42,7 @@ def _origin(raw: dict[str, Any]) -> _Origin:
 
 
 def _one_name(names: Sequence[str]) -> str:
-    """Modules of one size cannot be told apart, so `layers.0` and `layers.1` are `layers.*`."""
+    """Returns one name for modules of one size, which cannot be told apart, such as `layers.*`."""
     alike = names if len(names) == 1 else dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names)
     return " or ".join(alike) if len(alike) <= _MOST_NAMES and list(alike) != ["*"] else ""
 
@@ -69,7 +69,10 @@ class CallPaths:
         self._awaited_since: float | None = None
 
     def is_awaited(self, now: float) -> bool:
-        """A verdict waits for the stacks and the source, but not for a rank or a file system that hangs."""
+        """Whether a verdict should wait for the stacks or the source.
+
+        It does not wait for a rank or a file system that hangs.
+        """
         return self._awaited_since is not None and now - self._awaited_since < _PATIENCE_S
 
     def lines_to_read(self) -> tuple[Frame, ...] | None:
@@ -80,7 +83,7 @@ class CallPaths:
         return self._unread.pop(0)
 
     def see_death(self, waits: Iterable[Record], now: float) -> None:
-        """A rank that died inside an op has sent no stacks, and so only that op's own line is known."""
+        """Has the source read around the op in which a rank died. Such a rank has sent no stacks."""
         if lines := tuple(record.site for record in waits if record.site and not self._origin_of(record)):
             self._unread, self._awaited_since = [lines], now
 
@@ -158,7 +161,10 @@ class CallPaths:
         return self._built[1]
 
     def _path(self, record: Record) -> tuple[Frame, ...]:
-        """An op with no entry, or from autograd's thread, has only the line that the hook has noted."""
+        """Returns the op's call path.
+
+        An op with no entry, or from autograd's thread, has only the line that the hook has noted.
+        """
         origin = self._origin_of(record)
         return (origin and origin.path) or ((record.site,) if record.site else ())
 

@@ -71,7 +71,10 @@ class Excuses:
     def current(
         self, counters: Counters, rank: RankSnapshot, progress_at: float, waited_s: float, now: float
     ) -> Excuse | None:
-        """Naming a function declares its own work, and not a wait for other ranks or for a loader."""
+        """Returns the rank's longest excuse.
+
+        A named function excuses its own work, and not a wait for other ranks or for a loader.
+        """
         stall_s = self._settings.stall_seconds
         in_loader = any("torch/utils/data/" in frame.file for frame in rank.stack)
         waits = waited_s >= stall_s / 2 or (in_loader and (rank.idle_s or 0.0) >= stall_s)

@@ -51,7 +51,7 @@ def sample_every_s(stall_s: float) -> float:
 
 
 def sample_after_s(stall_s: float) -> float:
-    """A rank is not sampled until it has shown no progress for this long."""
+    """Returns for how long a rank must show no progress before it is sampled."""
     return min(5.0, max(0.75, stall_s / 6))
 
 
@@ -83,14 +83,17 @@ class Movement:
         return [task.id for task in self._last.usage.tasks if task.name is not None] if self._last else []
 
     def still_s(self, now: float) -> float:
-        """Only time that samples cover counts, so that an agent that lags takes no rank for still."""
+        """Returns for how long the rank has not moved.
+
+        Only time that samples cover counts, so that an agent that lags takes no rank for still.
+        """
         known_until = self.moved_at + sample_after_s(self._stall_s)
         if self._last and self.thread_state:
             known_until = self._last.at
         return max(0.0, min(now, known_until + 2 * sample_every_s(self._stall_s)) - self.moved_at)
 
     def added_to(self, snapshot: RankSnapshot, still_s: float) -> RankSnapshot:
-        """`still_s` is without the time in which the rank was suspended."""
+        """Adds what moves to a snapshot. `still_s` is without the time in which the rank was suspended."""
         trains = still_s < sample_after_s(self._stall_s) + sample_every_s(self._stall_s)
         working = still_s < self._stall_s if self.work else trains
         work = self.work or ("it takes steps" if self._steps else "it issues other ops")
@@ -172,7 +175,10 @@ class Movement:
         self._places.clear()
 
     def _add_usual_tasks(self, sample: _Sample) -> None:
-        """An idle thread is missing from the first samples. What has ended can be below zero, by rounding."""
+        """Notes each task's usual rates.
+
+        An idle thread is missing from the first samples. What has ended can be below zero, by rounding.
+        """
         tasks = {
             task.id: self._usual.tasks.get(task.id)
             or Counts(*(max(0.0, count) / task.age_s for count in task.counts))
@@ -186,7 +192,10 @@ class Movement:
         }
 
     def _used_between(self, last: _Sample, sample: _Sample) -> Used:
-        """A task that is seen for the first time has yet to show that it lasts. A connection has not."""
+        """Returns what was used between two samples.
+
+        A task that is seen for the first time has yet to show that it lasts. A connection has not.
+        """
         before = {task.id: task.counts for task in last.usage.tasks}
         tasks = {
             task.id: Counts(*map(sub, task.counts, before[task.id]))
@@ -263,7 +272,9 @@ class Movement:
             )
 
     def _other_signs(self, last: _Sample, sample: _Sample, runs: bool) -> str | None:
-        """Work that is too light for the kernel's counts to tell it from waking up to try again."""
+        """Returns words for work that is too light for the kernel's counts to tell it from waking up to try
+        again.
+        """
         signs, calls = sample.signs, {last.trainer.call, sample.trainer.call}
         if signs.gpu_moved_at > last.signs.gpu_moved_at:
             return "its GPU computes"

@@ -33,7 +33,10 @@ class NcclStatus:
         self._question: object = None
 
     def follow(self, told: Verdict | None, job: Job, trackers: Collection[RankTracker]) -> None:
-        """Only the node of rank 0 asks, once for each stall that is told. `job` is all that it sees."""
+        """Asks NCCL's status service once for each stall that is told, if this is the node of rank 0.
+
+        `job` is all that the node sees.
+        """
 
         def keep(found: tuple[HealthSignal, ...] | None) -> None:
             if self._question is question:

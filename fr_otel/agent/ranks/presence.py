@@ -63,11 +63,16 @@ class Presence:
         return True
 
     def is_overdue(self, now: float) -> bool:
-        """Its last report is old, and it is too early to call it silent: the agent has been held up."""
+        """Whether its last report is old, though it cannot be called silent yet because the agent was held
+        up.
+        """
         return not self.unheard and now - self.reported_at > _OLD_S
 
     def observe(self, now: float, is_stopped: Callable[[], bool] | None) -> None:
-        """`is_stopped` is None where the agent has no process to watch, and silence then means nothing."""
+        """Updates the rank's state.
+
+        `is_stopped` is None where the agent has no process to watch, and silence then means nothing.
+        """
         silence_s = now - max(self.heard_at, self._listening_since)
         if is_stopped and silence_s > 0.75 and is_stopped():
             self.state, self._stopped_at = RankState.STOPPED, now

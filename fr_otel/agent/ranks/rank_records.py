@@ -181,7 +181,10 @@ class RankRecords:
         self.pace = pace and replace(pace, starved=self._starvation.share, slowdown=self.step_watch.slowdown)
 
     def _see_step(self, number: int, inferred: bool, step: StepTime) -> None:
-        """Groups go by their descriptions here, which all ranks and all runs of a job have in common."""
+        """Passes a step's times on.
+
+        Groups go by their descriptions here, which all ranks and all runs of a job have in common.
+        """
         known = self.op_log.groups.by_key
         ops = tuple(
             op._replace(group=group_name(known[op.group].desc if op.group in known else "", op.group))
@@ -196,7 +199,10 @@ class RankRecords:
         return news
 
     def sees_p2p(self, groups: Iterable[GroupView]) -> bool:
-        """A job with a device's back end is taken to send and receive on that one."""
+        """Whether the rank's sends and recvs are recorded.
+
+        A job with a device's back end is taken to send and receive on that one.
+        """
         if self.hides_p2p:
             return False
         on_gloo = "gloo" in self.dumps and all(group.backend in ("gloo", "") for group in groups)

@@ -54,7 +54,7 @@ def _end(node: ast.stmt | ast.expr) -> int:
 
 
 def _is_the_main_guard(test: ast.expr) -> bool:
-    """`__name__ == "__main__"` holds on every rank that runs the script."""
+    """Whether this is `__name__ == "__main__"`, which holds on every rank that runs the script."""
     return isinstance(test, ast.Compare) and isinstance(test.left, ast.Name) and test.left.id == "__name__"
 
 
@@ -124,7 +124,10 @@ def _blocks_in(node: ast.AST) -> Iterator[tuple[BlockKind, int, int]]:
 
 
 def _found_in(file: str, search: Callable[[ast.Module], Iterable[T]]) -> list[T]:
-    """A syntax tree takes many times the room of its source, so only what is found in it is kept."""
+    """Searches a file's syntax tree.
+
+    That takes many times the room of its source, so only what is found is kept.
+    """
     try:
         return list(search(ast.parse(files.read(Path(file), _MOST_BYTES)[0])))
     except (OSError, ValueError, SyntaxError, RecursionError):

@@ -60,7 +60,7 @@ class Standstill:
         self.signs = self.signs._replace(step_at=at)
 
     def take_report(self, report: Message, stack: tuple[Frame, ...], now: float, now_ns: int) -> None:
-        """A report has only what has changed since the last."""
+        """Takes in a hook's report, which has only what has changed since the last."""
         signs = self.signs
         if stack != signs.stack:
             self.stack_changed_at = now

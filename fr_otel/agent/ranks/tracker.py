@@ -131,7 +131,7 @@ class RankTracker:
             self.excuses.see_stack(stack, now)
 
     def take_from_server(self, recorder: str, blob: bytes, taken_at: float, taken_ns: int) -> None:
-        """A dump, or a status, that torch's worker server has given while the hook was silent."""
+        """Takes in a dump or a status that torch's worker server has given while the hook was silent."""
         if self.records.take_from_server(recorder, blob, self.heard_at, taken_at, taken_ns):
             self.progress_at = max(self.progress_at, min(taken_at, self.heard_at + self.presence.silent_s))
 
@@ -176,12 +176,12 @@ class RankTracker:
         return True
 
     def notice_giving_up(self, now: float) -> None:
-        """For a rank whose process lives."""
+        """Lets a rank go whose process lives on, but whose hook has dropped its connection."""
         if not (self.connected or self.departure) and now - self.heard_at > _GAVE_UP_S:
             self.leave(RankState.ENDED, now, self._outside.now_ns()).reason = "stop"
 
     def fail_alone(self) -> None:
-        """It died with an unknown exit status, and the other ranks have outlived it."""
+        """Counts a death with an unknown exit status as a crash, since the other ranks have outlived it."""
         if self.departure:
             self.departure.state = RankState.CRASHED
 
@@ -201,7 +201,7 @@ class RankTracker:
         return self.presence.state
 
     def collect(self, now: float) -> None:
-        """Bring the ended and the open ops up to date."""
+        """Brings the ended and the open ops up to date."""
         self.records.collect(now, final=self.departure is not None)
         found = self.op_log.open_records(self.reported_at)
         if self.presence.keeps_gil:
@@ -253,7 +253,7 @@ class RankTracker:
 
     @property
     def exiting(self) -> bool:
-        """It has left, but its process lives, and has not become the rank of another attempt."""
+        """Whether it has left, but its process lives and has not become the rank of another attempt."""
         left = self.departure
         return bool(left and left.reason in ("exit", "destroy") and self.process and self.connected)
 
@@ -334,7 +334,7 @@ class RankTracker:
         return replace(snapshot, excuse=excuse) if excuse else snapshot
 
     def _as_exiting(self, snapshot: RankSnapshot, for_s: float, now: float) -> RankSnapshot:
-        """Its hook has ended, so only py-spy has its stack."""
+        """Returns the snapshot of a rank on its way out. Its hook has ended, so only py-spy has its stack."""
         stack = self.stack_from_outside
         movement = self.standstill.movement
         return replace(

@@ -65,7 +65,10 @@ def _rate(amount: float, seconds: float) -> str:
 
 
 def _cpu_s(counts: Counts, seconds: float) -> float:
-    """On a busy host a thread may want a core all the time, and get little of one."""
+    """Returns the time that counts as computing.
+
+    On a busy host a thread may want a core all the time, and get little of one.
+    """
     computed_s, wanted_s = max(0.0, counts.ran_s - _WAKE_S * counts.wakes), counts.ran_s + counts.queued_s
     return wanted_s if wanted_s > 0.8 * seconds and computed_s > 0.8 * counts.ran_s else computed_s
 
@@ -89,7 +92,10 @@ def awaited_work(task: Task, recent: Recent, counts_cpu: bool = True) -> str | N
 
 
 def _is_background(amount: float, usual: float, least: float, most_light: float, recent: Recent) -> bool:
-    """Heavy work is never background for a thread that waits for a helper: a busy loader looks just so."""
+    """Whether this much work is background.
+
+    Heavy work is never background for a thread that waits for a helper: a busy loader looks just so.
+    """
     is_heavy = recent.waits_for_helpers and amount >= most_light * recent.window_s
     return not is_heavy and amount <= (_USUAL_FACTOR * usual + least) * recent.window_s
 

@@ -33,7 +33,10 @@ class Backlog:
 
     @property
     def since(self) -> float | None:
-        """Since when the stream has had work that it has yet to finish. None if it is idle, or unwatched."""
+        """Returns since when the stream has had work that it has yet to finish.
+
+        None if it is idle, or unwatched.
+        """
         pending = self._pending
         return pending[1] if pending and pending[0] is self._watched and not cuda.capturing else None
 

@@ -13,7 +13,7 @@ _COUNTER_HANDLER = "wait_counter_values"
 
 
 def counter_reader() -> Callable[[], str] | None:
-    """A function that returns every wait counter as JSON, or None before torch 2.10."""
+    """Returns a function that returns every wait counter as JSON, or None before torch 2.10."""
     native = c10d()
     if _COUNTER_HANDLER not in getattr(native, "_get_handler_names", tuple)():
         return None
@@ -50,7 +50,7 @@ def _keeping_sigpipe() -> Iterator[None]:
 
 
 def start_worker_server(path: str) -> bool:
-    """Serve torch's handlers on a socket until the process ends. The caller keeps the folder private."""
+    """Serves torch's handlers on a socket until the process ends. The caller keeps the folder private."""
     server_type = getattr(c10d(), "_WorkerServer", None)
     if server_type is None:
         return False

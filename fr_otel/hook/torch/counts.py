@@ -16,7 +16,7 @@ _ERRORS = {"TIMEOUT": "timed out", "COMM_ERROR": "NCCL error", "REMOTE_ERROR": "
 
 
 def nccl_groups() -> dict[str, Any]:
-    """By their names."""
+    """Returns the NCCL groups by their names."""
     groups = islice(list(tables().pg_names.items()), _MOST_GROUPS)
     return {name: group for group, name in groups if is_nccl(backends_of_group(group))}
 
@@ -46,7 +46,7 @@ def errors() -> dict[str, str]:
 
 
 def _statuses(status: Callable[[], bytes] | None) -> dict[str, tuple[int, int]]:
-    """For each group that has had an op: the last one enqueued, and the last completed."""
+    """Returns the last op enqueued and the last completed, for each group that has had one."""
     # This pickle comes from the process's own torch.
     by_id = pickle.loads(status()).get("pg_status", {}) if status else {}
     return {
@@ -57,7 +57,7 @@ def _statuses(status: Callable[[], bytes] | None) -> dict[str, tuple[int, int]]:
 
 
 def entered_and_launched() -> dict[str, tuple[int, int]]:
-    """Empty where the status cannot be read."""
+    """Returns how many ops each group has entered and launched; nothing where the status cannot be read."""
     status = legacy_status()
     statuses = _statuses(status)
     return {name: (count, statuses.get(name, (0, 0))[0]) for name, count in entered().items() if status}
@@ -66,7 +66,9 @@ def entered_and_launched() -> dict[str, tuple[int, int]]:
 def read(
     live: Mapping[str, Message], status: Callable[[], bytes] | None, with_p2p: Container[str]
 ) -> dict[str, tuple[int, int | None]]:
-    """For each group's key: the last collective entered, and how many are unfinished, if that is known."""
+    """Returns, by each group's key, the last collective entered and how many are unfinished, if that is
+    known.
+    """
     statuses, found = _statuses(status), {}
     for name, count in entered().items():
         unfinished = None

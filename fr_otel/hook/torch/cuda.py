@@ -42,7 +42,9 @@ _a_thread_has_ended = False
 
 @functools.cache
 def runtime() -> ctypes.CDLL:
-    """CUDA's runtime, which frees the GIL. torch's queries keep it, and may block for as long as a hang."""
+    """Loads CUDA's runtime, whose calls free the GIL. torch's queries keep it, and may block for as long as a
+    hang.
+    """
     library, pointer = ctypes.CDLL(None), ctypes.c_void_p
     library.cudaEventQuery.argtypes = library.cudaStreamQuery.argtypes = [pointer]
     library.cudaEventRecord.argtypes = library.cudaStreamIsCapturing.argtypes = [pointer, pointer]
@@ -50,7 +52,10 @@ def runtime() -> ctypes.CDLL:
 
 
 def is_capturing(stream: int) -> bool:
-    """A library can begin a capture unseen. The stream and its events must be left alone meanwhile."""
+    """Whether the stream is being captured, which a library can begin unseen.
+
+    The stream and its events must be left alone meanwhile.
+    """
     status = ctypes.c_int()
     return runtime().cudaStreamIsCapturing(stream, ctypes.byref(status)) not in (0, *STICKY) or bool(status)
 
@@ -61,7 +66,7 @@ def _call(driver: ctypes.CDLL, name: str, *arguments: Any) -> None:
 
 
 def _adopt_a_context() -> bool:
-    """Give this thread a context that the job has made. False while it has none, and so has no events."""
+    """Gives this thread a context that the job has made. False while it has none, and so has no events."""
     try:
         driver = ctypes.CDLL(_DRIVER, mode=os.RTLD_NOLOAD)
     except OSError:
@@ -82,7 +87,10 @@ def _adopt_a_context() -> bool:
 
 
 def safely(query: Callable[[], T], lock: threading.Lock = _dumping) -> T | None:
-    """None during a graph capture, whose events may not be queried in any mode."""
+    """Runs a query of CUDA events.
+
+    Returns None during a graph capture, whose events may not be queried in any mode.
+    """
     with lock:
         if any(time.time_ns() - began < _LONGEST_CAPTURE_NS for began in list(capturing.values())):
             return None
@@ -108,7 +116,7 @@ def capture_ends(graph: object) -> None:
 
 
 def issuing_thread_ends() -> None:
-    """On that thread, before torch frees the events in its cache."""
+    """Waits for a dump that may be reading this thread's events, since torch frees them as the thread ends."""
     global _a_thread_has_ended
     _a_thread_has_ended = True
     if has_orphans:
@@ -127,6 +135,8 @@ def device_in_use() -> int:
 
 
 def uuid_of(device: int) -> str | None:
-    """As NVML and dcgm-exporter spell it. torch has the device's properties at hand once it has used it."""
+    """Returns the GPU's UUID as NVML spells it. torch has the device's properties at hand once it has used
+    it.
+    """
     uuid = getattr(sys.modules["torch"].cuda.get_device_properties(device), "uuid", None)
     return f"GPU-{uuid}" if uuid else None

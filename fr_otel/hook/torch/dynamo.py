@@ -12,7 +12,7 @@ _before_torch: list[tuple[Callable[..., Any], bool]] = []
 
 
 def never_compiled(function: F, callees: bool = True) -> F:
-    """Keep Dynamo out of a function and, with `callees`, all that it calls.
+    """Keeps Dynamo out of a function and, with `callees`, all that it calls.
 
     `torch.compiler.disable` does the same, but importing Dynamo for it costs seconds.
     """
@@ -33,6 +33,6 @@ def torch_is_loaded() -> None:
 
 
 def never_traced(function: F) -> F:
-    """For a stand-in for a native method: Dynamo must not inline it either, as it could not the original."""
+    """Keeps Dynamo from inlining a stand-in for a native method, as it could not inline the original."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return never_compiled(function)

@@ -37,7 +37,7 @@ def has_hooks() -> bool:
 
 
 def watch(calls: Calls, with_gloo: bool) -> None:
-    """Follow every group that there is by now. Without `with_gloo`, the probe follows gloo's.
+    """Follows every group that there is by now. Without `with_gloo`, the probe follows gloo's.
 
     The hooks' tables have no lock, so this runs on the thread that makes the groups.
     """
@@ -63,7 +63,10 @@ def watch(calls: Calls, with_gloo: bool) -> None:
 
 @guarded("following calls")
 def unhook() -> None:
-    """A group that outlived the interpreter could not let go of our functions."""
+    """Takes our hooks off every group.
+
+    A group that outlived the interpreter could not let go of our functions.
+    """
     for group in list(followed) if has_hooks() else ():
         group.unregister_pre_hook(_HOOK_ID)
         group.unregister_post_hook(_HOOK_ID)
@@ -71,14 +74,16 @@ def unhook() -> None:
 
 
 def describe(call: Call) -> None:
-    """Fill in the op and its peer."""
+    """Fills in the op and its peer."""
     if (arguments := call.arguments) is not None:
         call.op = arguments.name.name.lower()
         call.peer = arguments.root if call.op in P2P else -1
 
 
 def _hook(group: Any, target: Target, calls: Calls) -> None:
-    """Most calls to NCCL take the first branch of `before`, which does what `Calls.begin` would for them.
+    """Puts our two hooks on a group.
+
+    Most calls to NCCL take the first branch of `before`, which does what `Calls.begin` would for them.
 
     The processor's caches are cold here, so each further function costs about a microsecond.
     """
@@ -194,7 +199,9 @@ def _timed_wait(original: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _wrap_wait() -> None:
-    """gloo's recorder shows no send or recv before torch 2.16, and from then on no failure.
+    """Wraps `Work.wait`, to see a wait and its failure.
+
+    gloo's recorder shows no send or recv before torch 2.16, and from then on no failure.
 
     On NCCL, this is where the job's stream waits for an op.
     """
@@ -243,7 +250,10 @@ def _note_backward(begins: bool, began_ns: int) -> None:
 
 @functools.cache
 def _wrap_backward() -> None:
-    """A GPU's backward pass runs on a thread that has none of the user's frames."""
+    """Wraps the start of a backward pass, to note its line.
+
+    A GPU's backward pass runs on a thread that has none of the user's frames.
+    """
     autograd: Any = sys.modules["torch.autograd"]
     original = getattr(autograd, "_engine_run_backward", None)
     if original is None:

@@ -45,7 +45,7 @@ class Marks:
         self.streams: dict[int, dict[int, Any]] = {}
 
     def record(self, device: int, mark: Mark) -> None:
-        """Put a mark on the device's current stream."""
+        """Puts a mark on the device's current stream."""
         try:
             if device not in self.events:
                 # CUDA makes each event only as it is first recorded.
@@ -68,7 +68,7 @@ class Marks:
         return streams[0] if len(streams) == 1 else 0
 
     def read(self) -> dict[Mark, bool]:
-        """For each mark, whether the GPU has passed it. Call it through `cuda.safely`."""
+        """Returns whether the GPU has passed each mark. Call it through `cuda.safely`."""
         recent, query = list(self.recent), cuda.runtime().cudaEventQuery
         streams: dict[int, list[Mark]] = {}
         for mark in recent:
@@ -90,7 +90,7 @@ class Marks:
 
 @functools.cache
 def of_process() -> Marks | None:
-    """None without NVIDIA's CUDA runtime."""
+    """Returns this process's marks, or None without NVIDIA's CUDA runtime."""
     if not (sys.modules["torch"].version.cuda and hasattr(ctypes.CDLL(None), "cudaEventQuery")):
         return None
     marks = Marks()

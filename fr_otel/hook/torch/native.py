@@ -45,7 +45,10 @@ class _Heap:
         self._touched = False
 
     def touch(self) -> None:
-        """torch copies the ring under the lock that each op needs, and new pages triple that time."""
+        """Touches the heap's pages before a dump.
+
+        torch copies the ring under the lock that each op needs, and new pages triple that time.
+        """
         if not self._touched:
             self._touched = True
             # glibc maps the first block of a size by itself, and gives it back.
@@ -55,12 +58,18 @@ class _Heap:
                 self._free(block)
 
     def tidy(self, size: int) -> None:
-        """A dump frees 100,000 small blocks. glibc merges them at the next large request, for 2 to 4 ms."""
+        """Makes glibc merge freed blocks now, outside the GIL.
+
+        A dump frees 100,000 small blocks. glibc merges them at the next large request, for 2 to 4 ms.
+        """
         self._free(self._malloc(size))
 
 
 def pickle_dump(library: str, function: str, backend: str | None = None) -> Callable[..., bytes] | None:
-    """A function from `with_entries` and `with_stacks` to a pickle. None where the symbol is absent."""
+    """Returns a function from `with_entries` and `with_stacks` to a pickle.
+
+    None where the symbol is absent.
+    """
     handle = _loaded(library)
     dump = getattr(handle, symbol_name(function, backend is not None), None)
     delete = getattr(handle, "_ZdlPv", None)

@@ -59,7 +59,7 @@ def stop_following() -> None:
 
 
 def gather() -> None:
-    """On the hook's thread: turn the collector's stamps into rows."""
+    """Turns the garbage collector's stamps into rows. It runs on the hook's thread."""
     global _began_ns
     for _ in range(len(_stamps)):
         stamp = _stamps.popleft()
@@ -69,7 +69,7 @@ def gather() -> None:
 
 
 def _has_run_dry(iterator: Any) -> bool:
-    """In the midst of an epoch, its workers have no further batch ready."""
+    """Whether a DataLoader's workers have no further batch ready, in the midst of an epoch."""
     with contextlib.suppress(Exception):
         if iterator._num_workers and iterator._num_yielded > 2 and iterator._tasks_outstanding:
             fetched = iterator._send_idx - iterator._rcvd_idx - iterator._tasks_outstanding

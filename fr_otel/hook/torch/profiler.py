@@ -119,7 +119,7 @@ def _on_main(action: Callable[[_Profile], None]) -> None:
 
 
 def _after_fork() -> None:
-    """A data loader's worker would collect events for as long as it lives."""
+    """Stops the profiler in a forked child, which would otherwise collect events for as long as it lives."""
     global _current
     if _current and _current.running:
         sys.modules["torch"].autograd._enable_record_function(False)
@@ -140,7 +140,8 @@ atexit.register(_on_main, _at_exit)
 def capture(
     seconds: float, gpu: bool, patience_s: float, has_open_ops: Callable[[int, int], bool]
 ) -> tuple[bytes, str | None]:
-    """A gzipped trace, and a note on it. It blocks until the profiler is off, however long a hang lasts.
+    """Returns a gzipped trace, and a note on it. It blocks until the profiler is off, however long a hang
+    lasts.
 
     `has_open_ops` says whether an op that began between two readings of `time.monotonic_ns` is open.
     """

@@ -48,7 +48,7 @@ def ring_size() -> int:
 
 
 def turn_on() -> bool:
-    """Give the ring a size, unless the user has. Returns whether it did.
+    """Gives the ring a size, unless the user has. Returns whether it did.
 
     Before 2.11 torch leaves the recorder off. It reads the size when the recorder is first touched.
     """
@@ -64,7 +64,9 @@ def has_gloo_recorder() -> bool:
 
 
 def has_recorder_per_backend() -> bool:
-    """From 2.16, where gloo's ends, sends and recvs are recorded too."""
+    """Whether each back end has a recorder, as from 2.16, where gloo's ends, sends and recvs are recorded
+    too.
+    """
     return hasattr(c10d(), "_dump_fr_trace_file")
 
 

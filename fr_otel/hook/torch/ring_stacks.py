@@ -18,7 +18,7 @@ _MOST_MODULES = 2000
 
 
 def has_cpp_frames() -> bool:
-    """To name C++ frames torch starts addr2line, which can take minutes."""
+    """Whether the ring keeps C++ frames. To name them torch starts addr2line, which can take minutes."""
     names = ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
     return any(config.torch_switch(os.environ, name, False) for name in names)
 
@@ -46,7 +46,7 @@ def without_imports(dump: Callable[[], T]) -> T:
 
 
 def sharded_modules() -> list[tuple[str, int]]:
-    """Each module that `fully_shard` has wrapped: its name, and the elements of this rank's shard."""
+    """Returns the name and the elements of this rank's shard, for each module that `fully_shard` has wrapped."""
     states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None)
     found = []
     # `keyrefs` copies, so the job may wrap more modules meanwhile.

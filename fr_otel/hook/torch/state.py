@@ -19,7 +19,7 @@ def c10d() -> Any:
 
 
 def tables() -> Any:
-    """Python's own tables of process groups."""
+    """Returns the tables of process groups that torch keeps in Python."""
     return python_side()._world
 
 

@@ -102,7 +102,7 @@ class TimedMarks:
         threading.Thread(target=_tie_clocks, args=(self._begun,), name="fr-otel-clock", daemon=True).start()
 
     def _record(self, stream: Any) -> Any:
-        """None with no event to spare."""
+        """Records a timed event on the stream and returns it. Returns None if no event can be spared."""
         if not self._free:
             if self._made >= _MOST_EVENTS:
                 return None
@@ -115,7 +115,10 @@ class TimedMarks:
         return event
 
     def begin(self) -> Begun | None:
-        """Record a first mark, for `end`. None outside a timed step, during a capture, and on another GPU."""
+        """Records a first mark, for `end`.
+
+        None outside a timed step, during a capture, and on another GPU.
+        """
         step, native, device = self.step, self._torch._C, self._device
         try:
             if step is None or cuda.capturing or native._cuda_getDevice() != device:
@@ -190,12 +193,12 @@ class TimedMarks:
         return self.begin()
 
     def wait_begins(self) -> Begun | None:
-        """A wait on a thread that works beside the training, such as a checkpoint's, is not the step's."""
+        """Marks the start of a wait, unless its thread works beside the training, as a checkpoint's does."""
         step = self.step
         return self.begin() if step and (step.thread == threading.get_ident() or is_in_backward()) else None
 
     def backward_ends(self, began_ns: int) -> None:
-        """DDP waits for its ops in C++, just after it has issued the last of them."""
+        """Marks the end of a backward pass that has issued ops, since DDP waits for those in C++."""
         if (step := self.step) and step.unwaited_ns >= began_ns:
             self._mark(_BACKWARD_END)
 
@@ -204,7 +207,7 @@ class TimedMarks:
         return bool(self._pending)
 
     def read(self) -> None:
-        """Take the marks that the GPU has passed. Call it through `cuda.safely`."""
+        """Takes the marks that the GPU has passed. Call it through `cuda.safely`."""
         pending = self._pending
         for count in range(len(pending)):
             (step, first, _, before_ns), kind, last, _ = pending[0]
@@ -244,12 +247,16 @@ class TimedMarks:
             self._free.extend((first, last) if last else (first,))
 
     def _time_ns(self, step: _Step, event: Any) -> int:
-        """0 until the GPU has passed it."""
+        """Returns the time at which the GPU passed the event, or 0 if it has not yet."""
         failed = self._elapsed(ctypes.addressof(self._ms), step.first_event.cuda_event, event.cuda_event)
         return 0 if failed else step.began_ns + int(self._ms.value * 1e6)
 
 
 @functools.cache
 def of_process() -> TimedMarks | None:
-    """With one connection to the GPU, timed events are reported to spoil the overlap of ops and compute."""
+    """Returns this process's timed marks.
+
+    There are none with one connection to the GPU, where timed events are reported to spoil the overlap of ops
+    and compute.
+    """
     return None if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() == "1" else TimedMarks()

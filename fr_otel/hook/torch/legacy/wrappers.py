@@ -30,7 +30,7 @@ _FUNCTIONAL = (
 
 
 def wrap(calls: Calls) -> None:
-    """Wrap what the groups that are followed need."""
+    """Wraps what the groups that are followed need."""
     if calls.targets:
         _wrap_methods()
     if any(target.on_nccl for target in calls.targets.values()):
@@ -38,7 +38,7 @@ def wrap(calls: Calls) -> None:
 
 
 def _target_named(calls: Calls, name: str) -> Target | None:
-    """`split_group` makes its groups unseen."""
+    """Starts to follow the group of this name, since `split_group` makes its groups unseen."""
     group = next((group for group, its in list(tables().pg_names.items()) if its == name), None)
     if group is None or group in intercepts.followed:
         return None
@@ -98,7 +98,10 @@ def _wrapped_method(name: str, original: Callable[..., Any]) -> Callable[..., An
 
 @functools.cache
 def _wrap_functional_collectives() -> None:
-    """DTensor and compiled code call these. The operator objects stay, since Dynamo knows them."""
+    """Wraps the operators that DTensor and compiled code call.
+
+    The operator objects stay, since Dynamo knows them.
+    """
     operators = sys.modules["torch"].ops._c10d_functional
     for name in _FUNCTIONAL:
         if packet := getattr(operators, name, None):

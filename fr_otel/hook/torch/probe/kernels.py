@@ -124,7 +124,10 @@ def _wait_for(probe: Probe, ops: list[Op], work: Any, error: BaseException | Non
 
 
 def _wait_tensor_kernel(torch: Any) -> Callable[..., Any]:
-    """Functional collectives, which DTensor and compiled code use, are waited for in C++."""
+    """Returns a kernel that notes the waits for functional collectives.
+
+    Functional collectives, which DTensor and compiled code use, are waited for in C++.
+    """
     redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
     below = _keys_below(torch)
 

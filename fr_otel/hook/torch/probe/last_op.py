@@ -34,7 +34,7 @@ def what_of(key: str, name: str, dtype: object) -> bytes:
 
 
 def splits_of(arguments: Sequence[Any]) -> bytes:
-    """For all_to_all_single, where the note has room for them."""
+    """Returns the splits of an all_to_all_single as text, where the note has room for them."""
     received, sent = arguments[3:5]
     return f"{sent}{received}".encode() if 0 < len(sent) <= _MOST_SPLITS else b""
 

@@ -68,9 +68,10 @@ class Probe:
         self._thread.start()
 
     def begin(self, group: Any, name: str, tensor: Any, splits: bytes = b"") -> Op | None:
-        """Before the op is handed to gloo, which may abort the process in it. None on another back end.
+        """Notes an op before it is handed to gloo, which may abort the process in it.
 
-        `name` is the op's in the recorder, and `tensor` its input, where that says how large it is.
+        Returns None on another back end. `name` is the op's in the recorder, and `tensor` is its input, where
+        that says how large it is.
         """
         known = self._live.get(group.group_name)
         if known is None:
@@ -125,7 +126,7 @@ class Probe:
         self.active_at = op.start
 
     def describe_barrier(self, op: Op, timeout_s: float) -> None:
-        """A monitored barrier, which has no Work, and takes up numbers that the op ids do not show."""
+        """Notes a monitored barrier, which has no Work, and takes up numbers that the op ids do not show."""
         track = op.track
         if track.group["since_ns"]:
             op.own = {"key": track.key, "start_ns": time.time_ns(), "seq": op.before - track.transfers + 1}
@@ -186,7 +187,7 @@ class Probe:
         return {**(op.own or {}), "op": op.call, "site": op.site}
 
     def open_own_ops(self) -> list[dict[str, Any]]:
-        """A send or recv is known to be unfinished only while someone waits for it."""
+        """Returns the sends and recvs that a thread waits for. Only those are known to be unfinished."""
         waited = [op for op in list(self.unfinished.values()) if op.own and op.waited_since]
         return [{**self._row(op), "at": op.waited_since / 1e9} for op in waited]
 
@@ -194,7 +195,7 @@ class Probe:
         return any(from_ns <= op.start <= until_ns for op in list(self.unfinished.values()))
 
     def sweep(self) -> None:
-        """Let go of ops that nobody waits for in Python, since a Work keeps its tensors alive."""
+        """Lets go of ops that nobody waits for in Python, since a Work keeps its tensors alive."""
         now = clock()
         unfinished = list(self.unfinished.values())
         excess = len(unfinished) - _MOST_UNFINISHED
@@ -213,7 +214,7 @@ class Probe:
                 del self._tracks[name]
 
     def _work_died(self, key: int, _ref: object) -> None:
-        """Its id may be another Work's from now on."""
+        """Forgets a Work that has been freed, since its id may be another's from now on."""
         if op := self.unfinished.pop(key, None):
             self._file_without_work(op)
 
