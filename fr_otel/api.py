@@ -63,7 +63,7 @@ def start(
 
 
 def stop() -> None:
-    """Send what is left, mark this rank as ended, and stop. Waits 3 s at most."""
+    """Sends what is left, mark this rank as ended, and stop. Waits 3 s at most."""
     lifecycle.stop()
 
 

@@ -380,7 +380,7 @@ def variable_of(setting: str) -> str:
 
 
 def without_credentials(url: str) -> str:
-    """An endpoint as it may be shown: no user, password or query."""
+    """Returns an endpoint as it may be shown: no user, password or query."""
     scheme, slashes, rest = url.rpartition("://")
     return printable(scheme + slashes + rest.rpartition("@")[2].partition("?")[0])
 
@@ -418,7 +418,7 @@ def load(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
 
 
 def unknown_names(environ: Mapping[str, str]) -> list[str]:
-    """A sentence for each variable that looks like a misspelt setting."""
+    """Returns a sentence for each variable that looks like a misspelt setting."""
     import difflib
 
     known = [item.metadata["name"] for item in fields(Settings)]
@@ -431,7 +431,7 @@ def unknown_names(environ: Mapping[str, str]) -> list[str]:
 
 
 def warnings(environ: Mapping[str, str]) -> list[str]:
-    """A sentence for each setting that is used, but not as it stands."""
+    """Returns a sentence for each setting that is used, but not as it stands."""
     name = variable_of("endpoint")
     path = re.search(parsers.SIGNAL_PATH, parsers.unquoted(environ.get(name, "")))
     advice = "which was left off: it is the address for all signals, and each adds its own path"
@@ -444,6 +444,6 @@ def for_the_sdk(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def torch_switch(environ: Mapping[str, str], name: str, default: bool) -> bool:
-    """One of torch's own, read as torch reads it."""
+    """Reads one of torch's own switches as torch reads it."""
     text = environ.get(name, "").lower()
     return text in ("y", "yes", "1", "t", "true") or (default and text not in ("n", "no", "0", "f", "false"))

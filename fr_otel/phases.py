@@ -18,7 +18,7 @@ _ENCLOSING = ("evaluation", "checkpoint")
 
 
 def phase_of(functions: Iterable[str]) -> str:
-    """`functions` are a stack's, innermost first. Empty where none of them says."""
+    """Returns the phase of the step that a stack's functions show, innermost first; or nothing."""
     phases = [PHASE_OF[function] for function in functions if function in PHASE_OF]
     # A backward pass runs forward functions again, under activation checkpointing.
     inner = "backward" if "backward" in phases else phases[0] if phases else ""

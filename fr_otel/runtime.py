@@ -22,7 +22,7 @@ def is_private_folder(path: str) -> bool:
 
 
 def _lets_others_rename(path: str) -> bool:
-    """Whoever may rename our folder can put one of their own in its place."""
+    """Whether another user could rename a folder in here, and put one of their own in its place."""
     found = os.stat(path)
     # In a user namespace, what belongs to the host's root appears to be nobody's.
     trusted = found.st_uid in (0, os.geteuid(), 65534)
@@ -58,7 +58,7 @@ def possible_socket_folders() -> list[str]:
 
 
 def socket_folder() -> str:
-    """A folder that only this user can enter. A path that someone else made first is passed over."""
+    """Returns a folder that only this user can enter. A path that someone else made first is passed over."""
     parents = _parents()
     # A Kubernetes emptyDir is open to all and has no sticky bit, so such a parent is the last resort.
     for parent in _safest_first(parents):
@@ -74,7 +74,10 @@ def socket_folder() -> str:
 
 
 def anonymous_file() -> BinaryIO:
-    """In memory, but for Pythons that were built without memfd_create, as conda's are."""
+    """Opens a file with no name.
+
+    It is in memory, unless Python was built without memfd_create, as conda's are.
+    """
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("fr-otel"), "r+b", buffering=0)
     import tempfile
@@ -95,7 +98,10 @@ def note_agent_starts(lock_fd: int, count: int = 1) -> None:
 
 
 def agent_starts_since(lock_fd: int, since_s: float) -> int:
-    """By the monotonic clock, which never steps. A later reading than now is from before a reboot."""
+    """Counts the agents started since this time of the monotonic clock.
+
+    A later reading than now is from before a reboot.
+    """
     size = os.fstat(lock_fd).st_size
     lines = os.pread(lock_fd, 4096, max(0, size - 4096)).split()[-MOST_AGENT_STARTS:]
     return sum(since_s <= float(line) <= time.monotonic() for line in lines)

@@ -12,7 +12,10 @@ _ONE_IN = 100
 
 
 def _of_block(block: int) -> int:
-    """Scrambled, so that the sample is not in time with the job's steps."""
+    """Returns the block's sampled op.
+
+    It is scrambled, so that the sample is not in time with the job's steps.
+    """
     mixed = block * 0x9E3779B97F4A7C15 % 2**64
     return block * _ONE_IN + ((mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64 >> 32) % _ONE_IN
 
@@ -36,5 +39,5 @@ def first_traced(group: str) -> int:
 
 
 def is_traced(group: str, seq: int) -> bool:
-    """Every op that is traced is also sampled, so its spans have a line."""
+    """Whether the op is traced by default. Every such op is also sampled, so its spans have a line."""
     return seq == _of_block(seq // _ONE_IN) or (seq <= FIRST_OPS and seq <= first_traced(group))

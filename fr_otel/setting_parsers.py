@@ -37,7 +37,7 @@ def switch(text: str) -> bool:
 
 
 def unquoted(text: str) -> str:
-    """`docker --env-file` leaves a value's quotes on."""
+    """Takes the quotes off a value, since `docker --env-file` leaves them on."""
     text = text.strip()
     return text[1:-1].strip() if len(text) > 1 and text[0] + text[-1] in ('""', "''", "“”") else text
 
@@ -84,7 +84,10 @@ def names(text: str) -> tuple[str, ...]:
 
 
 def descriptions(text: str) -> tuple[str, ...]:
-    """A group's description may have spaces in it, so a list with only spaces is read in both ways."""
+    """Reads a list of groups.
+
+    A group's description may have spaces in it, so a list with only spaces is read in both ways.
+    """
     whole = [name for part in text.split(",") if (name := part.strip().strip("\"'"))]
     return tuple(dict.fromkeys(whole if "," in text else (*names(text), *whole)))
 
@@ -123,7 +126,10 @@ def general_endpoint(text: str) -> str:
 
 
 def export_timeout(text: str) -> float:
-    """As `Settings.export_timeout_s` reads it: from 100 on, a number is milliseconds."""
+    """Reads an export's timeout.
+
+    From 100 on a bare number is milliseconds; see `Settings.export_timeout_s`.
+    """
     value = with_units(SECONDS)(text)
     return value * 1000 if text[-1].isalpha() and value >= 100 else value
 
@@ -135,7 +141,7 @@ def header_value(text: str) -> str:
 
 
 def token(text: str) -> str:
-    """People also paste the whole header, or its value."""
+    """Reads a bearer token, also where the whole header or its value was pasted."""
     token = re.sub(r"(?i)^(authorization:\s*)?bearer\s+", "", text.strip("\ufeff\"'").strip())
     if not re.fullmatch(r"[!-~]+", token):
         raise ValueError("one word of ASCII")

@@ -14,7 +14,7 @@ _waiting: "queue.Queue[bytes] | None" = None
 
 
 def say(*lines: str) -> None:
-    """Write the lines in one piece."""
+    """Writes the lines in one piece."""
     global dropped
     data = "".join(f"fr-otel: {line}\n" for line in lines).encode(errors="replace")
     if _waiting is None:
@@ -27,14 +27,14 @@ def say(*lines: str) -> None:
 
 
 def say_once(text: str, key: object = None) -> None:
-    """Once in this process for each `key`, which is by default the text."""
+    """Says the text once in this process for each `key`, which is by default the text itself."""
     mine = object()
     if _said.setdefault(text if key is None else key, mine) is mine:
         say(text)
 
 
 def write_in_background() -> None:
-    """From now on `say` never blocks, even when the pipe is full."""
+    """Starts a thread for the writing, so that `say` never blocks, even when the pipe is full."""
     global _waiting
     if _waiting is None:
         _waiting = queue.Queue(_MOST_WAITING)
@@ -46,7 +46,7 @@ def is_written() -> bool:
 
 
 def close() -> None:
-    """Whoever reads the job's log waits until every writer has closed it."""
+    """Lets go of stderr, since whoever reads the job's log waits until every writer has closed it."""
     null = os.open(os.devnull, os.O_WRONLY)
     os.dup2(null, 2)
     os.close(null)

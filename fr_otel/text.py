@@ -10,7 +10,7 @@ _LONGEST_LIST = 60
 
 
 def printable(text: str, limit: int = 500) -> str:
-    """One line with no control characters, so that it cannot drive a terminal or break an encoder."""
+    """Returns one line with no control characters, so that it cannot drive a terminal or break an encoder."""
     if len(text) > limit:
         text = text[: limit - 1] + "…"
     if text.isprintable():
@@ -19,7 +19,7 @@ def printable(text: str, limit: int = 500) -> str:
 
 
 def file_name(text: str) -> str:
-    """One path component. Text that had to be changed gets a hash, so that two names never meet."""
+    """Returns one path component. Text that had to be changed gets a hash, so that two names never meet."""
     safe = re.sub(r"[^A-Za-z0-9._-]", "_", text).lstrip(".-")[:80]
     if safe and safe == text:
         return safe
@@ -44,7 +44,7 @@ def duration(seconds: float) -> str:
 
 
 def rank_ranges(ranks: Iterable[int]) -> str:
-    """Sorted ranks in a few characters however many they are: `0-7`, `1,3`, or `0-4088:8` for every 8th."""
+    """Writes ranks in a few characters, however many they are: `0-7`, `1,3`, or `0-4088:8` for every 8th."""
     left = sorted(ranks)
     parts = []
     first = 0

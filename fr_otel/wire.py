@@ -86,13 +86,16 @@ def _in_range(number: int | float) -> int | float:
 
 
 def _may_be_huge(text: bytearray) -> bool:
-    """Several times as fast as one regular expression for the same."""
+    """Whether the JSON may hold a huge number. This is several times as fast as one regular expression."""
     shape = text.translate(_AS_ZEROS)
     return b"0" * 20 in shape or b"0e" in shape or bool(_NEAR_THE_LIMIT.search(text.translate(_AS_COMMAS)))
 
 
 def _parse(text: bytearray) -> Any:
-    """No number that comes out needs more than 64 bits. Checking each is slow, and seldom called for."""
+    """Parses JSON, and refuses a number that needs more than 64 bits.
+
+    Checking each is slow, and seldom called for.
+    """
     if not _may_be_huge(text):
         return json.loads(text, parse_constant=_refuse)
     return json.loads(

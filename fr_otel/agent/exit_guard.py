@@ -14,7 +14,7 @@ EXIT_S = int(longest_until_s(Phase.DONE)) + _MARGIN_S
 
 
 def start(all_gone: Callable[[], bool]) -> None:
-    """`all_gone`: no process that ever connected is alive."""
+    """Ends the agent some time after `all_gone` says that no process which ever connected is alive."""
 
     def count() -> None:
         # Sleeps are counted, not the clock, so that time spent suspended adds nothing.

@@ -61,7 +61,7 @@ class Listener:
                 self.notify()
 
     def _accept(self) -> None:
-        """All at once: a short job may have ended already, and its first rank is not its only one."""
+        """Accepts all waiting ranks at once, since a short job may have ended already."""
         arrived = []
         with contextlib.suppress(OSError):
             while connection := self._listener.accept()[0]:

@@ -54,13 +54,13 @@ class Loop:
             self._selector.unregister(source)
 
     def call_soon(self, call: Callable[[], None]) -> None:
-        """From any thread."""
+        """Has the loop's thread make the call. Any thread may ask."""
         self._calls.append(call)
         with contextlib.suppress(OSError):
             self._wake_peer.send(b"!", socket.MSG_NOSIGNAL)
 
     def in_background(self, work: Callable[[], T], then: Callable[[T | None], None]) -> None:
-        """`then` gets None if the work has raised."""
+        """Does the work on a thread, and gives `then` its result on the loop's, or None if it has raised."""
 
         def run() -> None:
             result = None

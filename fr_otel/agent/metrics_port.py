@@ -81,7 +81,7 @@ class MetricsPort:
         return Path(runtime.socket_folder(), f"port-{port}.yield")
 
     def _ask_for(self, port: int, run: str) -> bool:
-        """An agent whose job has ended gives its port up, with its final state if that is unscraped."""
+        """Asks an agent whose job has ended for its port, and for its final state if that is unscraped."""
         try:
             with socket.socket(socket.AF_UNIX) as handover:
                 handover.settimeout(_HANDOVER_S)

@@ -57,7 +57,7 @@ class SpanBuilder:
         self._tracer.lags = verdict.lags
 
     def expire(self, now: float | None) -> None:
-        """Send the traces that have waited long enough; with None, all of them."""
+        """Sends the traces that have waited long enough; with None, all of them."""
         self._tracer.expire(now)
         if self._steps:
             self._steps.expire(now)
@@ -69,9 +69,10 @@ class SpanBuilder:
         verdicts: Sequence[Verdict],
         alarmed: bool,
     ) -> None:
-        """Ops beyond the threshold, and those that a rank left unfinished at its clean end.
+        """Traces the ops beyond the threshold, and those that a rank left unfinished at its clean end.
 
-        `alarmed`: a hang or a crash has been told. One tick's verdict is too weak for a span that stays.
+        `alarmed` says that a hang or a crash has been told. One tick's verdict is too weak for a span that
+        stays.
         """
         stall_s = self._settings.stall_seconds
         alarmed &= any(verdict.alarming for verdict in verdicts)
@@ -99,7 +100,7 @@ class SpanBuilder:
             self._tracer.stuck(ops[key][1], ops[key][0], quietly)
 
     def explain_stalls(self, job: Job, verdict: Verdict, with_absent: bool) -> None:
-        """Give stuck traces their roots, and a span for each rank that they wait for."""
+        """Gives stuck traces their roots, and a span for each rank that they wait for."""
         indexed = IndexedJob(job)
         ranks = indexed.ranks
         waits_for, culprits = dict(verdict.waits_for), set(verdict.culprits)

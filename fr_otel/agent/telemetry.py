@@ -79,7 +79,10 @@ class Telemetry:
         return self._ranks.all_left or (self._ranks.any_left and run == self._run)
 
     def rename(self, run: str, attempt: str, earlier: Job | None) -> None:
-        """`earlier` is the job under its provisional name, if anything has gone out under that."""
+        """Gives all telemetry a new name.
+
+        `earlier` is the job under its provisional one, if anything has gone out under that.
+        """
         self._run, settings = run, self._settings
         if earlier:
             self._end_series(earlier)
@@ -126,7 +129,7 @@ class Telemetry:
             self._totals.add_exemplar(span)
 
     def export_spans(self, job: Job, findings: Findings, told: bool, alarmed: bool, now: float) -> None:
-        """Count and trace the ops that have ended, and then the stuck ones. `job` has this node's ranks."""
+        """Counts and traces the ops that have ended, and then the stuck ones. `job` has this node's ranks."""
         guard, spans, trackers = self._failures.guard, self._spans, self._ranks.trackers.values()
         if spans:
             spans.follow(findings.verdict)
@@ -183,7 +186,10 @@ class Telemetry:
         self._state.follow(job, verdict, told, self._outside.now_ns() / 1e9)
 
     def publish_metrics(self, job: Job, verdict: Verdict, more: Iterable[Sample], final: bool) -> None:
-        """For the next scrape and the next push. The agent stays until a `final` state has been scraped."""
+        """Sets the samples for the next scrape and push.
+
+        The agent stays until a `final` state has been scraped.
+        """
         more = (*more, *self._accountant.samples(job, self._identity.agent))
         self._collector.reading = self._read(job, verdict, self._ranks.trackers, more)
         if final:

@@ -95,7 +95,7 @@ def _different_splits(indexed: IndexedJob, verdict: Verdict) -> Contention | Non
 
 
 def _held_lock(indexed: IndexedJob, verdict: Verdict) -> Contention | None:
-    """Finds a rank that waits in an op while it holds the file lock that the absent ranks need to get there."""
+    """Finds a rank that waits in an op while it holds a file lock that the absent ranks need first."""
     absent = next((indexed.ranks[rank] for rank in verdict.culprits[:1] if rank in indexed.ranks), None)
     if absent is None or absent.kernel is None or not absent.kernel.holder:
         return None

@@ -150,7 +150,7 @@ def _broken(chains: Chains, endings: Endings) -> Verdict | None:
 
 
 def _first_victims(indexed: IndexedJob, endings: Endings) -> list[int]:
-    """Returns the ranks that were aborted, if any were, since the others only lost their connection to these."""
+    """Returns the ranks that were aborted, if any. The others only lost their connection to these."""
     aborted = [rank for rank in endings.victims if (ending := indexed.ranks[rank].ending) and ending.signal]
     return aborted or list(indexed.missing if not indexed.job.partial else ())
 

@@ -178,9 +178,7 @@ def _is_in_a_collective(rank: RankSnapshot) -> bool:
 
 
 def _lone_call(waiting: Sequence[RankSnapshot], away: Sequence[RankSnapshot]) -> Guess | None:
-    """Finds a few ranks that wait in a collective under an `if` that has their number, or that the others are
-    past.
-    """
+    """Finds a few ranks in a collective under an `if` that has their number, or that the others are past."""
     few = _by_place(waiting)[-1] if waiting else []
     rest = [rank for rank in (*waiting, *away) if rank.rank not in _numbers(few)]
     if not 0 < len(few) < len(rest) or 0 < len(away) < len(waiting) or any(map(what_holds, away)):

@@ -61,7 +61,7 @@ def owner_of(indexed: IndexedJob, rank: RankSnapshot) -> RankSnapshot:
 
 
 def likeness(rank: RankSnapshot) -> Hashable:
-    """Returns a key that is equal for ranks that have made the same calls in the same order, in any groups."""
+    """Returns a key that is equal for ranks that made the same calls in the same order, in any groups."""
     if (calls := rank.calls) and calls.order:
         return calls.order, calls.calls, calls.frames
     groups: dict[str, int] = {}

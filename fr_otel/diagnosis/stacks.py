@@ -67,7 +67,7 @@ def site_in(stack: Sequence[Frame]) -> Frame | None:
 
 
 def call_path(stack: Sequence[Frame]) -> tuple[Frame, ...]:
-    """Returns the frames, outermost first, without those of torch, its generated code and Python's library."""
+    """Returns the frames, outermost first, without torch's, its generated code and Python's library."""
     return tuple(
         frame for frame in reversed(stack) if not (_TORCH.search(frame.file) or _PLUMBING.search(frame.file))
     )
@@ -78,7 +78,7 @@ def without_ours(stack: Sequence[Frame]) -> list[Frame]:
 
 
 def place_in_code(stack: Sequence[Frame]) -> tuple[tuple[str, int], ...]:
-    """Returns a key that is equal for ranks at the same place, in whichever folder their hosts have the code."""
+    """Returns a key that is equal for ranks at the same place, whichever folder the code is in."""
     return tuple((frame.function, frame.line) for frame in without_ours(stack))
 
 

@@ -34,7 +34,7 @@ def _frames() -> dict[int, FrameType]:
 
 
 def _instruction(thread: int) -> int:
-    """Returns the thread's bytecode offset, or -1 where it runs Python code and so is not blocked in a call."""
+    """Returns the thread's bytecode offset, or -1 where it runs Python code and so is not blocked."""
     top = _frames().get(thread)
     if top is None or top.f_lasti < 0:
         return 0
@@ -54,7 +54,7 @@ def look(training: int, tick: int) -> Message:
 
 
 def other_threads(training: int) -> list[tuple[str, list[sites.WireFrame]]]:
-    """Returns the stacks of the main thread and of other threads that are in an op, such as a checkpoint's."""
+    """Returns the stacks of the main thread and of others that are in an op, such as a checkpoint's."""
     frames = _frames()
     main = threading.main_thread()
     others = [

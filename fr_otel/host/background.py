@@ -22,7 +22,10 @@ class Background(Generic[T]):
         self._found: list[T] = []
 
     def start(self, work: Callable[[], Iterable[T] | None], deadline: float) -> bool:
-        """False if the work before this is still running at `deadline`, a time of the monotonic clock."""
+        """Starts the work.
+
+        Returns False if the work before it is still running at `deadline`, a time of the monotonic clock.
+        """
         if not self._idle.acquire(timeout=max(deadline - time.monotonic(), 0)):
             return False
         self._found = []
@@ -30,7 +33,7 @@ class Background(Generic[T]):
         return True
 
     def result(self, deadline: float) -> tuple[T, ...]:
-        """All that the latest work yields, or as much as it has yielded by `deadline`."""
+        """Returns all that the latest work yields, or as much as it has yielded by `deadline`."""
         found = self._found
         if self._idle.acquire(timeout=max(deadline - time.monotonic(), 0)):
             self._idle.release()

@@ -15,7 +15,10 @@ class Cores:
         self._allowed = self._used = os.sched_getaffinity(0)
 
     def avoid(self, pids: Iterable[int]) -> None:
-        """Call it again and again, since a script may pin itself late. With no core left, all are used."""
+        """Moves the agent off these processes' cores, unless none would be left.
+
+        Call it again and again, since a script may pin itself late.
+        """
         spare = set(self._allowed)
         for pid in pids:
             with contextlib.suppress(OSError):

@@ -25,7 +25,10 @@ class TooLong(httpx.TimeoutException):
 
 
 def _is_in_no_proxy(host: str) -> bool:
-    """httpx follows the names in NO_PROXY, but not its networks, such as a cluster's 10.0.0.0/8."""
+    """Whether a network in NO_PROXY holds the host.
+
+    httpx follows the names in NO_PROXY, but not its networks, such as a cluster's 10.0.0.0/8.
+    """
     for entry in (os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")).split(","):
         with contextlib.suppress(ValueError):
             if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip(), strict=False):
@@ -81,7 +84,10 @@ class _Deadline:
 def fetch(
     client: Client, method: str, url: str, timeout_s: float, most_bytes: int, **sent: Any
 ) -> tuple[httpx.Response, bytes]:
-    """`sent` is httpx's `data`, `json` or `content`. Raises httpx.HTTPError or httpx.InvalidURL."""
+    """Makes one request within both limits, or raises httpx.HTTPError or httpx.InvalidURL.
+
+    `sent` is httpx's `data`, `json` or `content`.
+    """
     body = bytearray()
     too_long = TooLong(f"the answer takes more than {timeout_s:g} s or {most_bytes >> 20} MiB")
     with contextlib.closing(_Deadline(timeout_s, client.kept_socket)) as deadline:

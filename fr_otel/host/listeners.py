@@ -12,9 +12,10 @@ _LISTENING = "0A"
 
 
 def sole_listeners(port: int, pids: Collection[int]) -> dict[int, str]:
-    """Those of `pids` that listen on the port, each with the address at which it is reached.
+    """Returns those of `pids` that listen on the port, each with the address at which it is reached.
 
-    Empty if another process listens there too, since the kernel could then give a connection to that one.
+    It is empty if another process listens there too, since the kernel could then give a connection to that
+    one.
     """
     sockets = {}
     for row, loopback in _listening(port):
@@ -30,7 +31,10 @@ def users_listening(port: int) -> set[int]:
 
 
 def _listening(port: int) -> Iterator[tuple[list[str], str]]:
-    """Each listener's row, with its family's loopback address. Other network namespaces are not listed."""
+    """Yields each listener's row, with its family's loopback address.
+
+    Other network namespaces are not listed.
+    """
     for table, loopback in (("tcp", "127.0.0.1"), ("tcp6", "::1")):
         with contextlib.suppress(OSError), open(f"/proc/net/{table}") as lines:
             # Listeners come first, and a training node has very many connections after them.

@@ -46,7 +46,7 @@ def owner(pid: int) -> int | None:
 
 
 def environment(pid: int) -> dict[str, str]:
-    """As it was when the process began, without what a script has set since."""
+    """Returns a process's variables as they were when it began, without what a script has set since."""
     pairs = (
         variable.partition("=") for variable in read(pid, "environ").decode(errors="replace").split("\0")
     )

@@ -90,7 +90,7 @@ class Process:
 
 
 def forbids_ptrace(pid: int) -> bool:
-    """Opening a process's memory needs the same right as py-spy does."""
+    """Whether py-spy would be refused. Opening a process's memory needs the same right."""
     try:
         os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
     except OSError as error:

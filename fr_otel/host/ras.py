@@ -63,7 +63,10 @@ class RasReport:
     communicators: tuple[Communicator, ...]
 
     def global_ranks(self, world_size: int | None) -> dict[tuple[str, int], int]:
-        """By host and pid. Only a communicator of the whole world numbers its members as torch does."""
+        """Returns torch's rank for each host and pid.
+
+        Only a communicator of the whole world numbers its members as torch does.
+        """
         seen = defaultdict(set)
         for communicator in self.communicators:
             if communicator.size == world_size:
@@ -72,7 +75,10 @@ class RasReport:
         return {process: min(ranks) for process, ranks in seen.items() if len(ranks) == 1}
 
     def signals(self, world_size: int | None = None) -> Iterator[HealthSignal]:
-        """One for each kind of trouble. Unequal counts are none, since the recorder shows those better."""
+        """Yields a signal for each kind of trouble.
+
+        Unequal counts are none, since the recorder shows those better.
+        """
         troubles: dict[str, set[tuple[str, int]]] = defaultdict(set)
         for communicator in self.communicators:
             for member in communicator.members:
@@ -89,7 +95,7 @@ class RasReport:
 
 
 def ask_ras(pids: Collection[int], wait_s: float = WAIT_S) -> RasReport | None:
-    """NCCL's report on the job that these local processes belong to, or None.
+    """Returns nCCL's report on the job that these local processes belong to, or None.
 
     The question is put once at most. No connection is made unless they alone listen on RAS's port, which a
     user's jobs on one host share.
@@ -118,7 +124,10 @@ def ras_signals(pids: Collection[int], world_size: int | None) -> tuple[HealthSi
 
 
 def _port(pids: Collection[int]) -> int:
-    """/proc lacks what a script has set since it started; the agent has inherited that."""
+    """Returns the port of RAS.
+
+    /proc lacks the variables that a script has set since it started, but the agent has inherited them.
+    """
     environments = chain(map(proc.environment, pids), [dict(os.environ)])
     address = next((found["NCCL_RAS_ADDR"] for found in environments if "NCCL_RAS_ADDR" in found), "")
     port = re.search(r":([0-9]{1,5})\s*$", address)

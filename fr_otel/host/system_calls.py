@@ -81,7 +81,7 @@ def _files(pid: int, descriptors: list[int]) -> tuple[str, ...]:
 
 
 def _structs(pid: int, address: int, layout: str, count: int) -> list[tuple[int, ...]]:
-    """An argument of the call, from the process's memory."""
+    """Reads an argument of the call from the process's memory."""
     with (
         contextlib.suppress(OSError, OverflowError, struct.error),
         open(f"/proc/{pid}/mem", "rb", buffering=0) as memory,

@@ -57,7 +57,10 @@ class Usage(NamedTuple):
 
 
 def usage(pid: int, thread: int) -> Usage | None:
-    """`thread` is always among the tasks while it lives. None if the process cannot be read."""
+    """Samples a process, or returns None if it cannot be read.
+
+    `thread` is always among the tasks while it lives.
+    """
     moment = int(time.monotonic() * 5)
     with _reading_host:
         by_parent, open_connections = _whole_host(moment)
@@ -110,7 +113,7 @@ def _thread(pid: int, number: int, always: bool) -> Task | None:
 
 
 def _process(pid: int) -> Task | None:
-    """Its counts include those of its children that have ended."""
+    """Samples a whole process. Its counts include those of its children that have ended."""
     main, stat = _thread(pid, pid, True), proc.stat(pid)
     if not (stat and main):
         return None

@@ -20,5 +20,5 @@ def ask_worker_server(path: str, request: str) -> bytes | None:
 
 
 def remove_socket(path: str) -> None:
-    """A rank that is killed leaves its server's socket behind."""
+    """Deletes the socket that a killed rank's server has left behind."""
     Path(path).unlink(missing_ok=True)

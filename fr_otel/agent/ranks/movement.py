@@ -272,9 +272,7 @@ class Movement:
             )
 
     def _other_signs(self, last: _Sample, sample: _Sample, runs: bool) -> str | None:
-        """Returns words for work that is too light for the kernel's counts to tell it from waking up to try
-        again.
-        """
+        """Returns words for work that is too light for the kernel's counts to tell it from polling."""
         signs, calls = sample.signs, {last.trainer.call, sample.trainer.call}
         if signs.gpu_moved_at > last.signs.gpu_moved_at:
             return "its GPU computes"

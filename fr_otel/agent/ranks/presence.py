@@ -63,9 +63,7 @@ class Presence:
         return True
 
     def is_overdue(self, now: float) -> bool:
-        """Whether its last report is old, though it cannot be called silent yet because the agent was held
-        up.
-        """
+        """Whether its last report is old, but the agent was held up and so cannot call it silent yet."""
         return not self.unheard and now - self.reported_at > _OLD_S
 
     def observe(self, now: float, is_stopped: Callable[[], bool] | None) -> None:

@@ -66,9 +66,7 @@ def entered_and_launched() -> dict[str, tuple[int, int]]:
 def read(
     live: Mapping[str, Message], status: Callable[[], bytes] | None, with_p2p: Container[str]
 ) -> dict[str, tuple[int, int | None]]:
-    """Returns, by each group's key, the last collective entered and how many are unfinished, if that is
-    known.
-    """
+    """Returns each group's last collective entered, and how many are unfinished if that is known."""
     statuses, found = _statuses(status), {}
     for name, count in entered().items():
         unfinished = None

@@ -42,8 +42,9 @@ _a_thread_has_ended = False
 
 @functools.cache
 def runtime() -> ctypes.CDLL:
-    """Loads CUDA's runtime, whose calls free the GIL. torch's queries keep it, and may block for as long as a
-    hang.
+    """Loads CUDA's runtime, whose calls free the GIL.
+
+    torch's queries keep it, and may block for as long as a hang lasts.
     """
     library, pointer = ctypes.CDLL(None), ctypes.c_void_p
     library.cudaEventQuery.argtypes = library.cudaStreamQuery.argtypes = [pointer]
@@ -116,7 +117,7 @@ def capture_ends(graph: object) -> None:
 
 
 def issuing_thread_ends() -> None:
-    """Waits for a dump that may be reading this thread's events, since torch frees them as the thread ends."""
+    """Waits for a dump that may be reading this thread's events, which torch frees as the thread ends."""
     global _a_thread_has_ended
     _a_thread_has_ended = True
     if has_orphans:
@@ -135,8 +136,9 @@ def device_in_use() -> int:
 
 
 def uuid_of(device: int) -> str | None:
-    """Returns the GPU's UUID as NVML spells it. torch has the device's properties at hand once it has used
-    it.
+    """Returns the GPU's UUID as NVML spells it.
+
+    torch has the device's properties at hand once it has used the device.
     """
     uuid = getattr(sys.modules["torch"].cuda.get_device_properties(device), "uuid", None)
     return f"GPU-{uuid}" if uuid else None

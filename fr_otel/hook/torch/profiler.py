@@ -140,10 +140,10 @@ atexit.register(_on_main, _at_exit)
 def capture(
     seconds: float, gpu: bool, patience_s: float, has_open_ops: Callable[[int, int], bool]
 ) -> tuple[bytes, str | None]:
-    """Returns a gzipped trace, and a note on it. It blocks until the profiler is off, however long a hang
-    lasts.
+    """Returns a gzipped trace, and a note on it.
 
-    `has_open_ops` says whether an op that began between two readings of `time.monotonic_ns` is open.
+    It blocks until the profiler is off, however long a hang lasts. `has_open_ops` says whether an op that
+    began between two readings of `time.monotonic_ns` is open.
     """
     global _current
     if not _busy.acquire(blocking=False):

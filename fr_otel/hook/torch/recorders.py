@@ -64,9 +64,7 @@ def has_gloo_recorder() -> bool:
 
 
 def has_recorder_per_backend() -> bool:
-    """Whether each back end has a recorder, as from 2.16, where gloo's ends, sends and recvs are recorded
-    too.
-    """
+    """Whether each back end has a recorder, as from 2.16. gloo's ends, sends and recvs are then recorded."""
     return hasattr(c10d(), "_dump_fr_trace_file")
 
 

@@ -46,7 +46,7 @@ def without_imports(dump: Callable[[], T]) -> T:
 
 
 def sharded_modules() -> list[tuple[str, int]]:
-    """Returns the name and the elements of this rank's shard, for each module that `fully_shard` has wrapped."""
+    """Returns each module that `fully_shard` has wrapped: its name, and the size of this rank's shard."""
     states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None)
     found = []
     # `keyrefs` copies, so the job may wrap more modules meanwhile.
