@@ -41,11 +41,15 @@ def start(
 ) -> None:
     """Do what `FR_OTEL=1` does, before or after `init_process_group`. Call it on every rank.
 
-    With `in_process` the pipeline runs on threads of this rank instead of in the node's agent. Spans then
-    go to `span_exporter` and metrics to `registry`, where those are given. Other keywords are settings,
-    such as `run` or `stall_seconds`, and outrank the environment.
+    Keywords such as `run` or `stall_seconds` are settings, and outrank the environment. One that cannot be
+    used raises `SettingError`.
 
-    Raises SettingError if a setting cannot be used.
+    With `in_process=True`, all of fr-otel runs on threads of this rank, and no agent process starts. Spans
+    then go to your `span_exporter` and metrics to your prometheus-client `registry`. For one that you leave
+    out, the `OTEL_*` variables apply. Global providers and Python's `random` generator are left alone.
+
+    That has a price. Parsing takes the rank's GIL, a rank that holds the GIL or is killed cannot report it,
+    verdicts need a `FR_OTEL_DIR` that all ranks share, and the goodput begins at `init_process_group`.
     """
     if not in_process and (span_exporter is not None or registry is not None):
         raise SettingError("span_exporter and registry need in_process=True: the agent is another process")
@@ -70,8 +74,9 @@ def stop() -> None:
 def expected_wait(reason: str, seconds: float | None = None) -> "contextlib._GeneratorContextManager[None]":
     """A block, or decorator, in which this rank may keep the others waiting without an alarm.
 
-    After `seconds` (by default FR_OTEL_EXPECTED_SECONDS) it is a stall after all. With fr-otel off it does
-    nothing.
+    After `seconds`, by default `FR_OTEL_EXPECTED_SECONDS`, the wait is judged like any other. When the
+    block ends, the rank has one more stall threshold to reach the op. The reasons "checkpoint" and
+    "evaluation" also name that part of the goodput.
     """
     if seconds is not None and not 0 < seconds < math.inf:
         raise ValueError(f"seconds must be a positive number, not {seconds!r}")

@@ -86,7 +86,8 @@ class Settings:
         "FR_OTEL_PAUSE_SECONDS",
         parsers.seconds,
         None,
-        "How long all ranks, or one that is exiting, may stand still outside any op and do no work.",
+        "How long a wait may last before its alert: critical if nothing moves, and else a warning. Also how "
+        "long all ranks, or one that is exiting, may stand still outside any op.",
         "10 times the stall threshold",
     )
     abort_seconds: float | None = _setting(
@@ -94,7 +95,7 @@ class Settings:
         parsers.seconds,
         None,
         "End the job when it has hung for this long in all. Not below the stall threshold. "
-        "See [actions](../actions.md).",
+        "See [restarts](../restarts.md).",
         "never",
     )
     webhook: str | None = _setting(
@@ -108,7 +109,8 @@ class Settings:
         "FR_OTEL_ON_VERDICT",
         str,
         None,
-        "A shell command, run once for an incident, with the verdict's JSON on its standard input.",
+        "A shell command, run once for an incident, with the verdict's JSON on its standard input. It runs "
+        "on one node, and is killed after 30 s. If it fails, the end of its standard error is logged.",
         secret=True,
     )
     compile_seconds: float = _setting(
@@ -130,7 +132,8 @@ class Settings:
         (),
         "Functions in which a rank may keep others waiting while it works, such as "
         "`save_checkpoint,evaluate`. "
-        "`*` matches anything, and leading underscores do not count.",
+        "`*` matches anything, and leading underscores do not count. "
+        "A wait for other ranks or for a DataLoader inside the function is not covered.",
     )
     expected_seconds: float = _setting(
         "FR_OTEL_EXPECTED_SECONDS",
@@ -142,8 +145,9 @@ class Settings:
         "FR_OTEL_SAMPLE_RATIO",
         parsers.number(0, 1, "a number from 0 to 1"),
         None,
-        "The share of collectives that are traced. Stuck, failed and unusually slow ones always are.",
-        "as `OTEL_TRACES_SAMPLER` says, else 1 in 100 and a [budget](../traces.md#sampling) at the start",
+        "The share of collectives that are traced. Stuck, failed and unusually slow ones always are. "
+        "On NCCL it makes each op cost more than `OTEL_TRACES_SAMPLER` does, since every op gets its line.",
+        "as `OTEL_TRACES_SAMPLER` says, else 1 in 100 and the [first ops](../traces.md#sampling)",
     )
     step_traces: bool = _setting(
         "FR_OTEL_STEP_TRACES",
@@ -155,7 +159,8 @@ class Settings:
         "FR_OTEL_CALL_SITES",
         parsers.switch,
         True,
-        "Note the line of your code that issues each op; on NCCL, each sampled op.",
+        "Note the line of your code that issues each op; on NCCL, each sampled op. "
+        "Off, no condition from your source is quoted.",
     )
     probe: bool | None = _setting(
         "FR_OTEL_PROBE",
@@ -197,14 +202,15 @@ class Settings:
         parsers.switch,
         True,
         "Start torch's `_WorkerServer` on a private socket, so that a rank that holds the GIL can be read. "
-        "It costs about one idle thread for each core.",
+        "It costs about one idle thread for each core. Off, a hang in which every waiting rank holds the "
+        "GIL is not reported.",
     )
     store: bool = _setting(
         "FR_OTEL_STORE",
         parsers.switch,
         True,
         "Let the nodes' agents meet in the job's TCPStore. Off, a verdict and an expected wait reach other "
-        "nodes only through a shared `FR_OTEL_DIR`, or Prometheus.",
+        "nodes only through a shared `FR_OTEL_DIR`.",
     )
     agent_python: str | None = _setting(
         "FR_OTEL_AGENT_PYTHON",

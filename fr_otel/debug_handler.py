@@ -1,10 +1,12 @@
-"""A page with fr-otel's verdict for torch's debug server, and the same in its periodic dumps.
+"""Adds a page with fr-otel's verdict to torch's debug server, and the verdict to its periodic dumps.
 
-from torch.distributed.debug import start_debug_server
-from torch.distributed.debug._debug_handlers import default_handlers
-from fr_otel.debug_handler import VerdictHandler
+    from torch.distributed.debug import start_debug_server
+    from torch.distributed.debug._debug_handlers import default_handlers
+    from fr_otel.debug_handler import VerdictHandler
 
-start_debug_server(handlers=[*default_handlers(), VerdictHandler()])
+    start_debug_server(handlers=[*default_handlers(), VerdictHandler()])
+
+Make the handler in rank 0's own process.
 """
 
 import contextlib
@@ -31,7 +33,7 @@ _PAGE = """{% extends "base.html" %}
 
 
 class VerdictHandler(DebugHandler):  # type: ignore[misc]
-    """Make it in rank 0's own process. Its dumps are named `fr_otel`."""
+    """Serves the page `/fr_otel`, and dumps that are named `fr_otel`."""
 
     def __init__(self) -> None:
         self._rank_pid = os.getpid()

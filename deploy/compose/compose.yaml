@@ -1,5 +1,6 @@
-# A whole stack for one machine: `docker compose up -d`, then FR_OTEL=1 on the job. See docs/compose.md.
-# Nothing here has a password, so every port is on loopback.
+# A whole stack for one machine: `docker compose up -d`, then FR_OTEL=1 on the job. See docs/deploy.md.
+# Nothing here has a password, so every port is on loopback. From elsewhere, use `ssh -L 3000:localhost:3000`.
+# Verdicts arrive as OTLP logs, which `docker compose logs collector` shows. Jaeger loses its traces at a restart.
 name: fr-otel
 
 services:

@@ -2,7 +2,7 @@
 # From the repository's root, with torch and fr-otel in the active environment:
 #   sbatch deploy/slurm/train.sbatch [SCRIPT [ARGUMENT...]]
 # A hung job is ended. If a machine or the network was at fault, it is requeued without that host.
-# Variables that are set when you submit win over the values here. See docs/slurm.md.
+# Variables that are set when you submit win over the values here. See docs/deploy.md.
 #SBATCH --job-name=fr-otel-example
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

@@ -1,11 +1,16 @@
 """Writes the reference pages from the declarations in the package: `python -m docs.reference.build`."""
 
+import argparse
+import ast
 import dataclasses
+import inspect
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import fr_otel
 from fr_otel.catalog import activity, goodput, state, timing
 from fr_otel.catalog.attributes import ATTRIBUTES
+from fr_otel.commands.cli.main import build_parser
 from fr_otel.config import Settings
 
 FOLDER = Path(__file__).parent
@@ -56,13 +61,16 @@ fr-otel also follows `OTEL_EXPORTER_OTLP_HEADERS`, `_COMPRESSION`, `_CERTIFICATE
 `OTEL_RESOURCE_ATTRIBUTES` outrank the [resource attributes](attributes.md) that fr-otel finds; a `host.name`
 there also becomes the host in verdicts and labels.
 
-## torch's
+## torch's and NCCL's
 
 | variable | meaning for fr-otel |
 | --- | --- |
 | `TORCH_FR_BUFFER_SIZE` | The recorder's ring. If it is unset, fr-otel sets 2000; 0 leaves it off. |
 | `TORCH_NCCL_ENABLE_TIMING` | Gives NCCL ops [real durations](../support.md#nccl). fr-otel never sets it. |
-| `TORCH_INCLUDE_STACK_TRACE`, `TORCH_INCLUDE_ONLY_ACTIVE` | Shape the [kept dumps](../evidence.md). |
+| `TORCH_INCLUDE_STACK_TRACE` | `0` leaves source lines out of the dumps in the run's folder. |
+| `TORCH_INCLUDE_ONLY_ACTIVE` | `1` leaves finished ops out of them. |
+| `TORCH_FR_CPP_STACK` | With C++ frames in the recorder, fr-otel cannot say where ranks parted. |
+| `NCCL_RAS_ADDR` | fr-otel asks RAS on this port, or on 28028, if only the job's own ranks listen there. |
 | `TORCH_DEVICE_BACKEND_AUTOLOAD` | `0` keeps torch from loading fr-otel; call `fr_otel.start()` then. |
 """
 
@@ -81,14 +89,68 @@ def metrics() -> str:
     return f"""{_HEAD.format(source="fr_otel/catalog")}
 # Metrics
 
+The agent's port serves `/metrics` and `/healthz`, and nothing else.
 Names and labels are the same on `/metrics` and over OTLP. Besides the labels below, every data point has
 `run` and `attempt`, and `owner` if the job has one. An attempt is one `init_process_group` of one launch.
-`rank` is the global rank, and
-`agent` is a node. Once a rank has too many groups, ops or counters, the rest are added up under
-`{activity.OVERFLOW}`.
+`rank` is the global rank, and `agent` is a node.
+
+Each pair of a group and an op adds 3 series to a rank and 15 to its node, and each wait counter adds 4 to a
+rank. Beyond 96 such pairs, 32 groups or 128 counters, the rest are added up under `{activity.OVERFLOW}`.
 A pushed gauge that ceases to exist is sent as 0 a few times, because OTLP cannot mark it stale.
 
-{chr(10).join(tables)}"""
+{chr(10).join(tables)}
+## The states of a job
+
+The label `state` of `fr_job_state` has these values. A state that is over stays as 0 for 10 minutes, so
+`last_over_time(fr_job_state{{state="stalled"}}[3m]) > 0` is what an agent said last, even if it has gone.
+
+{_table(("state", "meaning"), ((f"`{each.value}`", text) for each, text in state.MEANINGS.items()))}"""
+
+
+def commands() -> str:
+    (subparsers,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    sections = []
+    for name, parser in subparsers.choices.items():
+        examples = "\n".join(line.strip() for line in str(parser.epilog).splitlines()[1:])
+        arguments = ((_usage(action), str(action.help)) for action in parser._actions[1:])
+        table = _table(("argument", "meaning"), arguments)
+        sections.append(f"## {name}\n\n{parser.description}\n\n```sh\n{examples}\n```\n\n{table}")
+    return f"""{_HEAD.format(source="fr_otel/commands/cli/subcommands")}
+# Commands
+
+This is what `fr-otel COMMAND --help` prints. [JSON](../json.md) describes the output of `--json`.
+
+{chr(10).join(sections)}"""
+
+
+def _usage(action: argparse.Action) -> str:
+    value = action.metavar or "|".join(action.choices or ())
+    words = (", ".join(action.option_strings), *((value,) if isinstance(value, str) else value))
+    return f"`{' '.join(words).strip().replace('|', '` or `')}`"
+
+
+def python() -> str:
+    sections = []
+    for name in ("start", "stop", "expected_wait", "step"):
+        function = getattr(fr_otel, name)
+        signature = inspect.signature(function)
+        parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+        call = f"fr_otel.{name}{inspect.Signature(parameters)}"
+        sections.append(f"## fr_otel.{name}\n\n`{call}`\n\n{inspect.getdoc(function)}\n")
+    # Read as text, since importing the module needs a torch that has the debug server.
+    handler = ast.parse(Path(fr_otel.__file__).with_name("debug_handler.py").read_text())
+    return f"""{_HEAD.format(source="fr_otel/api.py")}
+# Python
+
+`FR_OTEL=1` needs no code. The names on this page, `fr_otel.SettingError` and `fr_otel.__version__` are
+public. All other modules are internal, and may move in any release. With fr-otel off, `stop`,
+`expected_wait` and `step` do nothing.
+
+{chr(10).join(sections)}
+## fr_otel.debug_handler.VerdictHandler
+
+{ast.get_docstring(handler)}
+"""
 
 
 def attributes() -> str:
@@ -105,7 +167,9 @@ def attributes() -> str:
 
 
 def pages() -> dict[Path, str]:
-    return {FOLDER / f"{page.__name__}.md": page() for page in (settings, metrics, attributes)}
+    return {
+        FOLDER / f"{page.__name__}.md": page() for page in (commands, python, settings, metrics, attributes)
+    }
 
 
 if __name__ == "__main__":

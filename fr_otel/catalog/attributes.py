@@ -96,7 +96,7 @@ PHASE = _declare(
     "`data`, `forward`, `backward`, `optimizer`, `evaluation` or `checkpoint`, if known.",
 )
 PART = _declare(
-    "fr.part", "span", "string", "In an attempt's trace: what this [time went to](../history.md#goodput)."
+    "fr.part", "span", "string", "In an attempt's trace: what this [time went to](../slow.md#goodput)."
 )
 GOODPUT = _declare(
     "fr.goodput", "span", "double", "On that trace's root: the share of its time that went to steps."
@@ -105,7 +105,7 @@ CAUSE = _declare(
     "fr.cause",
     "span",
     "string",
-    "On a culprit's absent span, an incident's span and the log record: the [cause](../causes.md).",
+    "On a culprit's absent span, an incident's span and the log record: the [cause](../hangs.md#causes).",
 )
 DOMAIN = _declare(
     "fr.domain", "span", "string", "Likewise: `code`, `data`, `machine`, `network` or `unknown`."

@@ -13,17 +13,30 @@ from fr_otel.catalog.metric import Metric
 class JobState(str, Enum):
     STARTING = "starting"
     RUNNING = "running"
-    SLOW = "slow"  # the log has named a straggler
-    OUT_OF_STEP = "out_of_step"  # it runs on, and its ranks have been seen to pair different calls
-    PAUSED = "paused"  # ranks wait, and what they wait for moves or was declared
-    STALLED = "stalled"  # the log has a STALL that has not cleared
-    KILLED = "killed"  # it was ended, by anyone or by its timeout, while it stalled
+    SLOW = "slow"
+    OUT_OF_STEP = "out_of_step"
+    PAUSED = "paused"
+    STALLED = "stalled"
+    KILLED = "killed"
     CRASHED = "crashed"
     CANCELLED = "cancelled"
     ENDED = "ended"
     UNKNOWN = "unknown"
 
 
+MEANINGS = {
+    JobState.STARTING: "Some ranks have not yet come out of `init_process_group`.",
+    JobState.RUNNING: "The job makes progress.",
+    JobState.SLOW: "The log has named a straggler.",
+    JobState.OUT_OF_STEP: "The job runs on, and the log has said DESYNC.",
+    JobState.PAUSED: "Ranks wait for one that is working, or the wait was declared.",
+    JobState.STALLED: "The log has a STALL that has not cleared.",
+    JobState.KILLED: "The job was ended during a stall, by a person, a scheduler, fr-otel or its timeout.",
+    JobState.CRASHED: "Ranks died before any STALL, of an exception, a signal or a mismatch.",
+    JobState.CANCELLED: "The node's ranks were stopped while nothing was wrong.",
+    JobState.ENDED: "The node's ranks ended well.",
+    JobState.UNKNOWN: "The agent cannot tell.",
+}
 # The values of `role` that are fields of a Verdict.
 ROLES = ("culprits", "awaited", "waiting", "suspects")
 # `peer` of a send or recv whose other end is not known.

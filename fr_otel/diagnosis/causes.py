@@ -1,4 +1,4 @@
-"""Every cause, with its domain and what to do about it. docs/causes.md says what shows each."""
+"""Every cause, with its domain and what to do about it. docs/hangs.md says what each means."""
 
 from fr_otel.model.verdict import Cause, Domain
 

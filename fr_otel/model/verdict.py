@@ -68,7 +68,7 @@ class Domain(str, Enum):
 
 @dataclass(frozen=True, slots=True)
 class Cause:
-    # Such as `data_loading`. docs/causes.md lists them.
+    # Such as `data_loading`. docs/hangs.md lists them.
     name: str = "unknown"
     domain: Domain = Domain.UNKNOWN
     # What shows it, and what to do. Both may hold the job's own text.

@@ -1,4 +1,4 @@
-"""What a run's folder holds. docs/evidence.md describes it; every later release must open it."""
+"""What a run's folder holds. Every later release must open it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The verdict in the two files that a wrapper script and Kubernetes read. docs/actions.md has their form."""
+"""The verdict in the two files that a wrapper script and Kubernetes read. docs/restarts.md has their form."""
 
 import contextlib
 import os

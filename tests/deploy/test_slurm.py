@@ -1,3 +1,13 @@
+"""The batch script on a real four-node Slurm on this machine, where Slurm is installed.
+
+The daemons run without authentication, so the tests insist on a network of their own. Slurm resolves no name
+unless that network has an address besides 127.0.0.1.
+
+    sudo apt-get install slurmctld slurmd slurm-client
+    sudo unshare --net sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo &&
+        .venv/bin/python -m pytest -m extended tests/deploy/test_slurm.py'
+"""
+
 import contextlib
 import os
 import re
@@ -60,7 +70,7 @@ def slurm(tmp_path):
         pytest.skip("Slurm is not installed")
     # These daemons run anyone's job as root, so they must have a network of their own.
     if os.geteuid() != 0 or [name for _, name in socket.if_nameindex()] != ["lo"]:
-        pytest.skip("run it as root under `unshare --net`, as docs/slurm.md shows")
+        pytest.skip("run it as root under `unshare --net`, as this file's docstring shows")
     (tmp_path / "slurm.conf").write_text(CLUSTER.format(folder=tmp_path))
     # Slurm ignores a GPU that has no file.
     for number in range(8):

@@ -1,4 +1,4 @@
-"""The table of docs/verdicts.md, row by row: the verdict, its severity, and whether the job may be ended."""
+"""The table of docs/hangs.md, row by row: the verdict, its severity, and whether the job may be ended."""
 
 from dataclasses import replace
 

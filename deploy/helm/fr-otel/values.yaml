@@ -1,3 +1,5 @@
+# The chart's files are symbolic links, which Helm mentions each time. `helm package` makes one that stands alone.
+
 # Put on every object. kube-prometheus-stack takes only those that carry the name of its own Helm release.
 labels:
   release: kube-prometheus-stack
@@ -21,7 +23,8 @@ joiningRules:
 alertmanagerConfig:
   enabled: true
   # The Operator applies an AlertmanagerConfig to the alerts of its own namespace only, so list those in which
-  # jobs run. Each needs the Secrets below. With none listed, it goes into the release's namespace.
+  # jobs run. Each needs the Secrets below. With none listed, it goes into the release's namespace. To have
+  # that one cover all namespaces, set your Alertmanager's `alertmanagerConfigMatcherStrategy.type` to `None`.
   namespaces: []
   # The Secret with a Slack webhook's URL. Slack gets every alert.
   slack: {secretName: "", key: url}

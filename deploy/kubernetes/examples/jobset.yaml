@@ -1,4 +1,4 @@
-# A JobSet on the hosts' own network, as RDMA often needs. See docs/kubernetes.md.
+# A JobSet on the hosts' own network, as RDMA often needs. See docs/deploy.md.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:

@@ -1,4 +1,4 @@
-# A RayJob for a Ray Train script. The image must have Ray, fr-otel and the script. See docs/kubernetes.md.
+# A RayJob for a Ray Train script. The image must have Ray, fr-otel and the script. See docs/deploy.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,5 +1,5 @@
 # A Kubeflow Trainer 2 job. Its runtime holds all that fr-otel needs, because a TrainJob's overrides cannot add a
-# port or a capability, and differ between releases. See docs/kubernetes.md.
+# port or a capability, and differ between releases. See docs/deploy.md.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainingRuntime
 metadata:

@@ -10,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fr_otel.commands.cli.source_arguments import target_of
+from fr_otel.commands.cli.source_arguments import PROMETHEUS_HELP, target_of
 from fr_otel.model.errors import InputError
 from fr_otel.text import printable
 
@@ -42,15 +42,16 @@ def add_history_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=lambda path: [path],
         default=[],
-        help="a folder of runs; FR_OTEL_DIR by default",
+        help="a folder of runs; by default FR_OTEL_DIR, which is ~/.cache/fr-otel unless it is set",
     )
-    parser.add_argument("--prometheus", metavar="URL", help="read this Prometheus instead")
+    parser.add_argument("--prometheus", metavar="URL", help=PROMETHEUS_HELP)
     parser.add_argument("--run", metavar="NAME", help="only this run")
     parser.add_argument(
         "--since",
         type=moment,
         metavar="WHEN",
-        help="an age such as 12h or 7d, or a date; by default all of a folder, or 30 days of Prometheus",
+        help="an age such as 90m, 12h, 7d or 2w, or a date such as 2026-03-01; "
+        "by default all of a folder, or 30 days of Prometheus",
     )
 
 

@@ -14,6 +14,11 @@ from fr_otel.text import MOST_RANKS, printable
 if TYPE_CHECKING:
     from fr_otel.model.snapshot import Job
 
+PROMETHEUS_HELP = (
+    "read from this Prometheus instead; for a login, set FR_OTEL_PROMETHEUS_TOKEN, or give "
+    "https://USER:PASSWORD@HOST"
+)
+
 
 def _world_size(text: str) -> int:
     if not (text.isascii() and text.isdigit() and 1 <= int(text[:20]) <= MOST_RANKS):
@@ -27,22 +32,22 @@ def add_source_arguments(parser: argparse.ArgumentParser, prometheus: bool = Tru
         metavar="PATH",
         nargs="*",
         help="runs, dumps or logs: files, folders, archives, or - for standard input; "
-        "by default the newest run in FR_OTEL_DIR",
+        "by default the newest run in FR_OTEL_DIR, which is ~/.cache/fr-otel unless it is set",
     )
     parser.set_defaults(prometheus=None)
     if prometheus:
-        parser.add_argument("--prometheus", metavar="URL", help="read the job from this Prometheus instead")
+        parser.add_argument("--prometheus", metavar="URL", help=PROMETHEUS_HELP)
     parser.add_argument("--run", metavar="NAME", help="which run, where there are several")
     parser.add_argument(
         "--attempt",
         metavar="ID",
-        help="which attempt, by its id or number; by default one in trouble, or the newest",
+        help="which start of the run, by its id or number; by default a live one in trouble, or the newest",
     )
     parser.add_argument(
         "--world-size",
         type=_world_size,
         metavar="N",
-        help="the number of ranks, for dumps that do not state it",
+        help="the number of ranks, for dumps or logs that do not state it",
     )
 
 

@@ -58,7 +58,7 @@ def test_json_has_the_verdict_and_every_field_is_documented(tmp_path):
         "confidence": "certain",
     }
     assert found.items() >= expected.items()
-    page = (Path(__file__).parents[3] / "docs" / "diagnose.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "json.md").read_text()
     evidence = found["evidence"]
     assert {*found, *evidence, *evidence["stalls"][0], *evidence["ranks"][0]} <= set(
         re.findall(r"`(\w+)`", page)

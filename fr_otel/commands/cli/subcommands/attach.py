@@ -1,7 +1,15 @@
-"""Name the rank at fault in a job that is stuck now, and was started without fr-otel.
+"""Name the rank at fault in a job that is stuck now and was started without fr-otel.
 
-It reads the stacks of this host's ranks twice with py-spy, and changes nothing in the job.
-Exits with 1 once it has read the job, since stacks cannot show that one is healthy, and with 2 if it cannot.
+Run it on a node of the job, inside the job's container if it has one. It reads the stacks of this host's
+ranks twice with py-spy, which never stops a process and changes nothing in the job. This needs the right to
+ptrace the ranks, and the command says how to get that right if it lacks it.
+
+It exits with 1 once it has read the job, because stacks cannot show that a job is healthy, and with 2 if it
+could not read the job.
+
+Examples:
+  fr-otel attach                   # the only job on this host
+  fr-otel attach 4100 --save stuck # the job of process 4100, saved for diagnose
 """
 
 import argparse
@@ -25,13 +33,17 @@ def _seconds(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "pid", metavar="PID", nargs="?", type=_pid, help="the launcher or any rank, where several jobs run"
+        "pid",
+        metavar="PID",
+        nargs="?",
+        type=_pid,
+        help="the pid of the launcher or of any rank, if several jobs run here",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object, as diagnose does")
     parser.add_argument(
         "--save",
         metavar="DIR",
-        help="keep what was seen; `fr-otel diagnose DIR` joins all the nodes that did",
+        help="save what was seen; do so on every node, and `fr-otel diagnose DIR` joins them",
     )
     parser.add_argument(
         "--interval",

@@ -1,4 +1,14 @@
-"""Show what changed between two runs: the step time, its parts, and what they ran on."""
+"""Show what changed between two runs: the step time, its parts, and what they ran on.
+
+It compares the runs' usual steps, and divides each into input, compute and each collective. It also says
+whether the release of torch or NCCL, the number of ranks or the hosts have changed.
+
+It exits with 0 whatever it finds, and with 2 if a run cannot be read or has no steps.
+
+Examples:
+  fr-otel compare monday tuesday
+  fr-otel compare monday tuesday --json
+"""
 
 import argparse
 import json
@@ -6,12 +16,17 @@ import os
 from pathlib import Path
 
 from fr_otel import config
+from fr_otel.commands.cli.source_arguments import PROMETHEUS_HELP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", help="the earlier run: its name, or its or an attempt's folder")
+    parser.add_argument(
+        "a",
+        metavar="A",
+        help="the earlier run: its name in FR_OTEL_DIR, or the folder of the run or of one attempt",
+    )
     parser.add_argument("b", metavar="B", help="the later run")
-    parser.add_argument("--prometheus", metavar="URL", help="read the two runs from this Prometheus instead")
+    parser.add_argument("--prometheus", metavar="URL", help=PROMETHEUS_HELP)
     parser.add_argument(
         "--attempts",
         nargs=2,

@@ -1,6 +1,10 @@
-"""Run a real 4-rank job with a late rank and then a hang, and show what fr-otel makes of it.
+"""Run a real job with a late rank and a hang, and show what fr-otel makes of it.
 
-It needs torch, but no GPU, Docker or server. With OTEL_EXPORTER_OTLP_ENDPOINT set it sends there too.
+The job has four ranks. It needs torch, but no GPU, Docker or server. If OTEL_EXPORTER_OTLP_ENDPOINT is set,
+the traces and metrics are sent there too.
+
+Examples:
+  fr-otel demo
 """
 
 import argparse
@@ -17,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         metavar="FOLDER",
         default="fr-otel-demo",
-        help="for the report, the evidence, the script and its log; by default ./fr-otel-demo",
+        help="where to put the script, its log, the run and the report; by default ./fr-otel-demo",
     )
 
 

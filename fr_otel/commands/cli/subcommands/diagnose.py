@@ -1,6 +1,18 @@
-"""Name the rank at fault, from a run's evidence or from Flight Recorder dumps.
+"""Name the rank at fault, from a run's folder, a job's log or Flight Recorder dumps.
 
-Exits with 0 if the job is healthy or paused, 1 on any other verdict, and 2 if nothing could be read.
+It prints which ranks the job waits for, why, and what to do. The job may be running or over, and need not
+have had fr-otel. Several paths are taken as one job. Files are recognized by their content, also inside tar,
+zip, gzip, bzip2, xz and zstd. If a run's folder is among them it is used, since it says the most. PATH may
+also be the address of torch's debug server.
+
+It exits with 0 if the job is healthy or paused, with 1 on any other verdict, and with 2 if nothing could be
+read.
+
+Examples:
+  fr-otel diagnose                # the newest run in FR_OTEL_DIR
+  fr-otel diagnose slurm-4242.out # a job's log
+  fr-otel diagnose comm_traces.tar.gz --json
+  fr-otel diagnose --prometheus http://localhost:9090 --run llama-ft
 """
 
 import argparse

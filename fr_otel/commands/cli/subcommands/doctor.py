@@ -1,7 +1,13 @@
-"""Check why a job would show nothing: torch, activation, settings, endpoint, port and folder.
+"""Find out why a job shows nothing, and say how to fix it.
 
-Run it as the job runs: on its node, with its Python and its variables. It sends one test span. Exits with 1
-if a check failed, and otherwise with 0.
+Run it as the job runs: on its node, with its Python and its variables. It checks that torch loads fr-otel,
+what this torch records, the settings, the dependencies, py-spy, the metrics port and the folders. It also
+sends one test span.
+
+It exits with 1 if a check failed, and otherwise with 0.
+
+Examples:
+  FR_OTEL=1 fr-otel doctor
 """
 
 import argparse

@@ -1,6 +1,13 @@
-"""Send a saved run or dumps over OTLP as traces, or write them as a file for Perfetto.
+"""Send a saved run or dumps to a trace store, or write them as a file for Perfetto.
 
-The standard OTEL_* variables apply. Exits with 0 once everything is delivered, and with 2 otherwise.
+Traces are sent over OTLP, and the standard OTEL_* variables apply. The file for Perfetto has a process for
+each rank and a track for each process group.
+
+It exits with 0 once everything is delivered, and with 2 otherwise.
+
+Examples:
+  fr-otel export --endpoint http://localhost:4318 --shift-to-now
+  fr-otel export comm_traces.tar.gz --format perfetto -o trace.json
 """
 
 import argparse
@@ -24,7 +31,12 @@ _RECENT_S = 120
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser, prometheus=False)
-    parser.add_argument("--format", choices=("otlp", "perfetto"), default="otlp", help="by default otlp")
+    parser.add_argument(
+        "--format",
+        choices=("otlp", "perfetto"),
+        default="otlp",
+        help="send traces (otlp, the default) or write a file (perfetto)",
+    )
     parser.add_argument("--endpoint", metavar="URL", help=f"otlp: the receiver; by default {_ENDPOINT}")
     parser.add_argument(
         "--shift-to-now",
@@ -35,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o",
         "--output",
         metavar="FILE",
-        help="perfetto: by default NAME-trace.json here; - is standard output",
+        help="perfetto: the file to write, or - for standard output; by default ./NAME-trace.json",
     )
 
 

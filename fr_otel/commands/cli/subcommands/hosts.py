@@ -1,6 +1,13 @@
-"""Rank hosts by the hangs and crashes that point at the machine or its network.
+"""List the hosts whose machine or network has made jobs hang or crash.
 
-A bug in the job's code, or a cause that is not known, never counts against a host.
+The worst host comes first. A bug in the job's code, slow data or an unknown cause never counts against a
+host.
+
+It exits with 0 whatever it lists, and with 2 if the folder or the server cannot be read.
+
+Examples:
+  fr-otel hosts --since 30d
+  fr-otel hosts --since 7d --min-incidents 2 --exclude
 """
 
 import argparse

@@ -1,7 +1,17 @@
-"""Look inside a running job: its stacks, records, groups, wait counters or store, or profile it.
+"""Look inside a running job: its stacks, ops, groups, wait counters or store.
 
-Run it on a node of the job, as the job's user. Exits with 0 if every rank asked for was shown, 1 if only
-some were, and 2 if none was.
+Run it on a node of a job that has FR_OTEL=1, as the job's user. Of a rank on another node, `stacks` shows
+only the training thread.
+
+A profile slows the rank while it runs. It is refused if the job's own profiler is running, if the rank is
+inside one long call, or if it trains on another thread than the main one.
+
+It exits with 0 if every rank asked for was shown, with 1 if only some were, and with 2 if none was.
+
+Examples:
+  fr-otel inspect stacks
+  fr-otel inspect records --rank 0,2-3 --last 5
+  fr-otel inspect profile --rank 0 --seconds 1
 """
 
 import argparse
@@ -33,7 +43,14 @@ def _ranks(text: str) -> tuple[int, ...]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("what", choices=list(PATIENCE_S))
+    parser.add_argument(
+        "what",
+        choices=list(PATIENCE_S),
+        metavar="WHAT",
+        help="stacks (of every thread), records (the open and the latest finished ops), groups (their "
+        "members, and how far each rank has come), counters (the time spent in each wait that torch "
+        "counts), store (the TCPStore's keys) or profile (a torch.profiler trace of each rank)",
+    )
     parser.add_argument(
         "path",
         metavar="PATH",

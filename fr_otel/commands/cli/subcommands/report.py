@@ -1,7 +1,15 @@
-"""Write one self-contained HTML page about a run or a set of dumps.
+"""Write one HTML page about a run, a job's log or Flight Recorder dumps.
 
-It holds the verdict, a timeline, who waits for whom, stacks and tables, and fetches nothing.
-Exits with 0 once the page is written, whatever the verdict, and with 2 if nothing could be read or written.
+The page has the verdict, a timeline of the latest 200,000 ops, who waits for whom, stacks and tables. It
+fetches nothing. It holds host names, file paths and exception messages, so read it before you make it public.
+In a table's filter, `rank 11` or `ranks 8-15` finds the rows about those ranks.
+
+It exits with 0 once the page is written, whatever the verdict, and with 2 if nothing could be read or
+written.
+
+Examples:
+  fr-otel report # the newest run in FR_OTEL_DIR
+  fr-otel report comm_traces.tar.gz -o hang.html
 """
 
 import argparse
@@ -13,7 +21,10 @@ from fr_otel.commands.cli.source_arguments import add_source_arguments, load, ta
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     parser.add_argument(
-        "-o", "--output", metavar="FILE", help="by default NAME-report.html here; - is standard output"
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="the file to write, or - for standard output; by default ./NAME-report.html",
     )
 
 

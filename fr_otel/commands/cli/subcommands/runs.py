@@ -1,4 +1,17 @@
-"""List runs and their attempts, with each one's verdict, its goodput, and where the GPU-hours went."""
+"""List past and running jobs, with their verdicts and where their GPU-hours went.
+
+Each attempt, which is one start of a run, has a row. GOODPUT is the share of its time that went to training
+steps which were kept. LOST GPU-H is what its hangs and the restart after it cost. A column is shown only if
+some row has a value for it: STEP is the usual step, IMBALANCE is the step time over that with evenly spread
+work, CLEARED counts the stalls that the job got over, and LONGEST STILL is the longest of those.
+
+It exits with 0 whatever it lists, and with 2 if the folder or the server cannot be read.
+
+Examples:
+  fr-otel runs --since 7d
+  fr-otel runs --state failed --json
+  fr-otel runs --prometheus http://localhost:9090 --owner ada
+"""
 
 import argparse
 import json
@@ -9,7 +22,9 @@ from fr_otel.commands.history.attempts import State
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_history_arguments(parser)
-    parser.add_argument("--owner", metavar="NAME", action="append", help="only this owner's; may be repeated")
+    parser.add_argument(
+        "--owner", metavar="NAME", action="append", help="only this owner's runs; may be repeated"
+    )
     parser.add_argument(
         "--state",
         choices=[state.value for state in State],

@@ -1,7 +1,11 @@
-"""Watch a run in the terminal, from its folder or from Prometheus.
+"""Watch a run in the terminal: its verdict, its ranks, and who waits for whom.
 
-Where a Prometheus has several live runs and none is named, it lists them all, the worst first.
-Press q to leave. In a pipe, or with --once, it prints one plain frame and ends.
+If a Prometheus has several live runs and none is named, it lists them all, the worst first. Press q to leave.
+In a pipe, or with --once, it prints one plain frame and ends.
+
+Examples:
+  fr-otel top # the newest run in FR_OTEL_DIR
+  fr-otel top --prometheus http://localhost:9090
 """
 
 import argparse
@@ -36,10 +40,14 @@ def _seconds(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     parser.add_argument(
-        "--interval", type=_seconds, default=2.0, metavar="SECONDS", help="between readings; by default 2"
+        "--interval",
+        type=_seconds,
+        default=2.0,
+        metavar="SECONDS",
+        help="the time between readings; by default 2",
     )
     parser.add_argument("--once", action="store_true", help="print one frame and end")
-    parser.add_argument("--no-color", action="store_true", help="as with NO_COLOR=1")
+    parser.add_argument("--no-color", action="store_true", help="use no colours, as with NO_COLOR=1")
 
 
 def _one_run(args: argparse.Namespace, once: bool, colour: bool) -> tuple[Callable[[], None], _Frame]:
