@@ -1,5 +1,6 @@
 """One sample of what a process has used so far: by thread, by child process and by TCP connection."""
 
+import mmap
 import os
 import re
 import threading
@@ -46,6 +47,9 @@ class Task(NamedTuple):
     # Only for a process: its name, and the pipes and sockets that it has open.
     name: str | None = None
     holds: tuple[str, ...] = ()
+    # The pages that it has touched for the first time, and the memory of its whole process.
+    faulted_bytes: int = 0
+    resident_bytes: int = 0
 
 
 class Usage(NamedTuple):
@@ -109,6 +113,8 @@ def _thread(pid: int, number: int, always: bool) -> Task | None:
         # D is a wait for storage, in whatever call or page fault.
         Call.TRANSFER if stat[0] == b"D" else call,
         waits_on,
+        faulted_bytes=int(stat[7]) * mmap.PAGESIZE,
+        resident_bytes=int(stat[21]) * mmap.PAGESIZE,
     )
 
 

@@ -17,6 +17,8 @@ from fr_otel.model.snapshot import RankSnapshot, ThreadState
 _MOST_PLACES = 256
 # The hook notices an op up to this long after it was issued.
 _OP_LAG_S = 1.0
+# Bytes a second by which a thread must add to the process's memory. A loop that only polls leaks far less.
+_LEAST_GROWTH = 32e3
 _UNREADABLE = "what it does cannot be read"
 
 
@@ -77,6 +79,8 @@ class Movement:
         self._intervals: deque[tuple[float, Used]] = deque()
         self._transferring: frozenset[int] = frozenset()
         self._places: set[tuple[Frame, ...]] = set()
+        # The sample from which the growth of its memory is measured.
+        self._before_growth: _Sample | None = None
 
     @property
     def children(self) -> list[int]:
@@ -173,6 +177,7 @@ class Movement:
         self._add_usual_tasks(sample)
         self._intervals.clear()
         self._places.clear()
+        self._before_growth = sample
 
     def _add_usual_tasks(self, sample: _Sample) -> None:
         """Notes each task's usual rates.
@@ -287,8 +292,20 @@ class Movement:
             return None
         if signs.random_at > last.signs.random_at:
             return "it computes"
+        if self._fills_memory(sample):
+            return "it fills its memory"
         # A long timeout ends too, but not twice in such a short time.
         is_early = sample.at - self._woke_before_at < LONG_TIMEOUT_S - (sample.at - last.at)
         if calls == {Call.TRANSFER} or (calls == {Call.LISTEN} and is_early):
             return "its reads or writes keep returning"
         return "another of its threads keeps answering it" if calls == {Call.LOCK} else None
+
+    def _fills_memory(self, sample: _Sample) -> bool:
+        """Whether the training thread keeps new data, as from connections that are too short to be seen."""
+        start = self._before_growth or sample
+        now, then, seconds = sample.trainer, start.trainer, sample.at - start.at
+        grown = min(now.faulted_bytes - then.faulted_bytes, now.resident_bytes - then.resident_bytes)
+        is_enough = grown >= _LEAST_GROWTH * max(self._stall_s, seconds)
+        if is_enough or seconds > self._stall_s:
+            self._before_growth = sample
+        return is_enough

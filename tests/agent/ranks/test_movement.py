@@ -55,6 +55,11 @@ CASES = {
         "s = connect(b't'); s.settimeout(9); train(); loop(lambda: s.recv(99), 0)",
         "it receives",
     ),
+    "what short connections bring is kept": (
+        "kept = []; train(); loop(lambda: kept.append(b'x' * 100_000), 0.4)",
+        "it fills its memory",
+    ),
+    "a loop that polls keeps nothing": ("train(); loop(lambda: b'x' * 200_000, 0.4)", None),
     "a unix socket delivers": (
         "a, b = socket.socketpair(); start(lambda: b.send(b'x'), 0.1); train(); loop(lambda: a.recv(9), 0)",
         "keep returning",
