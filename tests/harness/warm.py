@@ -5,6 +5,7 @@ rendezvous, the variables, watching the ranks, and ending them. Tests of start-u
 """
 
 import atexit
+import ctypes
 import faulthandler
 import multiprocessing
 import os
@@ -80,7 +81,10 @@ def _run_script(argv):
     return 0
 
 
-def _torchrun(argv, env, folder, log):
+def _torchrun(argv, env, folder, log, beside):
+    for kind in ("user", "net", "uts") if beside else ():
+        with open(f"/proc/{beside}/ns/{kind}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0, kind
     os.setsid()
     os.chdir(folder)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -96,14 +100,14 @@ def _torchrun(argv, env, folder, log):
 
 
 class WarmTorchrun:
-    """As much of Popen as the tests use."""
+    """As much of Popen as the tests use. It runs in the namespaces of the process `beside`, if given."""
 
-    def __init__(self, argv, env, folder, log):
+    def __init__(self, argv, env, folder, log, beside=None):
         # On 2.8 a forked rank waits at its exit for inductor's pool of compilers.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(list(_PRELOADED))
-        self._process = context.Process(target=_torchrun, args=(argv, env, str(folder), str(log)))
+        self._process = context.Process(target=_torchrun, args=(argv, env, str(folder), str(log), beside))
         self._process.start()
         self.pid = self._process.pid
 
