@@ -75,6 +75,13 @@ def ranks_in_words(ranks: Iterable[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks_shortly(ranks)}"
 
 
+def listed(names: Iterable[str], more: int = 0) -> str:
+    """Returns the first three names, and how many others there are. `more` are not among the names."""
+    names = list(names)
+    more += len(names[3:])
+    return ", ".join(names[:3]) + (f" and {more} more" if more else "")
+
+
 def members_in_words(members: Sequence[int]) -> str:
     return ", ".join(map(str, members)) if len(members) <= 4 else ranks_shortly(members)
 

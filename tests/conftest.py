@@ -1,8 +1,9 @@
 from tests.alerts.scenes import scene
 from tests.harness.jobs import aborts, launch
+from tests.harness.namespaces import network
 from tests.harness.otlp import receiver
 
-__all__ = ["aborts", "launch", "receiver", "scene"]
+__all__ = ["aborts", "launch", "network", "receiver", "scene"]
 
 
 def pytest_collection_modifyitems(items):

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from fr_otel.diagnosis.blame import blame, verdict_on
+from fr_otel.diagnosis.dead_links import with_dead_links
 from fr_otel.diagnosis.divergence import with_divergence
 from fr_otel.diagnosis.endings import Endings, aborted_by_its_gpu, read_endings
 from fr_otel.diagnosis.explain import with_cause
 from fr_otel.diagnosis.graph import Chains
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import judge
+from fr_otel.diagnosis.link_cause import with_link_cause
 from fr_otel.diagnosis.mismatch import Disagreement, Mismatches, in_pair
 from fr_otel.diagnosis.no_stall import without_a_stall
 from fr_otel.diagnosis.ops import Op
@@ -29,10 +31,12 @@ def diagnose(job: Job, stragglers: bool = True) -> Verdict:
     if job.reported:
         return as_reported(job, job.reported)
     indexed = IndexedJob(job)
-    verdict = with_divergence(indexed, judge(indexed, _who_is_awaited(indexed, stragglers)))
+    finding = with_dead_links(indexed, _who_is_awaited(indexed, stragglers))
+    verdict = with_divergence(indexed, judge(indexed, finding))
     if not verdict.is_hang_or_crash:
         verdict = with_out_of_step(indexed, verdict)
-    return prefer_told(job, with_cause(indexed, with_unplaced(verdict, job.failure)))
+    verdict = with_cause(indexed, with_unplaced(verdict, job.failure))
+    return prefer_told(job, with_link_cause(indexed, verdict))
 
 
 def _who_is_awaited(indexed: IndexedJob, stragglers: bool) -> Verdict:

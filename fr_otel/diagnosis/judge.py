@@ -92,6 +92,8 @@ def _proof(indexed: IndexedJob, finding: Verdict) -> Proof | None:
         return Proof.MISMATCH
     if not finding.stalls:
         return None
+    if finding.links and finding.links.is_proven:
+        return Proof.LINK_DEAD
     awaited = [indexed.ranks[number] for number in finding.awaited if number in indexed.ranks]
     if finding.kind is VerdictKind.DEADLOCK and all(
         rank.thread_state in (None, *BLOCKED) for rank in awaited
@@ -211,7 +213,9 @@ def _abort_in_s(indexed: IndexedJob, verdict: Verdict) -> float | None:
         return None
     if verdict.proof:
         waits = any(rank.state not in DEAD for rank in _seen(indexed, (*verdict.waiting, *verdict.awaited)))
-        return limits.abort_s - verdict.waited_s if waits and verdict.waited_s is not None else None
+        # A link can come back, so it gets the whole limit, however long the op had run before it died.
+        waited_s = verdict.links.dead_s if verdict.links else verdict.waited_s
+        return limits.abort_s - waited_s if waits and waited_s is not None else None
     if (
         not verdict.hangs
         or verdict.still_s is None

@@ -27,6 +27,7 @@ def as_reported(job: Job, said: Verdict) -> Verdict:
         severity=said.severity,
         waited_s=said.waited_s,
         out_of_step=said.out_of_step,
+        links=said.links,
     )
 
 

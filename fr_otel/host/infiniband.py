@@ -1,12 +1,17 @@
-"""InfiniBand and RoCE ports that went down, from sysfs."""
+"""InfiniBand and RoCE ports from sysfs: those that went down, and what each has counted."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from fr_otel.model.health import HealthSignal
+from fr_otel.model.network import PortCounts
 from fr_otel.text import printable
 
 SYSFS = Path("/sys/class/infiniband")
+# The first are those of NVIDIA's driver, and the others are InfiniBand's own. One that is missing counts 0.
+_TIMEOUTS = ("local_ack_timeout_err", "packet_seq_err", "req_transport_retries_exceeded")
+_ERRORS = ("symbol_error", "port_rcv_errors", "link_error_recovery", "local_link_integrity_errors")
+_MOST_PORTS = 32
 
 
 class Ports:
@@ -24,8 +29,24 @@ class Ports:
     def faults(self) -> Iterator[HealthSignal]:
         for port, before in self._downs_before.items():
             if fault := _fault(port, before):
-                name = printable(f"{port.parent.parent.name}:{port.name}")
-                yield HealthSignal("network", f"InfiniBand port {name} {fault}")
+                yield HealthSignal("network", f"InfiniBand port {_name(port)} {fault}")
+
+
+def port_counts(sysfs: Path = SYSFS) -> tuple[PortCounts, ...]:
+    """The totals of the ports that are up."""
+    return tuple(
+        PortCounts(
+            _name(port),
+            sum(_count(port / "hw_counters" / name) or 0 for name in _TIMEOUTS),
+            sum(_count(port / "counters" / name) or 0 for name in _ERRORS),
+        )
+        for port in sorted(sysfs.glob("*/ports/*"))
+        if _state(port) == "ACTIVE"
+    )[:_MOST_PORTS]
+
+
+def _name(port: Path) -> str:
+    return printable(f"{port.parent.parent.name}:{port.name}")
 
 
 def _fault(port: Path, downs_before: int | None) -> str | None:
@@ -45,8 +66,12 @@ def _state(port: Path) -> str:
 
 
 def _times_down(port: Path) -> int | None:
+    return _count(port / "counters" / "link_downed")
+
+
+def _count(path: Path) -> int | None:
     """Virtual functions have no such counter, or one that says `N/A (no PMA)`."""
-    count = _read(port / "counters" / "link_downed")
+    count = _read(path)
     return int(count) if count.isdecimal() else None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import wait_times
+from fr_otel.messages.links import links_as_json
 from fr_otel.messages.lost_time_words import lost_time_as_json
 from fr_otel.messages.others import site_of
 from fr_otel.messages.out_of_step import out_of_step_as_json
@@ -66,6 +67,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
                     {"ranks": list(side.ranks), **_op(indexed, side.record)} for side in mismatch.sides
                 ],
             },
+            "links": verdict.links and links_as_json(job, verdict.links),
             "parted": verdict.parting and parting_as_json(verdict.parting),
             "excuse": excuse
             and {
@@ -84,9 +86,10 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
 
 
 def hosts_of(job: Job, verdict: Verdict) -> list[str]:
-    """The culprits' hosts."""
+    """The culprits' hosts. A log can show a host's link to be dead, and not say which ranks ran there."""
     culprits = set(verdict.culprits)
-    return sorted({rank.host for rank in job.ranks if rank.rank in culprits and rank.host})
+    hosts = {rank.host for rank in job.ranks if rank.rank in culprits}
+    return sorted(filter(None, {*hosts, verdict.links.host if verdict.links else None}))
 
 
 def _frames(frames: Sequence[Frame]) -> list[dict[str, Any]]:

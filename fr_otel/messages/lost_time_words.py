@@ -3,6 +3,7 @@
 from typing import Any
 
 from fr_otel.messages import wording
+from fr_otel.messages.links import hosts_at, slow_links
 from fr_otel.model.lost_time import LossCause, LostTime, Part
 
 # What each cause is, given its ranks, and what to do about it.
@@ -39,7 +40,8 @@ def advice(cause: LossCause) -> str:
 
 
 def _part(part: Part) -> str:
-    text = f"{part.share:.0%} to {_WORDS[part.cause][0].format(wording.ranks(part.ranks))}"
+    what = _WORDS[part.cause][0].format(wording.ranks(part.ranks))
+    text = f"{part.share:.0%} to {slow_links(part.links, part.ranks) if part.links else what}"
     if part.share_if_removed and part.share_if_removed >= part.share + 0.01:
         text += f" ({part.share_if_removed:.0%} if its extra work can be dropped)"
     return text
@@ -77,6 +79,7 @@ def lost_time_as_json(lost: LostTime | None) -> dict[str, Any] | None:
             {
                 "cause": part.cause.value,
                 "ranks": list(part.ranks),
+                "hosts": hosts_at(part.links) if part.links else [],
                 "share": round(part.share, 4),
                 "share_if_removed": round(part.share_if_removed or part.share, 4),
                 "advice": advice(part.cause),

@@ -142,7 +142,11 @@ def _situation(indexed: IndexedJob, verdict: Verdict) -> str:
     if verdict.kind is VerdictKind.HEALTHY:
         return verdict.reason or "the job is making progress"
     if verdict.kind is VerdictKind.CRASHED:
-        return f"{wording.ranks(verdict.culprits)} failed first" if verdict.culprits else _FAILED
+        return (
+            f"{wording.ranks(verdict.culprits)} failed first"
+            if verdict.culprits and not verdict.links
+            else _FAILED
+        )
     if verdict.kind is VerdictKind.STRAGGLER:
         return straggler_words.situation(indexed, verdict)
     if indexed.job.source is Source.STACKS and verdict.kind is not VerdictKind.PAUSED:
@@ -222,6 +226,9 @@ def _what(indexed: IndexedJob, verdict: Verdict) -> list[str]:
         return sides.describe(indexed, verdict)
     if kind is VerdictKind.ALL_STUCK:
         return ["no rank is in an op, and none moves or works"]
+    is_a_link = verdict.cause is not None and verdict.cause.name == "link"
+    if verdict.culprits and (verdict.links or (is_a_link and kind is VerdictKind.ALL_WAITING)):
+        return [f"{wording.who_all(indexed, verdict.culprits)}: the host is cut off from the others"]
     if kind is VerdictKind.ALL_WAITING and verdict.culprits:
         return [f"{wording.who_all(indexed, verdict.culprits)}: the host reports a fault while all wait"]
     if kind is VerdictKind.ALL_WAITING:
@@ -257,7 +264,7 @@ def _all_waiting(indexed: IndexedJob, verdict: Verdict) -> str:
     end = "not all have finished" if verdict.suspects else "none has finished"
     heads = [indexed.head(rank) for rank in stall.waiting]
     stages = {head and head.stage for head in heads}
-    if verdict.cause and verdict.cause.name not in ("unknown", "link"):
+    if verdict.links or (verdict.cause and verdict.cause.name not in ("unknown", "link")):
         return f"{everyone} entered {op} and {end}"
     if stages == {Stage.CONNECTING}:
         return f"{everyone} came to {op}, but they cannot connect: suspect the network or its settings"

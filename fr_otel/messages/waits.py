@@ -13,7 +13,7 @@ _PROOFS = {
     Proof.CYCLE: "the ranks wait for each other",
     Proof.EXITED: "an awaited rank has ended",
     Proof.GPU_FAULT: "an awaited rank's GPU reports a fault",
-    Proof.LINK_DEAD: "a link is down",
+    Proof.LINK_DEAD: "a link is dead",
     Proof.NODE_LOST: "a node is lost",
 }
 

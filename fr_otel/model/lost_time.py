@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from fr_otel.model.network import BadLinks
+
 # A job that loses more than this part of its time is told so, and a rank that costs as much is named.
 NOTABLE_SHARE = 0.05
 
@@ -32,6 +34,8 @@ class Part:
     share: float
     # For a slow stage, whose `share` is that of spreading its extra work over all stages: of dropping it.
     share_if_removed: float | None = None
+    # For a slow network, where the nodes have shown which links are slow.
+    links: BadLinks | None = None
 
 
 @dataclass(frozen=True, slots=True)

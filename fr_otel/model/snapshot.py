@@ -11,6 +11,7 @@ from fr_otel.model.goodput import Account
 from fr_otel.model.health import HealthSignal
 from fr_otel.model.history import Branch, CallHistory, LineSamples, Splits
 from fr_otel.model.log import Failure, Quote, Told
+from fr_otel.model.network import LoggedHost, Network
 from fr_otel.model.pace import Pace
 from fr_otel.model.record import Frame, Record, Status, Totals
 from fr_otel.model.verdict import Excuse, Verdict
@@ -212,6 +213,8 @@ class RankSnapshot:
     splits: Splits | None = None
     # Unlike the above, these are also there while it runs.
     samples: tuple[LineSamples, ...] = ()
+    # Only on the first rank of each node, in a job of several hosts.
+    network: Network | None = None
 
     @property
     def longest_wait_s(self) -> float:
@@ -282,6 +285,7 @@ class Job:
     quotes: tuple[Quote, ...] = ()
     told: Told | None = None
     failure: Failure | None = None
+    logged_hosts: tuple[LoggedHost, ...] = ()
     # This is the job as it hung, and says what came of that, such as `killed`.
     aftermath: str | None = None
     # The verdict of the job's agents, for a reader that sees less than they do.

@@ -5,6 +5,7 @@ from enum import Enum
 
 from fr_otel.model.history import Branch
 from fr_otel.model.lost_time import LostTime
+from fr_otel.model.network import BadLinks
 from fr_otel.model.pace import Lag
 from fr_otel.model.record import Frame, Record
 
@@ -228,6 +229,8 @@ class Verdict:
     parting: Parting | None = None
     # It changes nothing else in the verdict.
     out_of_step: OutOfStep | None = None
+    # The links that are dead, where the cause is `link` and the nodes have shown which.
+    links: BadLinks | None = None
 
     @property
     def alarming(self) -> bool:

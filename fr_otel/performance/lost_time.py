@@ -183,8 +183,8 @@ def lost_time(indexed: IndexedJob, table: StepTable, suspects: Collection[int]) 
     parts.append(_slow_stages(replay, least))
     # On a busy host, waits for a core make equal work differ and transfers drag.
     noise = _starved(indexed, table)
-    varying = _uneven_work(replay), Part(LossCause.SLOW_NETWORK, *slow_network(indexed, table))
-    parts += (part for part in varying if part.share - noise >= _LEAST_PART)
+    varying = _uneven_work(replay), slow_network(indexed, table)
+    parts += (part for part in varying if part.links or part.share - noise >= _LEAST_PART)
     smallest = max(_LEAST_PART, LEAST_DELAY_S * 1e6 / replay.step_us)
     parts = sorted(
         (

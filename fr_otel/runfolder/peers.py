@@ -53,6 +53,7 @@ def _after(rank: RankSnapshot, seconds: float) -> dict[str, Any]:
         "stack_unchanged_s": None if rank.stack_unchanged_s is None else rank.stack_unchanged_s + seconds,
         "idle_s": None if rank.idle_s is None else rank.idle_s + seconds,
         "excuse": excuse if excuse and excuse.remaining_s > 0 else None,
+        "network": rank.network and replace(rank.network, now=rank.network.now + seconds),
     }
 
 

@@ -113,7 +113,9 @@ class Network:
 
     def throttle(self, number, rate):
         """The switch sends to that host at this rate, such as `20mbit`."""
-        self.in_switch(*f"tc qdisc add dev data-{number} root tbf rate {rate} burst 16k latency 200ms".split())
+        self.in_switch(
+            *f"tc qdisc add dev data-{number} root tbf rate {rate} burst 16k latency 200ms".split()
+        )
 
     def torchrun(self, job, command, per_node=1):
         """Starts a launcher on each host. They share the job's folder."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from fr_otel.agent.cluster import reduce
 from fr_otel.agent.cluster.boards import Board
 from fr_otel.agent.cluster.posts import Beat, Head, Periods, beat_key, pack, report_key
+from fr_otel.model.network import Network
 from fr_otel.model.record import Frame, Record, Status
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState, sharing_calls
 from fr_otel.runfolder.layout import Motion, NodeReport
@@ -114,6 +115,13 @@ def _pulse(job: Job) -> object:
     ]
 
 
+def _link_details(network: Network) -> object:
+    """Which routes are silent and since when, and which ports count. The traffic of the others may change."""
+    silent = [route for route in network.routes if route.tries]
+    ports = [(port.name, bool(port.timeouts), bool(port.errors)) for port in network.ports]
+    return silent, ports, [(address.ip, address.is_down) for address in network.addresses]
+
+
 def _details(job: Job) -> object:
     return [
         (
@@ -126,6 +134,7 @@ def _details(job: Job) -> object:
             r.branches,
             r.kernel,
             r.health,
+            r.network and _link_details(r.network),
             [c.stack for c in r.children],
         )
         for r in job.ranks

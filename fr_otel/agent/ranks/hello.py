@@ -39,6 +39,11 @@ class Hello:
     skipped_attempts: int = 0
     notes: tuple[str, ...] = ()
 
+    @property
+    def store_port(self) -> int | None:
+        port = self.point.rpartition(":")[2]
+        return int(port) if port.isdecimal() else None
+
 
 def read_hello(message: Message) -> Hello:
     attributes = [list(pair) for pair in dict(message.get("attributes", {})).items()]

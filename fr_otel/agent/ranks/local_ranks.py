@@ -8,6 +8,7 @@ from fr_otel.agent.loop import Loop
 from fr_otel.agent.ranks.call_paths import CallPaths
 from fr_otel.agent.ranks.departures import Departures
 from fr_otel.agent.ranks.hello import Hello
+from fr_otel.agent.ranks.links import Links
 from fr_otel.agent.ranks.machine_health import MachineHealth
 from fr_otel.agent.ranks.nccl_status import NcclStatus
 from fr_otel.agent.ranks.not_started import NotStarted
@@ -58,6 +59,8 @@ class LocalRanks:
         self._sampler = IdleSampler(loop, settings.stall_seconds)
         self.health = MachineHealth(loop, settings.stall_seconds)
         self.nccl_status = NcclStatus(loop, settings.ras)
+        has_other_hosts = not first.one_host and len(self.expected) < first.world_size
+        self._links = Links(loop, settings.stall_seconds, first.store_port) if has_other_hosts else None
         self._cores = Cores()
         self._observed_at = now
         self._not_started = NotStarted(
@@ -182,6 +185,8 @@ class LocalRanks:
                     # What RAS says is about the whole job, so one rank carries it.
                     health = self.health.health_of(tracker) + (() if found else self.nccl_status.signals)
                     found.append(replace(snapshot, health=health) if health else snapshot)
+        with self._guard("ranks"):
+            found = self._links.added_to(found, now) if self._links else found
         left_out = any(w.departure and w.departure.reason == "stop" for w in self.trackers.values())
         # A rank whose snapshot has failed must not pass for one that has gone silent.
         left_out |= len(found) < len(self.trackers)

@@ -59,8 +59,7 @@ class RankTracker:
         self.call_paths = CallPaths(hello.rank, settings.stall_seconds)
         self.excuses = Excuses(hello.rank, settings)
         began_at = now - max(0.0, (outside.now_ns() - hello.since_ns) / 1e9) if hello.since_ns else now
-        port = hello.point.rpartition(":")[2]
-        movement = Movement(settings.stall_seconds, int(port) if port.isdecimal() else None, began_at)
+        movement = Movement(settings.stall_seconds, hello.store_port, began_at)
         self.standstill = Standstill(hello.pid, movement)
         self.gpu: str | None = None
         self._settings = settings

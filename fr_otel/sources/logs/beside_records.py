@@ -69,4 +69,9 @@ def with_log(job: Job, log: Job) -> Job:
             ranks[logged.rank] = _completed(ranks[logged.rank], logged)
         elif logged.ending or logged.records or any(view.entered is not None for view in logged.groups):
             ranks[logged.rank] = _without_dump(logged, groups)
-    return replace(job, ranks=tuple(ranks[rank] for rank in sorted(ranks)), quotes=log.quotes)
+    return replace(
+        job,
+        ranks=tuple(ranks[rank] for rank in sorted(ranks)),
+        quotes=log.quotes,
+        logged_hosts=log.logged_hosts,
+    )

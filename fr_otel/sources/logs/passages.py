@@ -19,6 +19,8 @@ _SIGNS = (
     b"Operation timed out after",
     b"gloo/transport/",
     b"monitoredBarrier",
+    b"completion from peer",
+    b"NCCL INFO Bootstrap",
     b"(exitcode: ",
     b"srun: error: ",
     b" CANCELLED AT ",

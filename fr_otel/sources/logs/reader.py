@@ -17,13 +17,14 @@ from fr_otel.sources.logs.events import Event, Exited, Raised, Remark, Started, 
 from fr_otel.sources.logs.job import build_job
 from fr_otel.sources.logs.launchers import Launchers
 from fr_otel.sources.logs.lines import Squeezed, is_newest_first, lines_of
+from fr_otel.sources.logs.nccl_peers import addresses_in, logged_hosts, unanswered_events
 from fr_otel.sources.logs.own_messages import said_events
 from fr_otel.sources.logs.passages import MOST_KEPT_BYTES, sift
 from fr_otel.sources.logs.py_spy import dumped_events
 from fr_otel.sources.logs.restarts import MOST_EVENTS, LastAttempt
 from fr_otel.sources.logs.tracebacks import Tracebacks
 from fr_otel.sources.logs.watchdog import watchdog_events
-from fr_otel.text import printable
+from fr_otel.text import listed, printable
 
 # torchrun's --log-dir has a folder for each.
 _ATTEMPT = re.compile(r"(?:^|/)attempt_(\d{1,9})/")
@@ -66,6 +67,8 @@ def _read_file(name: str, stream: BinaryIO, notes: list[str]) -> LastAttempt:
         lines = lines_of(passage, backwards)
         squeezed = Squeezed(lines)
         events: list[Event] = [*watchdog_events(squeezed), *said_events(squeezed), *dumped_events(lines)]
+        events += unanswered_events(squeezed)
+        attempt.addresses.update(addresses_in(lines))
         # An exception's text may also speak of a world size, or be glued to a launcher's line.
         events += (
             event for line in lines for event in (tracebacks.read(line), launchers.read(line)) if event
@@ -97,9 +100,9 @@ def _of_the_last_job(
     jobs = {name: int(found[1]) for name in names if (found := _SLURM_JOB.search(name))}
     last = max((jobs[name] for name, _ in files if name in jobs), default=math.inf)
     if others := [name for name, job in jobs.items() if job < last < math.inf]:
-        notes.append(f"this is Slurm's job {last}; logs of other jobs are left out: {_listed(others)}")
+        notes.append(f"this is Slurm's job {last}; logs of other jobs are left out: {listed(others)}")
     if later := [name for name, job in jobs.items() if job > last]:
-        notes.append(f"this is Slurm's job {last}; logs of later jobs show no trouble: {_listed(later)}")
+        notes.append(f"this is Slurm's job {last}; logs of later jobs show no trouble: {listed(later)}")
     return [file for file in files if jobs.get(file[0], last) == last]
 
 
@@ -113,6 +116,7 @@ def _read(logs: Iterable[tuple[str, BinaryIO]], world_size: int | None) -> tuple
         attempt = _read_file(names[-1], stream, notes)
         whole.add(Started(line=0, text="", ranks=attempt.stated_ranks))
         whole.is_of_a_job |= attempt.is_of_a_job or bool(attempt.events or attempt.stated_ranks)
+        whole.addresses |= attempt.addresses
         room -= len(attempt.events)
         whole.overflowed |= attempt.overflowed or room < 0
         if attempt.events and room >= 0:
@@ -137,11 +141,8 @@ def _read(logs: Iterable[tuple[str, BinaryIO]], world_size: int | None) -> tuple
     if not whole.is_of_a_job:
         return None, names
     job = build_job(whole.events, whole.stated_ranks, world_size)
-    return replace(job, notes=(*notes, *job.notes)), names
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    hosts = logged_hosts(whole.events, whole.addresses)
+    return replace(job, notes=(*notes, *job.notes), logged_hosts=hosts), names
 
 
 def read_logs(logs: Iterable[tuple[str, BinaryIO]], world_size: int | None) -> Job:
@@ -149,10 +150,10 @@ def read_logs(logs: Iterable[tuple[str, BinaryIO]], world_size: int | None) -> J
     job, names = _read(logs, world_size)
     if job is None:
         raise InputError(
-            f"{_listed(names)}: no line is about a job\n"
+            f"{listed(names)}: no line is about a job\n"
             "give the job's standard error; if the job is stuck now, run `fr-otel attach` on its hosts"
         )
-    return replace(job, location=_listed(names))
+    return replace(job, location=listed(names))
 
 
 def _only_wait(job: Job, ranks: tuple[int, ...]) -> bool:
@@ -173,5 +174,5 @@ def add_logs(job: Job, logs: Iterable[tuple[str, BinaryIO]]) -> Job:
         return replace(job, notes=(*job.notes, note))
     if (logged.ranks or logged.failure) and not verdict.alarming:
         note = "the dumps show no trouble, so they are of another moment or run; this rests on the log alone"
-        return replace(logged, notes=(*logged.notes, note), location=_listed(names))
+        return replace(logged, notes=(*logged.notes, note), location=listed(names))
     return both

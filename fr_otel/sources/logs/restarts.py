@@ -52,6 +52,8 @@ class LastAttempt:
         self.overflowed = False
         # The most ranks that any line has stated.
         self.stated_ranks = 0
+        # Each host with an address of its own, from any attempt.
+        self.addresses: set[tuple[str, str]] = set()
         # The text is a job's log, whether or not it shows trouble.
         self.is_of_a_job = False
         self._restart_at(0)
@@ -91,7 +93,7 @@ class LastAttempt:
         self._append(event)
 
     def _append(self, event: Event) -> None:
-        if isinstance(event, Remark):
+        if type(event) is Remark:
             self._remarks += 1
             if self._remarks > _MOST_REMARKS:
                 return

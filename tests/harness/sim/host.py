@@ -102,6 +102,12 @@ class Host:
     def read(self, *_):
         return ()
 
+    def sockets_of(self, pids):
+        return None
+
+    def port_counts(self):
+        return ()
+
     def ras_signals(self, *_):
         return ()
 
