@@ -96,15 +96,14 @@ class Chains:
         ]
         order = [op for op in following if isinstance(op, Op) and op in self.edges]
         order += [op for op in self.ops if op not in following]
-        return tuple(_stall(op) for op in order if op.waiting), tuple(sorted(waits_for))
+        return tuple(_stall(op, self.edges[op]) for op in order if op.waiting), tuple(sorted(waits_for))
 
     def waiting(self) -> set[int]:
         behind = reach(reverse(self._all_edges), self.ops)
         return {rank for op in behind if isinstance(op, Op) for rank in op.waiting}
 
 
-def _stall(op: Op) -> Stall:
-    waiting = tuple(op.waiting)
-    return Stall(
-        op.waiting[waiting[0]], waiting, tuple(sorted(op.absent)), op.members, tuple(sorted(op.unseen))
-    )
+def _stall(op: Op, holders: list[Node]) -> Stall:
+    waiting, absent, unseen = tuple(op.waiting), tuple(sorted(op.absent)), tuple(sorted(op.unseen))
+    behind = sorted({rank for rank in holders if isinstance(rank, int)}.difference(absent))
+    return Stall(op.waiting[waiting[0]], waiting, absent, op.members, unseen, tuple(behind))

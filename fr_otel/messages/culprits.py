@@ -4,6 +4,7 @@ from fr_otel.diagnosis.errors import first_line
 from fr_otel.diagnosis.indexed_job import IndexedJob, last_state
 from fr_otel.diagnosis.ops import INIT
 from fr_otel.diagnosis.stacks import is_leaving
+from fr_otel.diagnosis.wait_graph import MissedOp, missed_ops
 from fr_otel.messages import wording
 from fr_otel.model.record import Kind, Status
 from fr_otel.model.snapshot import Ending, RankSnapshot, RankState, ThreadState
@@ -13,7 +14,7 @@ from fr_otel.text import duration, printable
 _MOST_SHOWN = 5
 _RUNS = (ThreadState.WORKING, ThreadState.POLLING)
 
-# For one rank, and for several.
+# What comes before the op that a rank has missed: for one rank, and for several.
 _STATES = {
     RankState.NOT_STARTED: ("is alive but", "are alive but"),
     RankState.INITIALIZING: ("is still in init_process_group and", "are still in init_process_group and"),
@@ -21,9 +22,9 @@ _STATES = {
     RankState.SILENT: ("holds the GIL and", "hold the GIL and"),
     RankState.STOPPED: ("is stopped (SIGSTOP or a debugger) and", "are stopped (SIGSTOP or a debugger) and"),
     RankState.ENDED: ("has ended and", "have ended and"),
-    RankState.DUMPED: ("", ""),
 }
-_BEFORE = {
+# The same for a rank that was in such a state until it was killed.
+_STATES_BEFORE = {
     RankState.SILENT: "held the GIL until the job ended and",
     RankState.STOPPED: "stayed stopped until the job ended and",
 }
@@ -33,92 +34,94 @@ def how_it_ended(ending: Ending | None) -> str:
     if ending and ending.exception:
         return f"raised {printable(first_line(ending.exception), 300)}"
     if ending and ending.signal:
-        hint = (
-            ", as when the host runs out of memory"
-            if ending.signal == "SIGKILL" and ending.out_of_memory is None
-            else ""
-        )
+        may_lack_memory = ending.signal == "SIGKILL" and ending.out_of_memory is None
+        hint = ", as when the host runs out of memory" * may_lack_memory
         return f"died of {printable(ending.signal, 20)}{hint}"
     return f"exited with status {ending.exit_code}" if ending and ending.exit_code is not None else "failed"
 
 
-def _missed(indexed: IndexedJob, stall: Stall | None, verb: str) -> str:
-    if stall is None:
-        return "keeps the others waiting"
+def _op_after(indexed: IndexedJob, verb: str, stall: Stall) -> str:
+    """Name a stalled op after a verb. A send or recv is named by the rank that waits in it."""
     record = stall.record
     if record.kind is Kind.COLLECTIVE:
         return f"{verb} {wording.op(indexed, record)}"
-    theirs = "recv for" if record.kind is Kind.SEND else "send for"
     if verb == "never entered":
-        verb = f"never issued the {theirs}"
+        verb = f"never issued the {'recv' if record.kind is Kind.SEND else 'send'} for"
     return f"{verb} rank {stall.waiting[0]}'s {wording.op(indexed, record._replace(peer=None))}"
 
 
-def _deed(indexed: IndexedJob, rank: int, stall: Stall | None, absent: bool) -> tuple[str, str]:
+def omission(indexed: IndexedJob, rank: int, missed: MissedOp | None, many: bool = False) -> str:
+    """Say what a rank has failed to do. With `many`, the words are for several ranks like it."""
     snapshot = indexed.ranks.get(rank)
+    if snapshot is None and missed and missed.stall.record.op == INIT:
+        return "never entered init_process_group: nothing has come from there"
     if snapshot is None or not indexed.seen(rank):
-        if snapshot is None and stall and stall.record.op == INIT:
-            return ("never entered init_process_group: nothing has come from there",) * 2
-        what = "left no data" if snapshot is None else "stopped reporting"
-        text = f"{what}, and no other rank is seen to {_missed(indexed, stall, 'hold up')}" if stall else what
-        return text, text
-    if stall is None and is_leaving(snapshot):
-        return "is done, but does not exit", "are done, but do not exit"
+        text = "left no data" if snapshot is None else "stopped reporting"
+        verb = f"{text}, and no other rank is seen to hold up"
+        return _op_after(indexed, verb, missed.stall) if missed else text
+    if missed is None and is_leaving(snapshot):
+        return "are done, but do not exit" if many else "is done, but does not exit"
     if indexed.computing(rank) and (head := indexed.head(rank)):
-        queued = wording.op(indexed, head)
-        return (
-            f"has queued {queued}, but its GPU is stuck in an earlier kernel",
-            f"have queued {queued}, but their GPUs are stuck in an earlier kernel",
-        )
-    missed = _missed(indexed, stall, "never entered" if absent else "never finished")
-    state = last_state(snapshot)
-    if not absent and stall is None:
-        missed = "keeps the others waiting"
-    if state is RankState.NOT_STARTED and snapshot.pid is None:
-        states = ("", "")
-    elif snapshot.state in (RankState.CANCELLED, RankState.CRASHED):
-        states = (_BEFORE.get(state, ""),) * 2
-    else:
-        states = _STATES[snapshot.state]
-    if state in (RankState.SILENT, RankState.STOPPED) and not snapshot.records_current and stall:
+        has, its_gpu_is = ("have", "their GPUs are") if many else ("has", "its GPU is")
+        return f"{has} queued {wording.op(indexed, head)}, but {its_gpu_is} stuck in an earlier kernel"
+    if missed is None:
+        return "keep the others waiting" if many else "keeps the others waiting"
+    verb = "never entered" if missed.is_absent else "never finished"
+    if last_state(snapshot) in (RankState.SILENT, RankState.STOPPED) and not snapshot.records_current:
         # Its last moments went unread, so it may well have entered.
-        one, many = (
-            _missed(indexed, stall, verb)
-            for verb in ("has not done its part in", "have not done their part in")
-        )
-        return f"{states[0]} {one}".strip(), f"{states[1]} {many}".strip()
-    return f"{states[0]} {missed}".strip(), f"{states[1]} {missed}".strip()
+        verb = "have not done their part in" if many else "has not done its part in"
+    return _op_after(indexed, verb, missed.stall)
 
 
-def _doing(snapshot: RankSnapshot | None, crashed: bool) -> str:
+def _deed(indexed: IndexedJob, rank: int, missed: MissedOp | None, many: bool = False) -> str:
+    """Say what a rank has failed to do, after its state where that adds something."""
+    text, snapshot = omission(indexed, rank, missed, many), indexed.ranks.get(rank)
+    if snapshot is None or indexed.computing(rank) or (missed is None and is_leaving(snapshot)):
+        return text
+    if last_state(snapshot) is RankState.NOT_STARTED and snapshot.pid is None:
+        return text
+    if snapshot.state in (RankState.CANCELLED, RankState.CRASHED):
+        return f"{_STATES_BEFORE.get(last_state(snapshot), '')} {text}".lstrip()
+    return f"{_STATES[snapshot.state][many]} {text}" if snapshot.state in _STATES else text
+
+
+def _place(snapshot: RankSnapshot | None, crashed: bool) -> str:
+    """Say where in its code a rank is, or where it raised."""
     if snapshot is None:
         return ""
-    if crashed and snapshot.ending and snapshot.ending.traceback:
-        return wording.stack(snapshot.ending.traceback)
-    if snapshot.stack:
-        return wording.stack(snapshot.stack)
-    return ""
+    return wording.stack((snapshot.ending.traceback if crashed and snapshot.ending else ()) or snapshot.stack)
 
 
 def _last_op(indexed: IndexedJob, snapshot: RankSnapshot) -> list[str]:
+    if indexed.computing(snapshot.rank) or not snapshot.records:
+        return []
     unfinished = next((record for record in snapshot.records if record.status is Status.OPEN), None)
-    if indexed.computing(snapshot.rank):
-        return []
     if unfinished and snapshot.state is RankState.DUMPED:
-        return [
-            f"its records still list {wording.op(indexed, unfinished)} as open while peers have moved on, "
-            "as after a GPU error"
-        ]
-    if not snapshot.records:
-        return []
-    record = snapshot.records[-1]
-    return [
-        f"its last {'' if snapshot.records_current else 'known '}op was {wording.op(indexed, record)}"
-        + (f", from {wording.frame(record.site)}" if record.site else "")
-    ]
+        op = wording.op(indexed, unfinished)
+        return [f"its records still list {op} as open while peers have moved on, as after a GPU error"]
+    last, known = snapshot.records[-1], "" if snapshot.records_current else "known "
+    return [f"its last {known}op was {wording.op(indexed, last)}{wording.from_site(last.site)}"]
+
+
+def _details(indexed: IndexedJob, snapshot: RankSnapshot, crashed: bool, many: bool) -> list[str]:
+    """Say where a culprit is and what it does there."""
+    lines, place = [], _place(snapshot, crashed)
+    head = indexed.head(snapshot.rank) if indexed.computing(snapshot.rank) and not crashed else None
+    if place:
+        subject = "it was" if snapshot.ending and not snapshot.exiting else "they are" if many else "it is"
+        still_s = 0.0 if crashed else snapshot.stack_unchanged_s or 0.0
+        how = "seen there again and again" if snapshot.thread_state in _RUNS else "unchanged"
+        since = f", {how} for {duration(still_s)}" if still_s >= 1 else ""
+        lines.append(f"{'its host is' if head else subject} in {place}{since}")
+    if snapshot.work and not (crashed or snapshot.ending):
+        lines.append(printable(snapshot.work, 200))
+    if head and head.site:
+        return [*lines, f"that kernel was launched before {wording.frame(head.site)}"]
+    return lines if many or place else lines + _last_op(indexed, snapshot)
 
 
 def failed_alike(indexed: IndexedJob, verdict: Verdict) -> list[str]:
+    """Describe ranks that all failed in the same way."""
     endings = [indexed.ranks[rank].ending for rank in verdict.failed_alike]
     ending = next((one for one in endings if one and one.exception), endings[0])
     unread = ending and ending.exception and any(one and one.text_missing for one in endings)
@@ -130,52 +133,19 @@ def failed_alike(indexed: IndexedJob, verdict: Verdict) -> list[str]:
 
 
 def describe(indexed: IndexedJob, verdict: Verdict) -> list[str]:
-    """A few lines for each culprit. Those that did the same and have the same stack are said together."""
-    crashed = verdict.kind is VerdictKind.CRASHED
-    absent_from: dict[int, Stall] = {}
-    member_of: dict[int, Stall] = {}
-    for stall in reversed(verdict.stalls):
-        absent_from.update(dict.fromkeys(stall.absent, stall))
-        member_of.update(dict.fromkeys(stall.members, stall))
-    for stall in reversed(verdict.stalls):
-        if len(stall.waiting) + 1 == len(stall.members):
-            member_of.update(dict.fromkeys(stall.unseen, stall))
+    """Describe each culprit in a few lines. Those that did the same and have the same stack go together."""
+    crashed, missed = verdict.kind is VerdictKind.CRASHED, missed_ops(verdict)
 
-    alike: dict[tuple[str, str, str], list[int]] = {}
-    for rank in verdict.culprits:
-        snapshot = indexed.ranks.get(rank)
+    def deed(rank: int, many: bool = False) -> str:
         if crashed:
-            deed = (how_it_ended(snapshot.ending if snapshot else None),) * 2
-        else:
-            deed = _deed(indexed, rank, absent_from.get(rank) or member_of.get(rank), rank in absent_from)
-        alike.setdefault((*deed, _doing(snapshot, crashed)), []).append(rank)
+            return how_it_ended(indexed.ranks[rank].ending if rank in indexed.ranks else None)
+        return _deed(indexed, rank, missed.get(rank), many)
 
-    lines = []
-    for (one, many, doing), ranks in list(alike.items())[:_MOST_SHOWN]:
-        snapshot = indexed.ranks.get(ranks[0])
-        lines.append(f"{wording.who_all(indexed, ranks)} {one if len(ranks) == 1 else many}")
-        if snapshot is None:
-            continue
-        if doing:
-            label = (
-                "it was in"
-                if snapshot.ending and not snapshot.exiting
-                else "it is in"
-                if len(ranks) == 1
-                else "they are in"
-            )
-            label = "its host is in" if indexed.computing(ranks[0]) and not crashed else label
-            still = snapshot.stack_unchanged_s
-            how = "seen there again and again" if snapshot.thread_state in _RUNS else "unchanged"
-            lines.append(
-                f"{label} {doing}"
-                + (f", {how} for {duration(still)}" if still and still >= 1 and not crashed else "")
-            )
-        if snapshot.work and not (crashed or snapshot.ending):
-            lines.append(printable(snapshot.work, 200))
-        if not crashed and indexed.computing(ranks[0]) and (head := indexed.head(ranks[0])) and head.site:
-            lines.append(f"that kernel was launched before {wording.frame(head.site)}")
-        elif len(ranks) == 1 and not doing:
-            lines += _last_op(indexed, snapshot)
-    rest = [rank for ranks in list(alike.values())[_MOST_SHOWN:] for rank in ranks]
+    alike = wording.grouped(verdict.culprits, lambda r: (deed(r), _place(indexed.ranks.get(r), crashed)))
+    sets, lines = list(alike.values()), []
+    for ranks in sets[:_MOST_SHOWN]:
+        many, snapshot = len(ranks) > 1, indexed.ranks.get(ranks[0])
+        lines.append(f"{wording.who_all(indexed, ranks)} {deed(ranks[0], many)}")
+        lines += _details(indexed, snapshot, crashed, many) if snapshot else []
+    rest = [rank for ranks in sets[_MOST_SHOWN:] for rank in ranks]
     return lines + ([f"also at fault: {wording.ranks(rest)}"] if rest else [])

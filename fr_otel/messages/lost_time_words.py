@@ -66,6 +66,13 @@ def describe(lost: LostTime | None, advised: bool = False) -> list[str]:
     return lines
 
 
+def largest_part(lost: LostTime) -> str:
+    """Name the largest loss, for the headline of a job that has no culprit."""
+    part = lost.parts[0]
+    what = _WORDS[part.cause][0].format(wording.ranks(part.ranks))
+    return f"an estimated {part.share:.0%} of the job's time is lost to {what}"
+
+
 def in_one_line(lost: LostTime) -> str:
     return f"{_total(lost)}: {'; '.join(map(_part, lost.parts[:2]))}. Next, {advice(lost.parts[0].cause)}"
 

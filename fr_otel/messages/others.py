@@ -1,9 +1,11 @@
 """Says whom the ranks that are not at fault wait for, and where they are."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.stacks import users_frames
+from fr_otel.diagnosis.wait_graph import RankWait, wait_graph
 from fr_otel.messages import waits, wording
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import RankState
@@ -26,46 +28,38 @@ def _subject(ranks: Iterable[int], one: str, many: str) -> str:
 
 
 def who_waits(indexed: IndexedJob, verdict: Verdict) -> list[str]:
-    """Ranks that wait for the same rank in the same place are said together, the nearest first."""
-    places: dict[int, str] = {}
-    for stall in reversed(verdict.stalls if verdict.mismatch is None else ()):
-        site = site_of(indexed, stall)
-        places.update(dict.fromkeys(stall.waiting, f" in {wording.frame(site)}" if site else ""))
-    if not verdict.waits_for:
-        at: dict[str, list[int]] = {}
-        for rank in verdict.waiting:
-            at.setdefault(places.get(rank, ""), []).append(rank)
-        at = at if len(at) <= _MOST_SHOWN else {"": list(verdict.waiting)}
-        return (
-            ["; ".join(_subject(ranks, "waits", "wait") + place for place, ranks in at.items())] if at else []
-        )
-    following, ends = dict(verdict.waits_for), set(waits.described(verdict))
+    """Say whom the ranks wait for, the nearest to the cause first. Those with the same wait go together."""
+    graph, ends = wait_graph(verdict), set(waits.described(verdict))
 
-    def distance(rank: int) -> int:
+    def distance(targets: tuple[int, ...]) -> int:
         steps = 0
-        while rank in following and rank not in ends and steps <= _MOST_SHOWN:
-            rank, steps = following[rank], steps + 1
+        while targets and targets[0] in graph and targets[0] not in ends and steps <= _MOST_SHOWN:
+            targets, steps = graph[targets[0]].targets, steps + 1
         return steps
 
-    in_cycle = verdict.kind is VerdictKind.DEADLOCK
+    def words(wait: RankWait) -> tuple[int, bool, str]:
+        steps = distance(wait.targets)
+        # Further from the cause the place says little, and the sides of a mismatch have lines of their own.
+        site = site_of(indexed, wait.stall) if wait.stall and not (steps or verdict.mismatch) else None
+        text = f" for {wording.ranks(wait.targets)}" if wait.targets else ""
+        is_doubted = bool(wait.targets) and wait.is_inferred and not verdict.culprits
+        return steps, is_doubted, text + (f" in {wording.frame(site)}" if site else "")
 
-    def named(target: int) -> str:
-        """Each rank has one next rank, but its op may lack several of the culprits."""
-        absent = next((stall.absent for stall in verdict.stalls if target in stall.absent), ())
-        return wording.ranks(
-            ends.intersection(absent) | {target} if target in ends and not in_cycle else [target]
-        )
-
-    behind: dict[tuple[int, str], list[int]] = {}
-    for rank, target in verdict.waits_for:
-        # Further from the cause, the place says little.
-        behind.setdefault((target, "" if distance(target) else places.get(rank, "")), []).append(rank)
-    order = sorted(behind, key=lambda key: (distance(key[0]), -len(behind[key]), key))
+    # Ranks of one op share their wait, and so its words are made once.
+    known: dict[int, tuple[int, bool, str]] = {}
+    alike: dict[tuple[int, bool, str], list[int]] = defaultdict(list)
+    for rank in verdict.waiting:
+        if (key := id(graph[rank])) not in known:
+            known[key] = words(graph[rank])
+        alike[known[key]].append(rank)
+    order = sorted(alike.items(), key=lambda item: (item[0][0], -len(item[1]), item[1][0]))
     parts = [
-        f"{_subject(behind[key], 'waits', 'wait')} for {named(key[0])}{key[1]}" for key in order[:_MOST_SHOWN]
+        (f"{wording.ranks(ranks)} may wait" if is_doubted else _subject(ranks, "waits", "wait")) + text
+        for (_, is_doubted, text), ranks in order[:_MOST_SHOWN]
     ]
-    rest = sum(len(behind[key]) for key in order[_MOST_SHOWN:])
-    return ["; ".join([*parts, f"{rest} more wait behind these"] if rest else parts)]
+    if rest := sum(len(ranks) for _, ranks in order[_MOST_SHOWN:]):
+        parts.append(f"{rest} more wait{' behind these' * bool(order[_MOST_SHOWN][0][0])}")
+    return ["; ".join(parts)]
 
 
 def where_they_are(indexed: IndexedJob, verdict: Verdict) -> list[str]:

@@ -45,18 +45,28 @@ def _deed(parting: Parting, way: Way) -> str:
     return _DEEDS[parting.branches[0].kind][not way.is_caller]
 
 
+def place(parting: Parting) -> str:
+    """Quote the conditions that can have decided it. Empty where none is known."""
+    if not parting.branches:
+        return ""
+    counts = f", with {parting.passes + 1} passes against {parting.passes}" if parting.passes else ""
+    first, *others = map(_quoted, parting.branches)
+    return f"at {first}{counts}" + "".join(f", or at {other}" for other in others)
+
+
+def way_taken(parting: Parting, way: Way) -> str:
+    """Say what one side did at the condition, and where that took it."""
+    is_known = parting.branches and (len(parting.ways) == 2 or way.is_caller)
+    return ", and ".join(filter(None, (_deed(parting, way) if is_known else "", _where_to(way))))
+
+
 def describe(parting: Parting | None) -> list[str]:
     if parting is None:
         return []
-    lines = []
-    if parting.branches:
-        counts = f", with {parting.passes + 1} passes against {parting.passes}" if parting.passes else ""
-        first, *others = map(_quoted, parting.branches)
-        lines.append(f"at {first}{counts}" + "".join(f", or at {other}" for other in others))
-    for way in parting.ways:
-        is_told = parting.branches and (len(parting.ways) == 2 or way.is_caller)
-        deed = _deed(parting, way) if is_told else ""
-        lines.append(f"{wording.ranks(way.ranks)} {', and '.join(filter(None, (deed, _where_to(way))))}")
+    lines = [
+        place(parting),
+        *(f"{wording.ranks(way.ranks)} {way_taken(parting, way)}" for way in parting.ways),
+    ]
     if (since := min((way.ops_since for way in parting.ways if way.op), default=0)) > 0:
         lines.append(f"that was {since} {'op' if since == 1 else 'ops'} before the hang")
     return lines

@@ -140,7 +140,8 @@ def _about(job: Job, text: str, step: str | None = None) -> str:
 
 def _situation(indexed: IndexedJob, verdict: Verdict) -> str:
     if verdict.kind is VerdictKind.HEALTHY:
-        return verdict.reason or "the job is making progress"
+        text, lost = verdict.reason or "the job is making progress", verdict.lost_time
+        return f"{text}, but {lost_time_words.largest_part(lost)}" if lost and lost.is_notable else text
     if verdict.kind is VerdictKind.CRASHED:
         return (
             f"{wording.ranks(verdict.culprits)} failed first"
@@ -293,6 +294,8 @@ def _evidence(indexed: IndexedJob, verdict: Verdict, trace_id: str | None) -> st
         parts.append("only this node is seen" if one else f"{wording.ranks(verdict.missing)} out of sight")
     elif verdict.missing:
         parts.append(f"nothing from {wording.ranks(verdict.missing)}")
+    if 0 < len(empty := [r.rank for r in job.ranks if not r.records]) < len(job.ranks) and indexed.from_files:
+        parts.append(f"no op is recorded on {wording.ranks(empty)}")
     if verdict.confidence is Confidence.INFERRED and verdict.culprits:
         parts.append("the blame is inferred")
     if trace_id:

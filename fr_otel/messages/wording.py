@@ -1,6 +1,7 @@
 """The short phrases that verdicts are made of: ranks, ops, groups and frames."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.ops import INIT, NEW_GROUP
@@ -11,6 +12,17 @@ from fr_otel.text import group_name, members_in_words, printable, ranks_in_words
 from fr_otel.wire import LANES
 
 numbers, ranks = ranks_shortly, ranks_in_words
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Group the items that can be said together, in the order in which they first come."""
+    found: dict[Key, list[Item]] = {}
+    for item in items:
+        found.setdefault(key(item), []).append(item)
+    return found
 
 
 def who(indexed: IndexedJob, rank: int) -> str:
@@ -74,6 +86,11 @@ def tensors(record: Record) -> str:
 
 def frame(found: Frame) -> str:
     return printable(found.short) + (f" [{printable(found.phase, 20)}]" if found.phase else "")
+
+
+def from_site(site: Frame | None) -> str:
+    """Name the line that issued an op, to follow the op's name."""
+    return f", from {frame(site)}" if site else ""
 
 
 def stack(frames: Sequence[Frame], callers: int = 2) -> str:

@@ -52,6 +52,10 @@ class LostTime:
         return min(sum(part.share for part in self.parts), 0.999)
 
     @property
+    def is_notable(self) -> bool:
+        return self.share > NOTABLE_SHARE
+
+    @property
     def slowdown(self) -> float | None:
         """The job's time over its time without the parts. None where the data cannot tell."""
         return 1 / (1 - self.share) if self.steps or self.parts else None

@@ -106,6 +106,13 @@ class Stall:
     members: tuple[int, ...] = ()
     # Members of which there is no data, so that they may or may not have entered it.
     unseen: tuple[int, ...] = ()
+    # Members that have issued it but cannot do their part: they are stopped, dead or in an earlier op.
+    behind: tuple[int, ...] = ()
+
+    @property
+    def holders(self) -> tuple[int, ...]:
+        """The members that are seen to hold the op up."""
+        return (*self.absent, *self.behind)
 
 
 @dataclass(frozen=True, slots=True)

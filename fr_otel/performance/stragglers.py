@@ -15,6 +15,7 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
+from fr_otel.diagnosis.walks import reach
 from fr_otel.model.lost_time import NOTABLE_SHARE, LossCause, LostTime, Part, Place
 from fr_otel.model.pace import SLOTS_SHOWN, Basis, Lag, Lane, Pace, Slot
 from fr_otel.model.record import DurationSource
@@ -69,7 +70,7 @@ def with_stragglers(indexed: IndexedJob, healthy: Verdict) -> Verdict:
     if not named:
         return healthy
     culprits = tuple(sorted(finding.lag.rank for finding in named))
-    waits_for = _who_waits_for_whom(groups, culprits, worst)
+    waits_for = _who_waits_for_whom(indexed, groups, culprits, worst)
     return replace(
         healthy,
         kind=VerdictKind.STRAGGLER,
@@ -242,14 +243,25 @@ def _like(slot: Slot, pace: Pace) -> Slot | None:
     return min(same, key=lambda other: other.group != slot.group, default=None)
 
 
-def _who_waits_for_whom(groups: Sequence[Peers], culprits: Sequence[int], share: float) -> dict[int, int]:
-    """From the culprits outward: first through the groups where the waits show, then through any."""
+def _who_waits_for_whom(
+    indexed: IndexedJob, groups: Sequence[Peers], culprits: Sequence[int], share: float
+) -> dict[int, int]:
+    """Return each waiting rank's next rank on the way to a culprit.
+
+    The delay is followed along the culprits' pipelines, then through the groups in which the waits show,
+    and then through any group.
+    """
     groups_of: dict[int, list[Peers]] = {}
     for peers in sorted(groups, key=lambda peers: len(peers.lanes)):
         for rank in peers.lanes:
             groups_of.setdefault(rank, []).append(peers)
-    waits_for: dict[int, int] = {}
-    reached, sources = list(culprits), set(culprits)
+    partners = {
+        rank.rank: [other for other in rank.pace.partners if indexed.seen(other)]
+        for rank in indexed.ranks.values()
+        if rank.pace
+    }
+    waits_for = {rank: source for rank, source in reach(partners, culprits).items() if source is not None}
+    reached, sources = [*culprits, *waits_for], set(culprits)
     for least in (share * 0.6, share / 4, -math.inf):
         done: set[int] = set()
         for source in reached:

@@ -1,9 +1,11 @@
-"""What every view shows of a job: the verdict's rows, and each rank's part in it."""
+"""A job's verdict and its graph, arranged by rank. Every view is drawn from this, and judges nothing."""
 
+from collections import Counter
 from enum import Enum
 
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.diagnosis.indexed_job import DEAD, STARTING, IndexedJob, waited_s
+from fr_otel.diagnosis.wait_graph import missed_ops, wait_graph
 from fr_otel.messages import culprits, wording
 from fr_otel.messages.verdict_words import explain
 from fr_otel.model.record import Kind, Record, Status
@@ -21,13 +23,24 @@ _STATES = {
 }
 
 
+class Tone(Enum):
+    """How the job is, in the few colours that a view has for it. Only `GOOD` is green."""
+
+    GOOD = "good"
+    PAUSED = "paused"
+    SLOW = "slow"
+    UNSURE = "unsure"
+    BAD = "bad"
+
+
 class Role(Enum):
-    """Each has a mark of its own, so that no view needs colour. The most telling come first."""
+    """A rank's part in the verdict, the most telling first. Each has a mark, so that no view needs colour."""
 
     CULPRIT = ("X", "at fault")
     SUSPECT = ("!", "suspect")
-    MISSING = ("?", "no data")
+    COSTLY = ("+", "loses time")
     AWAITED = ("a", "awaited")
+    MISSING = ("?", "no data")
     WAITING = ("w", "waiting")
     EXCUSED = ("p", "paused")
     FAILED = ("f", "failed")
@@ -35,7 +48,7 @@ class Role(Enum):
     STARTING = ("s", "starting")
     RUNNING = (".", "running")
     UNRECORDED = ("n", "recorded nothing")
-    DUMPED = ("o", "not waiting")
+    NOT_WAITING = ("o", "not waiting")
     ENDED = ("-", "ended")
 
     def __init__(self, mark: str, label: str) -> None:
@@ -43,7 +56,7 @@ class Role(Enum):
         self.label = label
 
 
-_ORDER = {role: index for index, role in enumerate(Role)}
+ROLE_ORDER = {role: index for index, role in enumerate(Role)}
 _BY_STATE = {
     **dict.fromkeys(DEAD, Role.ENDED),
     **dict.fromkeys(STARTING, Role.STARTING),
@@ -51,28 +64,35 @@ _BY_STATE = {
     RankState.SILENT: Role.HALTED,
     RankState.STOPPED: Role.HALTED,
     RankState.RUNNING: Role.RUNNING,
-    RankState.DUMPED: Role.DUMPED,
+    RankState.DUMPED: Role.NOT_WAITING,
     RankState.LOST: Role.MISSING,
 }
 
 
 class Overview:
+    """Holds a job's verdict, message and graph, and each rank's role. Nothing changes once it is made."""
+
     def __init__(self, job: Job) -> None:
         self.job = job
         self.indexed = IndexedJob(job)
-        self.verdict = diagnose(job)
-        self.message = explain(job, self.verdict)
-        # The stalled op that each rank waits in, and the one that it has not entered, nearest to the cause.
-        self.waits_in: dict[int, Record] = {}
-        self.absent_from: dict[int, Record] = {}
-        for stall in reversed(self.verdict.stalls):
-            self.waits_in.update((rank, self.own_record(rank, stall)) for rank in stall.waiting)
-            self.absent_from.update(dict.fromkeys(stall.absent, stall.record))
-        self.unrecorded = [r.rank for r in job.ranks if not (r.records or any(g.entered for g in r.groups))]
+        self.verdict = verdict = diagnose(job)
+        self.message = explain(job, verdict)
+        self.waits = wait_graph(verdict)
+        # Each waiting rank's own record of the op that it waits in.
+        self.waits_in = {r: self.own_record(r, wait.stall) for r, wait in self.waits.items() if wait.stall}
+        holders = {rank for stall in verdict.stalls for rank in stall.holders}
+        if verdict.kind in (VerdictKind.ABSENT, VerdictKind.UNRESPONSIVE):
+            holders.update(verdict.culprits)
+        # The op that each rank holds up, for the ranks that wait in none themselves.
+        self.missed = {r: op for r, op in missed_ops(verdict).items() if r in holders and r not in self.waits}
+        # The loss that the headline names, in a job that has no culprit.
+        lost = verdict.lost_time if verdict.kind is VerdictKind.HEALTHY and not verdict.out_of_step else None
+        self.loss = lost.parts[0] if lost and lost.is_notable else None
+        self.tone = self._tone()
         self.roles = self._roles()
 
     def own_record(self, rank: int, stall: Stall) -> Record:
-        """The rank's own record of a stalled op. For a message, that may be the other end's."""
+        """Find the rank's own record of a stalled op. The stall has only that of its first rank."""
         theirs, first = stall.record, stall.waiting[0]
         wanted = theirs.kind, theirs.peer
         if rank != first and theirs.kind is not Kind.COLLECTIVE:
@@ -84,84 +104,108 @@ class Overview:
                 return record
         return theirs
 
+    def _tone(self) -> Tone:
+        kind = self.verdict.kind
+        if kind is VerdictKind.HEALTHY:
+            return Tone.BAD if self.verdict.out_of_step else Tone.SLOW if self.loss else Tone.GOOD
+        if kind is VerdictKind.UNKNOWN and not self.verdict.hangs:
+            return Tone.UNSURE
+        return {VerdictKind.PAUSED: Tone.PAUSED, VerdictKind.STRAGGLER: Tone.SLOW}.get(kind, Tone.BAD)
+
     def _roles(self) -> list[Role]:
-        roles = [Role.MISSING] * self.indexed.world_size
+        """Give each rank the part that the verdict names it for, or else the one that its state shows."""
+        verdict, roles = self.verdict, [Role.MISSING] * self.indexed.world_size
         for rank in self.job.ranks:
             role = _BY_STATE[rank.state]
-            roles[rank.rank] = Role.EXCUSED if rank.excuse and role in (Role.RUNNING, Role.HALTED) else role
-        verdict = self.verdict
-        # Without records, nothing shows whether a rank waits.
-        blind = (Role.DUMPED, Role.RUNNING) if verdict.kind is VerdictKind.UNKNOWN else (Role.DUMPED,)
-        for number in self.unrecorded:
-            roles[number] = Role.UNRECORDED if roles[number] in blind else roles[number]
-        # A straggler's peers do run, and a rank that is no longer heard is not known to wait.
-        waiting = () if verdict.kind is VerdictKind.STRAGGLER else verdict.waiting
-        for number in waiting:
-            if roles[number] not in (Role.MISSING, Role.EXCUSED):
-                roles[number] = Role.WAITING
-        for number in verdict.awaited if verdict.kind is VerdictKind.PAUSED else ():
-            if roles[number] not in (Role.MISSING, Role.EXCUSED, Role.WAITING):
-                roles[number] = Role.AWAITED
-        for role, named in ((Role.SUSPECT, verdict.suspects), (Role.CULPRIT, verdict.culprits)):
+            if rank.excuse and role in (Role.RUNNING, Role.HALTED):
+                role = Role.EXCUSED
+            elif role is Role.RUNNING and self.tone not in (Tone.GOOD, Tone.SLOW):
+                role = Role.NOT_WAITING
+            # Without records, nothing shows whether a rank waits.
+            is_blind = not (rank.records or any(view.entered for view in rank.groups))
+            roles[rank.rank] = Role.UNRECORDED if role is Role.NOT_WAITING and is_blind else role
+        out_of_step = verdict.out_of_step if verdict.kind is VerdictKind.HEALTHY else None
+        for role, named in (
+            (Role.AWAITED, [rank for rank in verdict.awaited if self.indexed.seen(rank)]),
+            (Role.WAITING, self.waits),
+            (Role.COSTLY, self.loss.ranks if self.loss else ()),
+            (Role.SUSPECT, verdict.suspects),
+            (Role.CULPRIT, out_of_step.ranks if out_of_step else verdict.culprits),
+        ):
             for number in named:
                 roles[number] = role
         return roles
 
     def label(self, role: Role) -> str:
+        """Name a role in the words that fit this verdict."""
+        kind = self.verdict.kind
         if role is Role.CULPRIT:
-            word = "slow" if self.verdict.kind is VerdictKind.STRAGGLER else role.label
+            word = {VerdictKind.STRAGGLER: "slow", VerdictKind.HEALTHY: "out of step"}.get(kind, role.label)
             return word if self.verdict.confidence is Confidence.CERTAIN else f"likely {word}"
+        if role is Role.COSTLY and self.loss:
+            return self.loss.cause.value.replace("_", " ")
+        if role is Role.WAITING and kind is VerdictKind.STRAGGLER:
+            return "kept waiting"
+        if role is Role.NOT_WAITING and self.tone is Tone.SLOW:
+            return "in no op"
         return "out of sight" if role is Role.MISSING and self.job.partial else role.label
 
     def counts(self) -> list[tuple[Role, int]]:
-        return [(role, count) for role in Role if (count := self.roles.count(role))]
+        return sorted(Counter(self.roles).items(), key=lambda item: ROLE_ORDER[item[0]])
 
     def by_interest(self) -> list[int]:
-        """All ranks: the culprits, then one from each stalled op, nearest to the cause first, and so on."""
-        place: dict[int, tuple[int, int]] = {}
-        for index, stall in enumerate(self.verdict.stalls):
-            for position, rank in enumerate(stall.waiting):
-                place.setdefault(rank, (min(position, 1), index))
-        return sorted(range(len(self.roles)), key=lambda r: (_ORDER[self.roles[r]], place.get(r, (0, 0))))
+        """Order all ranks by role. Among the waiting, one rank of each op comes first, the nearest first."""
+        place = {
+            rank: (wait.stall is not None and rank != wait.stall.waiting[0], index)
+            for index, (rank, wait) in enumerate(self.waits.items())
+        }
+        return sorted(range(len(self.roles)), key=lambda r: (ROLE_ORDER[self.roles[r]], place.get(r, ())))
+
+    def awaits(self, rank: int) -> str:
+        """Say whom the rank waits for, such as `for rank 3`. Empty where the graph has nobody."""
+        wait = self.waits.get(rank)
+        if not (wait and wait.targets):
+            return ""
+        return f"for {wording.ranks(wait.targets)}" + " (inferred)" * wait.is_inferred
 
     def current_op(self, rank: int) -> Record | None:
-        snapshot = self.indexed.ranks.get(rank)
-        if snapshot is None or rank in self.waits_in:
+        """Return the op that the rank waits in or, in a job without a stall, the one that it has open."""
+        if self.verdict.stalls or rank not in self.indexed.ranks:
             return self.waits_in.get(rank)
-        return next((r for r in snapshot.records if r.status is Status.OPEN), None)
+        return next((r for r in self.indexed.ranks[rank].records if r.status is Status.OPEN), None)
+
+    def in_op(self, rank: int, record: Record) -> str:
+        """Say that the rank is in this op, and since when."""
+        waited = waited_s(self.indexed.ranks[rank], record) or 0.0
+        return f"in {wording.op(self.indexed, record)}" + f" for {duration(waited)}" * (waited >= 1)
+
+    def omission(self, rank: int) -> str:
+        """Say what a rank of `missed` has not done. In a pause it may still do it."""
+        missed = self.missed[rank]
+        if self.verdict.kind is VerdictKind.PAUSED:
+            op = wording.op(self.indexed, missed.stall.record._replace(peer=None))
+            return f"has yet to do its part in {op}"
+        return culprits.omission(self.indexed, rank, missed)
 
     def doing(self, rank: int) -> str:
-        """One phrase on where the rank is."""
+        """Say in a few phrases where the rank is. Empty for one that is between two ops."""
         snapshot = self.indexed.ranks.get(rank)
         if snapshot is None:
             return ""
-        parts = [_STATES[snapshot.state]] if snapshot.state in _STATES else []
+        parts = [_STATES.get(snapshot.state, "")]
         if snapshot.state is RankState.CRASHED:
             parts.append(culprits.how_it_ended(snapshot.ending))
         if snapshot.excuse:
             parts.append(printable(snapshot.excuse.reason, 60))
-        verb = "was in" if snapshot.state in (*DEAD, RankState.LOST) else "in"
+        was = "was " * (snapshot.state in (*DEAD, RankState.LOST))
         if (record := self.current_op(rank)) and snapshot.state is not RankState.INITIALIZING:
-            waited = waited_s(snapshot, record)
-            parts.append(f"{verb} {wording.op(self.indexed, record)}")
-            parts[-1] += f" for {duration(waited)}" if waited and waited >= 1 else ""
+            parts.append(was + self.in_op(rank, record))
         elif snapshot.stack and snapshot.state not in (RankState.ENDED, RankState.CRASHED):
-            parts.append(f"{verb} {wording.stack(snapshot.stack, callers=0)}")
-        elif rank in self.absent_from:
-            parts.append(self.absence(rank))
-        elif snapshot.records:
-            parts.append(f"after {wording.op(self.indexed, snapshot.records[-1])}")
-        if rank in self.verdict.awaited and snapshot.work and not snapshot.ending:
+            parts.append(f"{was}in {wording.stack(snapshot.stack, callers=0)}")
+        elif rank in self.missed and self.indexed.seen(rank):
+            parts.append(self.omission(rank))
+        if self.roles[rank] in (Role.CULPRIT, Role.AWAITED) and not snapshot.ending:
             parts.append(printable(snapshot.work, 100))
         # Being cancelled says the least: it befalls all ranks alike.
-        return "; ".join([*parts, "cancelled"] if snapshot.state is RankState.CANCELLED else parts)
-
-    def absence(self, rank: int) -> str:
-        """What a rank of `absent_from` has not done."""
-        missed = self.absent_from[rank]
-        op = wording.op(self.indexed, missed)
-        if not self.indexed.ranks[rank].records_current:
-            return f"not seen to enter {op}"
-        return (
-            f"never entered {op}" if missed.kind is Kind.COLLECTIVE else f"never issued the other end of {op}"
-        )
+        parts.append("cancelled" * (snapshot.state is RankState.CANCELLED))
+        return "; ".join(filter(None, parts))

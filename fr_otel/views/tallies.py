@@ -7,7 +7,7 @@ from functools import cache
 from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob
 from fr_otel.model.record import DurationSource, Record, Status
 from fr_otel.model.snapshot import Job, RankSnapshot
-from fr_otel.text import printable
+from fr_otel.text import group_name, printable
 
 MEASURED = (DurationSource.GPU, DurationSource.MARKS, DurationSource.HOST)
 
@@ -28,10 +28,9 @@ def precise(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds / 60:,.0f} min"
 
 
-def group_name(indexed: IndexedJob, key: str) -> str:
-    """What sibling groups share, such as `mesh_tp`."""
-    desc = indexed.view(key).desc
-    return printable(desc if desc and desc != "undefined" else f"group {key}", 60)
+def shared_name(indexed: IndexedJob, key: str) -> str:
+    """Return the name that a group shares with its siblings, such as `mesh_tp`."""
+    return printable(group_name(indexed.view(key).desc, key), 60)
 
 
 @dataclass(slots=True)
@@ -79,7 +78,7 @@ def collectives(indexed: IndexedJob) -> list[OpTally]:
 
     @cache
     def tally_of(group: str, op: str) -> OpTally:
-        name = group_name(indexed, group) if group else ""
+        name = shared_name(indexed, group) if group else ""
         return found.setdefault((name, op), OpTally(name, printable(op, 60)))
 
     for rank in indexed.ranks.values():

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from fr_otel.messages import wording
 from fr_otel.messages.message import LABEL_WIDTH
 from fr_otel.model.record import Kind, Record
-from fr_otel.model.verdict import VerdictKind
 from fr_otel.text import duration, printable
 from fr_otel.views import tallies
-from fr_otel.views.overview import Overview, Role
+from fr_otel.views.overview import ROLE_ORDER, Overview, Role, Tone
 from fr_otel.views.rates import Rates
 from fr_otel.views.terminal import (
     ALARM,
@@ -26,7 +25,7 @@ from fr_otel.views.terminal import (
     painter,
     wrap,
 )
-from fr_otel.views.wait_tree import cycle, wait_tree, walk
+from fr_otel.views.wait_tree import wait_tree, walk
 
 Paint = Callable[[str, str], str]
 
@@ -39,6 +38,7 @@ _COLOURS = {
     Role.SUSPECT: RED,
     Role.FAILED: RED,
     Role.HALTED: RED,
+    Role.COSTLY: YELLOW,
     Role.AWAITED: YELLOW,
     Role.WAITING: YELLOW,
     Role.EXCUSED: BLUE,
@@ -46,20 +46,12 @@ _COLOURS = {
     Role.RUNNING: GREEN,
     Role.ENDED: FAINT,
 }
-_TONES = {
-    VerdictKind.HEALTHY: GREEN,
-    VerdictKind.PAUSED: YELLOW,
-    VerdictKind.STRAGGLER: YELLOW,
-    VerdictKind.UNKNOWN: YELLOW,
-}
-_TELLING = {role: index for index, role in enumerate(Role)}
+_TONES = {Tone.GOOD: GREEN, Tone.BAD: RED}
 
 
 def verdict_lines(view: Overview, width: int, paint: Paint, without: tuple[str, ...] = ()) -> list[str]:
     """The verdict, wrapped. `without` names rows to leave out."""
-    lines = [
-        paint(line, _TONES.get(view.verdict.kind, RED)) for line in wrap(view.message.headline, width, 2)
-    ]
+    lines = [paint(line, _TONES.get(view.tone, YELLOW)) for line in wrap(view.message.headline, width, 2)]
     for row in view.message.rows:
         for number, line in enumerate(() if row.label in without else row.labelled()):
             tone = BOLD if row is view.message.rows[0] and not number and view.verdict.alarming else ""
@@ -78,7 +70,7 @@ def _grid(view: Overview, width: int, room: int, paint: Paint) -> list[str]:
     roles, across, each = view.roles, _cells_a_line(view, width), 1
     while len(roles) > across * each * max(room, 1):
         each *= 2
-    cells = [min(roles[i : i + each], key=_TELLING.__getitem__) for i in range(0, len(roles), each)]
+    cells = [min(roles[i : i + each], key=ROLE_ORDER.__getitem__) for i in range(0, len(roles), each)]
     marks = [paint(role.mark, _COLOURS.get(role, "")) for role in cells]
     legend = "  ".join(f"{role.mark} {count} {view.label(role)}" for role, count in view.counts())
     legend += f"  ({each} ranks a cell)" if each > 1 else ""
@@ -95,7 +87,7 @@ def _ranks(view: Overview, width: int, most: int) -> list[str]:
     for number in order[:most]:
         role, rank = view.roles[number], view.indexed.ranks.get(number)
         host, step = (rank.host, rank.step) if rank else (None, None)
-        where = view.doing(number) or view.label(role)
+        where = view.doing(number) or f"{view.label(role)} {view.awaits(number)}"
         rows.append(
             [f"{number} {role.mark}", printable(host or ""), "" if step is None else str(step), where]
         )
@@ -104,17 +96,10 @@ def _ranks(view: Overview, width: int, most: int) -> list[str]:
 
 def _waits(view: Overview, width: int) -> list[str]:
     roots, left = wait_tree(view)
-    ahead = dict(cycle(view, roots))
     lines = []
     for box, depth in walk(roots):
         arrow = "   " * min(depth - 1, _DEEPEST_INDENT) + "<- " if depth else ""
-        rest = (
-            " ".join(box.lines[1:])
-            if box.ranks and box.ranks[0] in view.waits_in
-            else "; ".join(filter(None, box.lines[1:]))
-        )
-        target = f", for {ahead[box].lines[0]}" if box in ahead else ""
-        lines.append(clip(f"{arrow}{clip(box.lines[0], width // 2)}  {rest}{target}", width))
+        lines.append(clip(f"{arrow}{clip(box.name, width // 2)}  {', '.join(box.lines)}", width))
     lines += [clip(f"also {wording.ranks(left)}", width)] if left else []
     return ["WHO WAITS FOR WHOM", *lines] if lines else []
 
@@ -142,10 +127,10 @@ def _groups(view: Overview, rates: Rates, width: int) -> list[str]:
         stall.record.group for stall in view.verdict.stalls if stall.record.group in entered
     )
     used = sorted((key for key in entered if entered[key] or key in current), key=entered.__getitem__)
-    siblings = Counter(tallies.group_name(indexed, key) for key in {*used, *nearest})
+    siblings = Counter(tallies.shared_name(indexed, key) for key in {*used, *nearest})
     shown: dict[str, str] = {}
     for key in (*nearest, *used):
-        shown.setdefault(tallies.group_name(indexed, key), key)
+        shown.setdefault(tallies.shared_name(indexed, key), key)
     rows = [["GROUP", "SIZE", "OPS/S", "CURRENT OP"]]
     for name, key in sorted(shown.items(), key=lambda item: 0 if item[1] in stalls else 1):
         op = f"#{entered[key]}"

@@ -1,18 +1,18 @@
-"""Who waits for whom, as trees with the causes at their roots.
+"""Folds the verdict's graph into boxes, as trees with the causes at their roots.
 
-Ranks that wait for the same box in the same kind of op share a box, so the size follows the job's shape and
+Ranks that wait for the same boxes in the same kind of op share a box, so the size follows the job's shape and
 not its number of ranks.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fr_otel.messages import wording
-from fr_otel.model.verdict import VerdictKind
+from fr_otel.model.verdict import Stall, VerdictKind
 from fr_otel.text import printable
 from fr_otel.views.overview import Overview, Role
-from fr_otel.views.tallies import group_name
+from fr_otel.views.tallies import shared_name
 
 _MOST_ROOTS = 6
 _MOST_BOXES = 80
@@ -21,112 +21,145 @@ _LONGEST_NAME = 26
 
 @dataclass(eq=False)
 class Box:
-    # Empty for an op that all its members have entered.
+    # Empty for an op that no rank is seen to hold up.
     ranks: list[int]
+    name: str
     lines: list[str]
     role: Role | None
+    # Its children in the tree, and all the boxes that it waits for, of which its parent is one.
     behind: list["Box"] = field(default_factory=list)
+    targets: list["Box"] = field(default_factory=list)
+    is_inferred: bool = False
 
 
-def _box(view: Overview, ranks: list[int]) -> Box:
-    role = view.roles[ranks[0]]
-    part = "kept waiting" if view.verdict.lags and role is not Role.CULPRIT else view.label(role)
-    lines = [wording.ranks(ranks)]
-    if len(lines[0]) > _LONGEST_NAME:
-        lines = [f"{len(ranks)} ranks: {wording.numbers(ranks)}"]
-    records = [view.waits_in[rank] for rank in ranks if rank in view.waits_in]
-    if records and len(records) == len(ranks):
-        first, groups = records[0], {record.group for record in records}
-        numbered = first.seq and not view.job.estimated and all(r.seq == first.seq for r in records)
-        lines.append(f"in {printable(first.name, 60) or 'an op'}" + (f" #{first.seq}" if numbered else ""))
-        if first.group:
-            several = f"{len(groups)} × " if len(groups) > 1 else ""
-            lines.append(f"on {several}{group_name(view.indexed, first.group)}")
-    elif len(ranks) == 1 and (rank := view.indexed.ranks.get(ranks[0])):
-        lines += [part + (f", on {printable(rank.host, 80)}" if rank.host else "")]
-        lines += [view.doing(rank.rank)] if view.verdict.stalls else []
+def _op_lines(view: Overview, ranks: list[int]) -> list[str]:
+    records = [view.waits_in[rank] for rank in ranks]
+    first, groups = records[0], {record.group for record in records}
+    is_numbered = first.seq and not view.job.estimated and all(r.seq == first.seq for r in records)
+    op = f"in {printable(first.name, 60) or 'an op'}" + (f" #{first.seq}" if is_numbered else "")
+    several = f"{len(groups)} × " if len(groups) > 1 else ""
+    return [op, f"on {several}{shared_name(view.indexed, first.group)}"] if first.group else [op]
+
+
+def _distinct_targets(view: Overview, ranks: list[int]) -> set[tuple[int, ...]]:
+    # Ranks of one op share one wait, so a long list of targets is hashed once.
+    waits = {id(wait): wait for rank in ranks if (wait := view.waits.get(rank))}
+    return {wait.targets for wait in waits.values()}
+
+
+def _box_of_ranks(view: Overview, ranks: list[int]) -> Box:
+    first, name = ranks[0], wording.ranks(ranks)
+    role, snapshot = view.roles[first], view.indexed.ranks.get(first)
+    if len(name) > _LONGEST_NAME:
+        name = f"{len(ranks)} ranks: {wording.numbers(ranks)}"
+    if first in view.waits_in:
+        lines = _op_lines(view, ranks)
+        lines[0] = lines[0] if role is Role.WAITING else f"{view.label(role)}, {lines[0]}"
+    elif len(ranks) == 1 and snapshot:
+        lines = [view.label(role) + (f", on {printable(snapshot.host, 80)}" if snapshot.host else "")]
+        lines += [] if view.verdict.lags else [view.doing(first)]
     else:
-        lines.append(part)
-    return Box(ranks, lines, role)
+        lines = [view.label(role)]
+    if len(targets := _distinct_targets(view, ranks)) > 1:
+        count = "one" if all(len(own) == 1 for own in targets) else "some"
+        lines.append(f"each for {count} of {wording.ranks(set().union(*targets))}")
+    else:
+        lines.append(view.awaits(first))
+    is_inferred = first in view.waits and view.waits[first].is_inferred
+    return Box(ranks, name, list(filter(None, lines)), role, is_inferred=is_inferred)
 
 
-def _by_op(view: Overview, ranks: list[int]) -> list[list[int]]:
-    same: dict[tuple[str, str] | None, list[int]] = {}
-    for rank in sorted(ranks):
-        record = view.waits_in.get(rank)
-        same.setdefault((record.name, group_name(view.indexed, record.group)) if record else None, []).append(
-            rank
+def _box_of_op(view: Overview, stall: Stall) -> Box:
+    name, _, group = wording.op(view.indexed, stall.record).partition(" on ")
+    why = f"no data from {wording.ranks(stall.unseen)}" if stall.unseen else "no rank is seen to be absent"
+    if view.verdict.mismatch:
+        name, why = "one op", "the ranks disagree on it"
+    return Box([], name, [*[f"on {group}"] * bool(group), why], None)
+
+
+class _Forest:
+    """Holds the boxes that are made so far, and the box of each rank that has one."""
+
+    def __init__(self, view: Overview) -> None:
+        self.view = view
+        self.roots: list[Box] = []
+        self.boxes: list[Box] = []
+        self.box_of: dict[int, Box] = {}
+        self._followers = wording.grouped(
+            (rank for rank, wait in view.waits.items() if wait.targets), lambda r: view.waits[r].targets[0]
         )
-    return sorted(same.values(), key=lambda found: -len(found))
 
+    def _alike(self, ranks: Iterable[int]) -> list[list[int]]:
+        """Group the ranks that have no box yet by role, op and the boxes that they wait for."""
+        view = self.view
+        target_boxes: dict[int, frozenset[Box | None]] = {}
 
-def _followers(view: Overview) -> dict[int, list[int]]:
-    """The ranks that wait for each rank."""
-    verdict = view.verdict
-    targets = dict(verdict.waits_for)
-    culprits = set(verdict.culprits)
-    # A culprit that left no data, or issued another op, is no link of a chain. Its peers still wait for it.
-    for stall in verdict.stalls:
-        if named := sorted(culprits.intersection(stall.members)):
-            targets.update({r: named[0] for r in stall.waiting if r not in targets and r not in culprits})
-    followers: dict[int, list[int]] = {}
-    for rank, target in targets.items():
-        followers.setdefault(target, []).append(rank)
-    return followers
+        def key(rank: int) -> tuple[object, ...]:
+            wait, record = view.waits.get(rank), view.waits_in.get(rank)
+            if wait and id(wait) not in target_boxes:
+                target_boxes[id(wait)] = frozenset(map(self.box_of.get, wait.targets))
+            op = record and (record.name, shared_name(view.indexed, record.group))
+            return view.roles[rank], op, wait and (wait.is_inferred, target_boxes[id(wait)])
+
+        groups = wording.grouped(sorted(set(ranks) - self.box_of.keys()), key)
+        return sorted(groups.values(), key=len, reverse=True)
+
+    def _add(self, groups: list[list[int]]) -> list[Box]:
+        boxes = [_box_of_ranks(self.view, ranks) for ranks in groups[: max(0, _MOST_BOXES - len(self.boxes))]]
+        self.boxes += boxes
+        self.box_of |= {rank: box for box in boxes for rank in box.ranks}
+        return boxes
+
+    def _grow(self, boxes: list[Box]) -> None:
+        queue = deque(boxes)
+        while queue:
+            box = queue.popleft()
+            box.behind = self._add(
+                self._alike(r for rank in box.ranks for r in self._followers.get(rank, ()))
+            )
+            queue += box.behind
+
+    def plant(self, ranks: Iterable[int], apart: bool = False) -> None:
+        """Make roots of these ranks, with all that waits behind them. `apart` gives each of a few its own."""
+        ranks = sorted(set(ranks) - self.box_of.keys())
+        roots = self._add([[r] for r in ranks] if apart and len(ranks) <= _MOST_ROOTS else self._alike(ranks))
+        self.roots += roots
+        self._grow(roots)
+
+    def plant_op(self, stall: Stall, ranks: list[int]) -> None:
+        """Make a root of an op that nobody is seen to hold up, with these ranks waiting in it."""
+        if waiting := self._add(self._alike(ranks)):
+            self.roots.append(root := _box_of_op(self.view, stall))
+            root.behind = waiting
+            for box in waiting:
+                box.targets, box.is_inferred = [root], False
+            self._grow(waiting)
 
 
 def wait_tree(view: Overview) -> tuple[list[Box], list[int]]:
-    """The roots, and the waiting ranks that found no place."""
-    verdict = view.verdict
-    followers = _followers(view)
-    culprits = list(verdict.awaited if verdict.kind is VerdictKind.DEADLOCK else verdict.culprits)
-    apart = len(culprits) <= _MOST_ROOTS and verdict.kind is not VerdictKind.DEADLOCK
-    roots = [_box(view, ranks) for ranks in ([[r] for r in culprits] if apart else _by_op(view, culprits))]
-    placed = set(culprits)
-    count = len(roots)
-
-    def grow(box: Box, first: list[int]) -> None:
-        nonlocal count
-        queue = deque([(box, first)])
-        while queue:
-            box, waiting = queue.popleft()
-            for ranks in _by_op(view, [rank for rank in waiting if rank not in placed]):
-                if count < _MOST_BOXES:
-                    count += 1
-                    placed.update(ranks)
-                    box.behind.append(_box(view, ranks))
-                    queue.append((box.behind[-1], [r for rank in ranks for r in followers.get(rank, ())]))
-
-    for root in roots:
-        grow(root, [r for rank in root.ranks for r in followers.get(rank, ())])
-    for stall in verdict.stalls:
-        if count >= _MOST_BOXES or placed.issuperset(stall.waiting):
-            continue
-        if needed := [rank for rank in (*stall.absent, *stall.unseen) if rank not in placed]:
-            placed.update(needed)
-            roots.append(_box(view, needed))
-        elif stall.absent or stall.unseen:
-            continue
+    """Return the roots, and the waiting ranks for which there was no room."""
+    verdict, waits, forest = view.verdict, view.waits, _Forest(view)
+    if verdict.kind is VerdictKind.DEADLOCK:
+        forest.plant((*verdict.culprits, *verdict.awaited))
+    forest.plant(verdict.culprits, apart=True)
+    awaited = set[int]().union(*_distinct_targets(view, list(waits)))
+    forest.plant(awaited - waits.keys(), apart=True)
+    without_target = (rank for rank, wait in waits.items() if not wait.targets)
+    for ranks in wording.grouped(without_target, lambda rank: id(waits[rank].stall)).values():
+        if stall := waits[ranks[0]].stall:
+            forest.plant_op(stall, ranks)
         else:
-            what, _, where = wording.op(view.indexed, stall.record).partition(" on ")
-            roots.append(
-                Box([], [what, f"on {where}" if where else "", "no rank is seen to be absent"], None)
-            )
-        count += 1
-        grow(roots[-1], list(stall.waiting))
-    return roots, [rank for rank in verdict.waiting if rank not in placed]
+            forest.plant(ranks)
+    # What is left waits in a cycle, or behind one.
+    forest.plant(awaited)
+    for box in forest.boxes:
+        targets = sorted(set[int]().union(*_distinct_targets(view, box.ranks)) & forest.box_of.keys())
+        box.targets += dict.fromkeys(forest.box_of[rank] for rank in targets)
+    return forest.roots, [rank for rank in waits if rank not in forest.box_of]
 
 
 def walk(boxes: list[Box], depth: int = 0) -> Iterator[tuple[Box, int]]:
+    """Yield each box with its depth, and then those behind it."""
     for box in boxes:
         yield box, depth
         yield from walk(box.behind, depth + 1)
-
-
-def cycle(view: Overview, roots: list[Box]) -> list[tuple[Box, Box]]:
-    """The roots that wait for another root, each with that one."""
-    verdict = view.verdict
-    ends = set(verdict.awaited if verdict.kind is VerdictKind.DEADLOCK else verdict.culprits)
-    home = {rank: root for root in roots for rank in root.ranks if rank in ends}
-    pairs = ((home[a], home[b]) for a, b in verdict.waits_for if a in home and b in home)
-    return [(source, target) for source, target in dict.fromkeys(pairs) if source is not target]

@@ -96,6 +96,8 @@ class Agent(Outside):
         self.lines, self.told, self.killed = [], [], {}
         # The verdict in its metrics at each tick, with the time.
         self.shown = []
+        # Its node's ranks as it saw them at its last tick.
+        self.job = None
         # For how long the background work that is running has blocked.
         self.blocked_s = 0.0
         self._settings, self._answer, self._zero_at, self._zero_ns = settings, answer, zero_at, zero_ns
@@ -188,6 +190,7 @@ class Agent(Outside):
                 agent.told.append(Told(agent.clock.now, verdict, tuple(lines)))
 
             def publish_metrics(self, job, verdict, more, *rest):
+                agent.job = job
                 agent.shown.append((agent.clock.now, verdict))
                 publish, more = super().publish_metrics, list(more)
                 agent._publish = lambda: publish(job, verdict, more, *rest)

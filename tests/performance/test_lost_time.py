@@ -187,5 +187,5 @@ def test_the_json_the_metrics_and_the_heat_map_show_the_same_loss():
         return {s.labels[0]: round(s.value, 4) for s in samples if s.metric is metrics.LOST and s.value}
 
     assert (shares(job.ranks[:2]), shares(job.ranks[2:])) == ({"slow_stage": part["share"]}, {})
-    last_row = render(Overview(job)).partition(">stage 2<")[2].partition("</tr>")[0]
-    assert last_row.count("var(--culprit)") == 2 and "rank 5" in last_row
+    last_stage = render(Overview(job)).partition(">Stage 2<")[2].partition("</ul>")[0]
+    assert last_stage.count('class="costly"') == 2 and "rank 5" in last_stage

@@ -37,7 +37,10 @@ def large():
 
 def slow():
     """Rank 2 of 4 adds 30% to each step."""
-    run = paces.Run(extra=paces.adds(0.3, 2))
+    return paced(paces.Run(extra=paces.adds(0.3, 2)))
+
+
+def paced(run):
     records = paces.records_of(run)
     job = paces.job_of(run, records)
     return replace(job, ranks=tuple(replace(rank, records=tuple(records[rank.rank])) for rank in job.ranks))
@@ -69,3 +72,8 @@ def hostile():
         )
 
     return replace(job, run=HOSTILE, attempt=HOSTILE, location=HOSTILE, ranks=tuple(map(spoiled, job.ranks)))
+
+
+def live(case, folder, at_s):
+    """A drawn case as its first node's agent sees it at that time."""
+    return case.live(folder).run(at_s).agents[0].job

@@ -73,7 +73,7 @@ def test_a_hang_is_watched_exported_and_seen_to_clear(launch, receiver, terminal
     terminal.shows(r"^default_pg +4 +[1-9][\d.]* +all_reduce #\d+")
     piped = fr_otel("top", job.dir)
     assert piped.returncode == 0 and "\x1b" not in piped.stdout
-    assert re.search(r"^RANKS .* running", piped.stdout, re.M)
+    assert re.search(r"^RANKS .* (running|kept waiting)", piped.stdout, re.M)
 
     job.kill()
     shutil.rmtree(job.dir)

@@ -9,12 +9,15 @@ import pytest
 
 from fr_otel.model.record import DurationSource
 from fr_otel.model.snapshot import Job
+from fr_otel.model.verdict import OutOfStep, Verdict, VerdictKind
 from fr_otel.sources.load import load_job
 from fr_otel.views.overview import Overview
 from fr_otel.views.report import timeline
 from fr_otel.views.report.page import render
 from tests.harness.browser import browser_page
 from tests.harness.dumps import dump, entry, hang, job_of
+from tests.harness.sim import paces
+from tests.harness.sim.draw import Case
 from tests.harness.sim.program import Layout
 from tests.harness.sim.snapshots import Simulated
 from tests.harness.sim.training import Fault
@@ -102,7 +105,8 @@ def test_the_timeline_draws_the_waits_and_the_absence(show):
     assert [colour(page, row, 0.97) for row in range(4)] == [WAITING, WAITING, WAITING, CULPRIT]
     page.mouse.move(*place(page, 1, 0.97))
     assert re.search(
-        r"rank 1 on node-0\nall_reduce #3 on mesh_dp \[1, 3\]\nunfinished after 45 s", page.inner_text("#tip")
+        r"rank 1 on node-0: waiting for rank 3\nall_reduce #3 on mesh_dp \[1, 3\]\nunfinished after 45 s",
+        page.inner_text("#tip"),
     )
     page.mouse.move(*place(page, 3, 0.97))
     assert "never entered all_reduce" in page.inner_text("#tip")
@@ -123,7 +127,9 @@ def test_details_open_by_click_and_stay_to_be_copied(show):
     page.mouse.move(*place(page, 0, 0.97))
     page.mouse.move(1, 1)
     page.click("#tip-copy")
-    assert page.evaluate("String(getSelection())").startswith("rank 1 on node-0\nall_reduce #3")
+    assert page.evaluate("String(getSelection())").startswith(
+        "rank 1 on node-0: waiting for rank 3\nall_reduce #3"
+    )
     assert page.inner_text("#tip-copy") == "Copied"
     page.click("#tip-close")
     assert page.is_hidden("#tip")
@@ -133,10 +139,10 @@ def test_the_keyboard_starts_at_the_culprit_and_reaches_every_op(show):
     page = show(scenes.stuck())
     page.focus("canvas")
     for key, told in [
-        ("Enter", "rank 3 on node-0\nnever entered all_reduce #2"),
-        ("ArrowUp", "rank 2 on node-0\nall_reduce #2 on default_pg"),
-        ("Home", "rank 2 on node-0\nall_gather #1 on mesh_tp"),
-        ("ArrowRight", "rank 2 on node-0\nreduce_scatter #2 on mesh_tp"),
+        ("Enter", "rank 3 on node-0: at fault\nnever entered all_reduce #2"),
+        ("ArrowUp", "rank 2 on node-0: waiting for rank 3\nall_reduce #2 on default_pg"),
+        ("Home", "rank 2 on node-0: waiting for rank 3\nall_gather #1 on mesh_tp"),
+        ("ArrowRight", "rank 2 on node-0: waiting for rank 3\nreduce_scatter #2 on mesh_tp"),
     ]:
         page.keyboard.press(key)
         assert page.inner_text("#tip").startswith(told)
@@ -176,7 +182,7 @@ def test_on_a_phone_256_ranks_fit_the_screen_and_can_be_read(show, touch):
     assert "1 at fault: rank 117" in page.inner_text("#verdict .legend")
     page.locator(".grid i").nth(200).click()
     assert page.inner_text("#cell") == "rank 200 on node-25: waiting"
-    assert page.is_hidden("#graph svg") and "waiting for rank 117" in page.inner_text("#graph")
+    assert page.is_hidden("#graph svg") and "for rank 117" in page.inner_text("#graph")
 
 
 @pytest.mark.extended
@@ -237,7 +243,9 @@ def test_stacks_are_grouped_with_the_culprits_first(show):
 
 def test_the_tables_show_members_progress_and_stalled_ops(show):
     page = show(scenes.stuck())
-    assert ["4", "mesh_dp", "stalled", "gloo", "2", "1, 3", "#2: rank 3; #3: rank 1"] in rows(page, "groups")
+    assert ["4", "mesh_dp", "stalled", "rank 3", "gloo", "2", "1, 3", "#2: rank 3; #3: rank 1"] in rows(
+        page, "groups"
+    )
     assert rows(page, "collectives")[0][:4] == [
         "all_reduce #2 on default_pg [0, 1, 2, 3]",
         "Float [1]",
@@ -251,7 +259,8 @@ def test_a_straggler_is_named_and_spends_the_least_time_in_ops(show):
     assert page.inner_text(".badge") == "SLOW"
     first, *others = rows(page, "ranks")
     assert first[:2] == ["2", "slow"]
-    assert all(int(first[4].rstrip("%")) + 15 < int(row[4].rstrip("%")) for row in others)
+    assert all(int(first[5].rstrip("%")) + 15 < int(row[5].rstrip("%")) for row in others)
+    assert all(row[1:3] == ["kept waiting", "rank 2"] for row in others)
     assert page.locator("#graph .name").all_text_contents() == ["rank 2", "ranks 0,1,3"]
     drawn = json.loads(page.text_content("#timeline-data"))["rows"]
     assert [row["rank"] for row in drawn if "late" in row] == [2]
@@ -271,8 +280,8 @@ def test_in_a_mismatch_each_side_has_its_own_op_in_the_stalled_table(show):
 def test_the_graph_keeps_the_wait_for_a_second_culprit(show):
     page = show(Simulated(Layout(dp=4), (Fault("sleep", 1), Fault("sleep", 2))).job())
     assert page.locator(".arrow").count() == 2
-    assert "also waiting for rank 2" in page.text_content("#graph .box.waiting")
-    assert "waiting for ranks 1,2" in page.text_content(".outline .waiting")
+    assert "for ranks 1,2" in page.text_content("#graph .box.waiting")
+    assert "for ranks 1,2" in page.text_content(".outline .waiting")
 
 
 def test_filters_know_ranks_and_say_what_they_hide(show):
@@ -327,9 +336,7 @@ def test_without_data_it_is_not_green(show, job):
     assert page.inner_text(".badge") == "UNKNOWN"
     assert page.locator(".good, .running").count() == 0
     assert "not waiting" not in page.inner_text("body")
-    assert ("Nothing was recorded by ranks 0,1." if job.ranks else "no data from") in page.inner_text(
-        "#ranks"
-    )
+    assert ("No op is on record for ranks 0,1." if job.ranks else "no data from") in page.inner_text("#ranks")
 
 
 def test_a_rank_without_a_dump_is_shown_as_such(show):
@@ -361,6 +368,104 @@ def test_a_long_record_is_cut_to_its_end_and_says_so(monkeypatch):
 def test_ranks_out_of_sight_are_not_called_missing():
     job = scenes.slow()
     assert "2 out of sight" in render(Overview(replace(job, ranks=job.ranks[:2], partial=True)))
+
+
+def test_details_close_when_the_page_scrolls(show):
+    page = show(scenes.stuck())
+    page.mouse.click(*place(page, 1, 0.97))
+    assert page.is_visible("#tip")
+    page.evaluate("scrollBy(0, 300)")
+    page.locator("#tip").wait_for(state="hidden")
+
+
+def test_a_filter_applies_again_after_back(show, tmp_path):
+    page = show(Simulated(Layout(tp=4, dp=4, steps=1), (Fault("sleep", 5),)).job())
+    page.fill("#ranks .filter", "rank 13")
+    (other := tmp_path / "other.html").write_text("<p>elsewhere")
+    page.goto(other.as_uri())
+    page.go_back()
+    page.locator("#ranks output", has_text="1 of 16 rows").wait_for()
+    assert [row[0] for row in rows(page, "ranks")] == ["13"]
+
+
+def test_stalled_ops_are_found_by_a_rank_that_entered_them_and_by_their_own_words(show):
+    page = show(Simulated(Layout(tp=2, pp=4, dp=4, steps=2), (Fault("gpu", 14, 0.1),), "nccl").job())
+
+    def found(typed):
+        page.locator("#collectives .filter").first.fill(typed)
+        return page.locator("#collectives table").first.locator("tbody tr:visible").all_inner_texts()
+
+    every = found("")
+    naming = [row for row in every if re.search(r"(?<![#\d])14\b", row)]
+    assert naming and set(naming) <= set(found("rank 14")) < set(every)
+    assert set(found("2,14")) == set(found("2, 14")) == {*found("rank 2"), *found("rank 14")}
+    assert all(row in found(row) for row in every[::4])
+
+
+def test_a_moving_wait_is_amber_and_says_what_moves(show, tmp_path):
+    page = show(scenes.live(Case("works"), tmp_path, 14))
+    assert page.inner_text(".badge") == "PAUSED"
+    assert page.locator("#verdict.paused .grid i").all_inner_texts() == ["0 w", "1 a"]
+    assert "it computes" in page.text_content("#graph .box.awaited")
+    page.locator("canvas").press("Enter")
+    assert re.match(r"rank 1 on node-0: awaited\nin stage_two .*; it computes", page.inner_text("#tip"))
+
+
+def test_the_place_where_the_ranks_parted_is_shown_and_marked_in_the_timeline(show, tmp_path):
+    page = show(scenes.live(Case("skips", Layout(dp=3)), tmp_path, 13))
+    assert "if not (odd and True):" in page.inner_text("#parted .condition")
+    odd, usual = page.locator("#parted li").all_inner_texts()
+    assert odd.startswith("rank 1 left the common path") and "reduce_scatter" in usual
+    page.locator("canvas").press("Enter")
+    assert "its first op after the ranks parted" in page.inner_text("#tip")
+
+
+def test_a_job_that_is_out_of_step_is_not_green(show):
+    said = Verdict(VerdictKind.HEALTHY, out_of_step=OutOfStep((2,), "0"))
+    page = show(replace(scenes.slow(), reported=said))
+    assert page.inner_text("#verdict.bad .badge") == "DESYNC"
+    assert page.locator(".running").count() == 0 and "1 out of step" in page.inner_text("#verdict .legend")
+
+
+def test_a_slow_stage_is_in_the_headline_with_an_estimate(show):
+    page = show(
+        scenes.paced(paces.Run("1f1b", 8, 20, stages=4, extra=paces.adds(0.4, 6, 7, where="compute")))
+    )
+    headline = page.inner_text("#verdict.slow h1")
+    assert re.search(r"an estimated \d+% .* a pipeline stage with more work .* ranks 6,7", headline)
+    assert [text.split()[-1] for text in page.locator(".heat .costly").all_inner_texts()] == ["6", "7"]
+
+
+def test_on_a_phone_the_heat_map_has_its_figures_and_only_the_slow_rank_is_red(show, touch):
+    slow = paces.adds(0.5, 45, where="compute")
+    page = show(scenes.paced(paces.Run("1f1b", 64, 12, stages=4, microbatches=4, timing="gpu", extra=slow)))
+    (cell,) = page.locator(".heat li[class]").all()
+    assert re.fullmatch(r"\+\d\d%\s+rank 45", cell.inner_text())
+    box, frame = cell.bounding_box(), page.locator(".heat").bounding_box()
+    assert frame["y"] < box["y"] < frame["y"] + frame["height"] - box["height"]
+    assert box["x"] + box["width"] <= 360
+    page.locator(".heat").press("Home")
+    wait_until(lambda: page.locator(".heat").evaluate("one => one.scrollTop") == 0, "the first ranks")
+
+
+def test_a_log_has_inferred_arrows_and_its_lines_times(show, tmp_path):
+    timeout = (
+        "[rank{0}]:[E0301 10:00:30.59512345{0} ProcessGroupNCCL.cpp:741] [PG GUID {1}(mesh_dp) Rank 0] "
+        "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE, NumelIn=8, "
+        "NumelOut=8, Timeout(ms)=10000) ran for 10020 milliseconds before timing out.\n"
+    )
+    bystander = (
+        "[rank2]:[E0301 10:00:39.100000000 ProcessGroupNCCL.cpp:1982] [PG ID 0 PG GUID 0(default_pg) Rank 2] "
+        "Received a dump signal due to a collective timeout from  rank 0 and we will try our best to "
+        "dump the debug info. Last enqueued NCCL work: 9, last completed NCCL work: 9.\n"
+    )
+    (log := tmp_path / "job.log").write_text(timeout.format(0, 3) + timeout.format(1, 4) + bystander)
+    page = show(load_job(str(log), world_size=3))
+    assert page.locator(".arrow.inferred").count() == 1
+    assert [row[2] for row in rows(page, "ranks")] == ["", "rank 2 (inferred)", "rank 2 (inferred)"]
+    assert not any(row[1] == "mesh_dp" and "all" in row[-1] for row in rows(page, "groups"))
+    page.mouse.click(*place(page, 0, 0.5))
+    assert "issued at about 10:00:20.575, and logged at 10:00:30.595" in page.inner_text("#tip")
 
 
 @pytest.mark.skipif(not NCCL.is_dir(), reason="the reference dumps are not beside the checkout")

@@ -73,7 +73,7 @@ def test_only_active_wait_counters_are_listed():
 def test_a_straggler_shows_with_the_rates(views):
     shown = text(views["slow"], rates=Rates({"0": 15.4}, 0.26))
     assert "260 ms a step" in shown
-    assert "X 1 slow  . 3 running\n0 ..X." in shown
+    assert "X 1 slow  w 3 kept waiting\n0 wwXw" in shown
     assert re.search(r"^default_pg +4 +15.4 +all_reduce #400$", shown, re.M)
 
 

@@ -106,7 +106,9 @@ class Told:
 
 def brief(verdict: Verdict) -> Verdict:
     """Every node reads it, so it must not grow with the job."""
-    stalls = tuple(replace(stall, waiting=stall.waiting[:1]) for stall in verdict.stalls[:STALLS_SHOWN])
+    stalls = tuple(
+        replace(stall, waiting=stall.waiting[:1], behind=()) for stall in verdict.stalls[:STALLS_SHOWN]
+    )
     return replace(verdict, stalls=stalls, waits_for=())
 
 

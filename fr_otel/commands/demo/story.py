@@ -14,6 +14,7 @@ from fr_otel.catalog import attributes as names
 from fr_otel.commands.demo.job import RANKS, DemoJob
 from fr_otel.commands.demo.receiver import Receiver, Span
 from fr_otel.commands.demo.waterfall import attribute, seconds, waterfall
+from fr_otel.commands.history.run_time import time_of_attempts
 from fr_otel.export.otlp.destination import Sender, destination
 from fr_otel.export.otlp.replies import Outcome
 from fr_otel.messages.message import LABEL_WIDTH
@@ -160,7 +161,7 @@ class Story:
             self._watch(job, receiver)
         report = folder / "report.html"
         hung = load_job(str(folder / _RUN), attempt="1", history=True)
-        report.write_text(render(Overview(hung)), encoding="utf-8")
+        report.write_text(render(Overview(hung), time_of_attempts(hung)), encoding="utf-8")
         shown = printable(shlex.quote(str(folder)))
         self._heading("4. The evidence of the hang is kept")
         print(f"\nOpen the report: {self._paint(printable(str(report)), BOLD)}")

@@ -14,28 +14,31 @@
   });
 
   // A number matches only whole, so that "node-1" does not find node-12.
-  function finder(word) {
-    const plain = word.replace(/[^\w]/g, "\\$&");
-    const pattern = new RegExp((/^\d/.test(word) ? "(?<!\\d)" : "") + plain + (/\d$/.test(word) ? "(?!\\d)" : ""));
-    return (row) => pattern.test(row.text) || (/^\d+$/.test(word) && holds(row.ranks, Number(word)));
+  function finder(text) {
+    const plain = text.replace(/[^\w]/g, "\\$&");
+    const pattern = new RegExp((/^\d/.test(text) ? "(?<!\\d)" : "") + plain + (/\d$/.test(text) ? "(?!\\d)" : ""));
+    const numbers = /^\d+([-–:,]\d+)*,?$/.test(text) ? ranges(text) : [];
+    return (row) => pattern.test(row.text) || meet(row.ranks, numbers);
   }
+  const tidy = (text) => text.normalize("NFKC").toLowerCase().replace(/\s+/g, " ").trim();
 
   for (const input of document.querySelectorAll("input.filter")) {
     const count = input.nextElementSibling, box = input.parentNode.nextElementSibling;
     const rows = Array.from(box.querySelectorAll("tbody tr"), (element) => ({
       element,
       ranks: ranges(element.dataset.ranks ?? ""),
-      text: Array.from(element.cells, (cell) => cell.textContent).join(" ").toLowerCase(),
+      text: tidy(Array.from(element.cells, (cell) => cell.textContent).join(" ")),
     }));
     const byRank = "ranks" in rows[0].element.dataset;
 
     function filter() {
-      const typed = input.value.normalize("NFKC").toLowerCase();
+      const typed = tidy(input.value).replace(/^\d+(\s*[-–:,]\s*\d+)+$/, (list) => list.replace(/ /g, ""));
       const wanted = Array.from(typed.matchAll(RANKS), (match) => ranges(match[1])).flat();
-      const words = typed.replace(RANKS, " ").split(/\s+/).filter((word) => !/^(ranks?|,)?$/.test(word)).map(finder);
-      for (const row of rows) {
-        row.element.hidden = (byRank && wanted.length > 0 && !meet(row.ranks, wanted)) || !words.every((finds) => finds(row));
-      }
+      const words = typed.replace(RANKS, " ").split(" ").filter((word) => !/^(ranks?|,)?$/.test(word)).map(finder);
+      const fits = (row) => (!byRank || !wanted.length || meet(row.ranks, wanted)) && words.every((finds) => finds(row));
+      // Words that were copied from a row find it, also where they name a rank that it is not about.
+      const quotes = words.length ? finder(typed) : () => false;
+      for (const row of rows) row.element.hidden = !(fits(row) || quotes(row));
       const hidden = rows.filter((row) => row.element.hidden).length, number = (n) => n.toLocaleString("en");
       count.textContent = [
         hidden ? `${number(rows.length - hidden)} of ${number(rows.length)} rows; the filter hides ${number(hidden)}` : `${number(rows.length)} rows`,
@@ -44,6 +47,8 @@
       ].filter(Boolean).join("; ");
     }
     input.addEventListener("input", filter);
+    // After Back, the browser puts the text in again without an input event, and only once the page is shown.
+    addEventListener("pageshow", () => setTimeout(filter));
     filter();
   }
 })();

@@ -1,55 +1,34 @@
-"""The graph of who waits for whom, as SVG with the cause on the left, and as a list for a narrow screen."""
+"""Draws who waits for whom: as SVG with the cause on the left, and as a list for a narrow screen."""
+
+import textwrap
 
 from fr_otel.messages import wording
 from fr_otel.text import printable
-from fr_otel.views.overview import Overview, Role
+from fr_otel.views.overview import Overview
 from fr_otel.views.report.markup import Markup, hint, join, tag
-from fr_otel.views.wait_tree import Box, cycle, wait_tree, walk
+from fr_otel.views.wait_tree import Box, wait_tree, walk
 
-_WIDTH, _ACROSS = 256, 296
-_LINE, _MARGIN, _BETWEEN = 16, 14, 12
-_CHARACTERS = 32
+# A box's size in pixels, and the distance from one box to the next.
+_WIDTH, _HEIGHT, _ACROSS, _DOWN = 264, 78, 304, 90
+_LINES, _CHARACTERS = 3, 34
 
-
-def _other_culprits(view: Overview, roots: list[Box]) -> dict[Box, list[Box]]:
-    """A tree puts a box behind one culprit. These are the further ones that its ranks wait for."""
-    root_of = {box: root for root in roots for box, _ in walk([root])}
-    box_of = {rank: box for box in root_of for rank in box.ranks}
-    drawn = set(cycle(view, roots))
-    found: dict[Box, list[Box]] = {}
-    for stall in view.verdict.stalls:
-        needed = {*stall.absent, *stall.unseen}
-        if view.verdict.mismatch:
-            needed.update(stall.waiting)
-        culprits = {box_of[rank] for rank in needed if view.roles[rank] is Role.CULPRIT and rank in box_of}
-        for box in {box_of[rank] for rank in stall.waiting if rank in box_of} - culprits:
-            known = found.get(box, [])
-            new = [r for r in roots if r in culprits and r is not root_of[box] and r not in known]
-            if new := [root for root in new if (box, root) not in drawn]:
-                found[box] = known + new
-    return found
+_Point = tuple[float, float]
 
 
-def _names(boxes: list[Box]) -> str:
-    return wording.ranks(rank for box in boxes for rank in box.ranks)
-
-
-def _kind(box: Box) -> str:
+def _class_of(box: Box) -> str:
     return box.role.name.lower() if box.role else "op"
 
 
-def _as_list(boxes: list[Box], ahead: Box | None, others: dict[Box, list[Box]]) -> Markup:
-    items = []
-    for box in boxes:
-        targets = [*([ahead] if ahead and ahead.ranks else []), *others.get(box, ())]
-        lines = [*box.lines[1:], f"waiting for {_names(targets)}" if targets else ""]
-        card = tag("p", tag("b", box.lines[0]), " ", "; ".join(filter(None, lines)), class_=_kind(box))
-        items.append(tag("li", card, _as_list(box.behind, box, others) if box.behind else None))
-    return tag("ul", *items)
+def _as_list(boxes: list[Box]) -> Markup:
+    def item(box: Box) -> Markup:
+        card = tag("p", tag("b", box.name), " ", ", ".join(box.lines), class_=_class_of(box))
+        return tag("li", card, _as_list(box.behind) if box.behind else None)
+
+    return tag("ul", *map(item, boxes))
 
 
 def _lay_out(boxes: list[Box], row: int, row_of: dict[Box, float]) -> int:
-    """Gives each leaf a row, and centres each box on what is behind it. Returns the next free row."""
+    """Give each leaf a row, centre each box on what is behind it, and return the next free row."""
     for box in boxes:
         after = max(_lay_out(box.behind, row, row_of), row + 1)
         row_of[box] = (row + after - 1) / 2
@@ -57,75 +36,73 @@ def _lay_out(boxes: list[Box], row: int, row_of: dict[Box, float]) -> int:
     return row
 
 
-def _shape(box: Box, lines: list[str], x: float, y: float, height: int) -> Markup:
-    texts = [
-        tag(
-            "text",
-            printable(line, _CHARACTERS - 4 * (not i)),
-            x=10,
-            y=20 + _LINE * i,
-            class_=None if i else "name",
-        )
-        for i, line in enumerate(lines)
-    ]
+def _shape(box: Box, at: _Point) -> Markup:
+    *lines, last = box.lines
+    lines += textwrap.wrap(last, _CHARACTERS, max_lines=max(1, _LINES - len(lines)), placeholder="…")
     return tag(
         "g",
-        tag("title", "\n".join(lines)),
-        tag("rect", width=_WIDTH, height=height, rx=6),
-        *texts,
-        transform=f"translate({x:g} {y:g})",
-        class_=f"box {_kind(box)}",
+        tag("title", "\n".join((box.name, *box.lines))),
+        tag("rect", width=_WIDTH, height=_HEIGHT, rx=6),
+        tag("text", printable(box.name, _CHARACTERS - 4), x=10, y=20, class_="name"),
+        *(tag("text", printable(line, _CHARACTERS), x=10, y=36 + 16 * i) for i, line in enumerate(lines)),
+        transform=f"translate({at[0]:g} {at[1]:g})",
+        class_=f"box {_class_of(box)}",
     )
 
 
-def section(view: Overview) -> Markup:
-    roots, left = wait_tree(view)
-    if not roots:
-        return hint("No rank is seen to wait for another.")
+def _path(source: _Point, target: _Point, is_parent: bool) -> str | None:
+    """Route an arrow between two boxes. None where it would cross others, so that the box's text must do."""
+    (x, y), (to_x, to_y) = source, target
+    if x == to_x:
+        # The arrows up and down between two boxes must not lie on each other.
+        bulge, y, to_y = x - (44 if to_y > y else 24), y + 0.27 * _HEIGHT, to_y + 0.73 * _HEIGHT
+        return f"M{x:g} {y:g}C{bulge:g} {y:g} {bulge:g} {to_y:g} {x - 2:g} {to_y:g}"
+    if to_x - x == _ACROSS:
+        return f"M{x + _WIDTH:g} {y + 0.8 * _HEIGHT:g}L{to_x - 2:g} {to_y + 0.8 * _HEIGHT:g}"
+    if x - to_x != _ACROSS:
+        return None
+    y, to_x, to_y = y + _HEIGHT / 2, to_x + _WIDTH + 2, to_y + _HEIGHT / 2
+    bend = f"H{to_x + 22:g}V{to_y:g}" if is_parent else f"L{to_x + 10:g} {to_y:g}"
+    return f"M{x:g} {y:g}{bend}H{to_x:g}"
+
+
+def _picture(roots: list[Box]) -> Markup:
     row_of: dict[Box, float] = {}
     rows = _lay_out(roots, 0, row_of)
-    loops, others = cycle(view, roots), _other_culprits(view, roots)
-    lines = {box: [*box.lines, f"also waiting for {_names(others[box])}"] for box in others}
-    tall = _MARGIN + _LINE * (4 if others else 3)
-    down = tall + _BETWEEN
-    at = {box: ((70 if loops else 2) + depth * _ACROSS, 2 + row_of[box] * down) for box, depth in walk(roots)}
-    paths = []
-    for box in at:
-        x, y = at[box][0] + _WIDTH + 2, at[box][1] + tall / 2
-        for other in box.behind:
-            from_x, from_y = at[other][0], at[other][1] + tall / 2
-            paths.append(f"M{from_x:g} {from_y:g}H{x + 22:g}V{y:g}H{x:g}")
-        # From further away an arrow would cross other boxes, so there the box's own line must do.
-        for root in others.get(box, ()):
-            if at[box][0] - at[root][0] == _ACROSS:
-                to_x, to_y = at[root][0] + _WIDTH + 2, at[root][1] + tall / 2
-                paths.append(f"M{at[box][0]:g} {y:g}L{to_x + 10:g} {to_y:g}H{to_x:g}")
-    for source, target in loops:
-        (x, from_y), (_, to_y) = at[source], at[target]
-        # The arrows up and down between two boxes must not lie on each other.
-        bulge = 80 if to_y > from_y else 40
-        from_y, to_y = from_y + 0.27 * tall, to_y + 0.73 * tall
-        paths.append(f"M{x:g} {from_y:g}C{x - bulge:g} {from_y:g} {x - bulge:g} {to_y:g} {x - 2:g} {to_y:g}")
+    left = 40 if any(target in roots for root in roots for target in root.targets) else 2
+    at = {box: (left + depth * _ACROSS, 2 + row_of[box] * _DOWN) for box, depth in walk(roots)}
+    arrows = (
+        tag("path", d=path, class_="arrow" + " inferred" * box.is_inferred, marker_end="url(#head)")
+        for box in at
+        for target in box.targets
+        if (path := _path(at[box], at[target], box in target.behind))
+    )
     head = tag("path", d="M0 0L8 4L0 8z")
-    marker = tag("marker", head, id="head", refX=8, refY=4, markerWidth=8, markerHeight=8, orient="auto")
-    width, height = max(x for x, _ in at.values()) + _WIDTH + 2, (rows - 1) * down + tall + 4
-    picture = tag(
+    width, height = max(x for x, _ in at.values()) + _WIDTH + 2, (rows - 1) * _DOWN + _HEIGHT + 4
+    return tag(
         "svg",
-        marker,
-        *(tag("path", d=path, class_="arrow", marker_end="url(#head)") for path in paths),
-        *(_shape(box, lines.get(box, box.lines), *at[box], tall) for box in at),
+        tag("marker", head, id="head", refX=8, refY=4, markerWidth=8, markerHeight=8, orient="auto"),
+        *arrows,
+        *(_shape(box, point) for box, point in at.items()),
         viewBox=f"0 0 {width} {height}",
         width=width,
+        style=f"min-width:{0.75 * width:.0f}px",
         role="img",
         aria_label="Who waits for whom",
     )
-    for source, target in loops:
-        others.setdefault(source, []).append(target)
-    arrows = hint("An arrow points from ranks that wait to what they wait for.")
+
+
+def section(view: Overview) -> Markup | None:
+    roots, left = wait_tree(view)
+    if not roots:
+        return hint("No rank is seen to wait for another.") if view.verdict.alarming else None
+    legend = "An arrow points from ranks that wait to what they wait for."
+    if any(box.is_inferred and box.targets for box, _ in walk(roots)):
+        legend += " A dashed one is inferred: the data does not show it, and it may pass through other ranks."
     return join(
         [
-            tag("div", arrows, tag("div", picture, class_="wide"), class_="picture"),
-            tag("div", _as_list(roots, None, others), class_="outline"),
+            tag("div", hint(legend), tag("div", _picture(roots), class_="wide"), class_="picture"),
+            tag("div", _as_list(roots), class_="outline"),
             hint(f"Also waiting: {wording.ranks(left)}.") if left else None,
         ]
     )

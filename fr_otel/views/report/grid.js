@@ -1,7 +1,10 @@
-// Names the rank of a cell that is clicked or tapped, and brings the culprit into view in a long grid.
+// Names the rank of a cell that is clicked or tapped, and scrolls the named ranks into view in long grids.
 (() => {
   "use strict";
-  const grid = document.querySelector(".grid"), first = grid.querySelector(".culprit, .suspect");
-  grid.addEventListener("click", (event) => (document.getElementById("cell").textContent = event.target.title));
-  if (first) grid.scrollTop = first.offsetTop - grid.clientHeight / 2;
+  const output = document.getElementById("cell");
+  document.querySelector(".grid").addEventListener("click", (event) => (output.textContent = event.target.title));
+  for (const grid of document.querySelectorAll(".grid, .heat")) {
+    const first = grid.querySelector(".culprit, .suspect, .costly, .awaited");
+    if (first) grid.scrollTop = first.offsetTop - grid.clientHeight / 2;
+  }
 })();

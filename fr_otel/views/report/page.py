@@ -2,16 +2,14 @@
 
 import base64
 import hashlib
-from collections.abc import Iterator
 from importlib.resources import files
 
 from fr_otel import __version__
 from fr_otel.messages import wording
-from fr_otel.messages.goodput_words import time_line
-from fr_otel.model.verdict import VerdictKind
+from fr_otel.messages.message import Row
 from fr_otel.text import printable
-from fr_otel.views.overview import Overview, Role
-from fr_otel.views.report import graph, heat_map, stacks, tables, timeline
+from fr_otel.views.overview import Overview, Role, Tone
+from fr_otel.views.report import goodput, graph, heat_map, op_tables, parting, stacks, tables, timeline
 from fr_otel.views.report.markup import Markup, hint, join, tag
 
 _MOST_CELLS = 16_384
@@ -24,39 +22,32 @@ def _asset(name: str) -> Markup:
     return Markup((files(__package__) / name).read_text(encoding="utf-8"))
 
 
-def _verdict(view: Overview) -> Markup:
-    kind = view.verdict.kind
-    rows = [
+def _verdict(view: Overview, attempts: goodput.Attempts) -> Markup:
+    rows = list(view.message.rows)
+    rows += [Row("goodput", (text,))] if (text := goodput.summary(attempts)) else []
+    lines = (
         tag(
             "p",
             tag("span", "" if number else row.label, class_="label"),
             tag("span", line),
-            class_="row cause"
-            if row is view.message.rows[0] and not number and view.verdict.alarming
-            else "row",
+            class_="row" + " cause" * (row is rows[0] and not number and view.tone is not Tone.GOOD),
         )
-        for row in view.message.rows
+        for row in rows
         for number, line in enumerate(row.lines)
-    ]
-    if view.job.account and (spent := time_line(view.job.account)):
-        rows.append(
-            tag("p", tag("span", "time", class_="label"), tag("span", spent), class_="row", id="time")
-        )
-    tones = {VerdictKind.HEALTHY: "good", VerdictKind.PAUSED: "paused", VerdictKind.UNKNOWN: "unsure"}
-    tone = "slow" if kind is VerdictKind.STRAGGLER else tones.get(kind, "bad")
+    )
     return tag(
         "section",
         tag("h1", tag("span", view.message.title, class_="badge"), " ", view.message.summary),
-        tag("p", f"verdict: {kind.value}, {view.verdict.confidence.value}", class_="kind"),
-        *rows,
+        tag("p", f"verdict: {view.verdict.kind.value}, {view.verdict.confidence.value}", class_="kind"),
+        *lines,
         _grid(view),
         id="verdict",
-        class_=tone,
+        class_=view.tone.value,
     )
 
 
 def _legend(view: Overview, role: Role, count: int, numbered: bool) -> Markup:
-    """Where the cells have no numbers, it names the ranks of all parts but the commonest."""
+    """Count the ranks of one role. Where the cells have no numbers, name them unless they are most."""
     text = f" {count:,} {view.label(role)}"
     if not numbered and 2 * count < len(view.roles):
         text += f": {wording.ranks(rank for rank, own in enumerate(view.roles) if own is role)}"
@@ -83,24 +74,30 @@ def _grid(view: Overview) -> Markup:
     )
 
 
-def _sections(view: Overview) -> Iterator[tuple[str, str, Markup]]:
-    yield "timeline", "Timeline", timeline.section(view)
-    if view.verdict.lost_time and view.verdict.lost_time.steps:
-        yield "work", "Work by stage", heat_map.section(view)
-    yield "graph", "Who waits for whom", graph.section(view)
-    yield "stacks", "Stacks", stacks.section(view)
-    yield "ranks", "Ranks", tables.ranks(view)
-    yield "groups", "Groups", tables.groups(view)
-    yield "collectives", "Collectives", tables.collectives(view)
-    yield "counters", "Wait counters", tables.counters(view)
+def _sections(view: Overview, attempts: goodput.Attempts) -> list[tuple[str, str, Markup]]:
+    """Return the id, title and content of each section that has something to show."""
+    sections = [
+        ("parted", "Where the ranks parted", parting.section(view)),
+        ("timeline", "Timeline", timeline.section(view)),
+        ("work", "Work by rank", heat_map.section(view)),
+        ("graph", "Who waits for whom", graph.section(view)),
+        ("goodput", "Goodput", goodput.section(attempts, view.job.attempt)),
+        ("stacks", "Stacks", stacks.section(view)),
+        ("ranks", "Ranks", tables.ranks(view)),
+        ("groups", "Groups", tables.groups(view)),
+        ("collectives", "Collectives", op_tables.section(view)),
+        ("counters", "Wait counters", tables.counters(view)),
+    ]
+    return [(key, title, content) for key, title, content in sections if content]
 
 
-def render(view: Overview) -> str:
+def render(view: Overview, attempts: goodput.Attempts | None = None) -> str:
+    """Return the whole page. `attempts` says where the time of the job's run went."""
     script = join([_asset("timeline.js"), _asset("filter.js"), _asset("grid.js")])
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # Should escaping ever fail, the browser still runs no other script and fetches nothing.
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    sections = list(_sections(view))
+    sections = _sections(view, attempts or {})
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -112,7 +109,7 @@ def render(view: Overview) -> str:
     body = tag(
         "body",
         tag("nav", tag("b", "fr-otel"), *(tag("a", title, href=f"#{key}") for key, title, _ in sections)),
-        _verdict(view),
+        _verdict(view, attempts or {}),
         *(tag("section", tag("h2", title), content, id=key) for key, title, content in sections),
         tag("footer", f"Made by fr-otel {__version__}."),
         tag("script", script),

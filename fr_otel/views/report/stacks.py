@@ -42,16 +42,17 @@ def _frames(stack: tuple[Frame, ...]) -> Markup:
     return tag("ol", *rows, tag("li", f"and {rest} more") if rest else None)
 
 
-def section(view: Overview) -> Markup:
+def section(view: Overview) -> Markup | None:
     same: dict[tuple[str, tuple[Frame, ...], str], list[int]] = {}
     for rank in view.by_interest():
         how, stack = _stack_of(view, rank)
         if stack := tuple(without_ours(stack)):
             same.setdefault((how, stack, view.roles[rank].name.lower()), []).append(rank)
     if not same:
-        if view.indexed.from_files:
-            return hint("These dumps hold no stacks. A job that runs with FR_OTEL=1 keeps every rank's.")
-        return hint("No stacks. They are taken when a rank stands still, and kept in the run's folder.")
+        text = (
+            "This data has no stacks. With FR_OTEL=1, a run's folder keeps those of ranks that stand still."
+        )
+        return hint(text) if view.verdict.stalls else None
     parts = [hint("Ranks with the same stack are shown together. The innermost frame comes first.")]
     for index, ((how, stack, role), ranks) in enumerate(list(same.items())[:_MOST_STACKS]):
         title = tag("span", wording.ranks(ranks), class_=f"chip {role}")

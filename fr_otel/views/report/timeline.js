@@ -26,7 +26,7 @@
     for (let i = 0, start = 0; i < flat.length; i += 5) {
       start += flat[i];
       const op = { start, length: flat[i + 1], kind: data.kinds[flat[i + 2]], seq: flat[i + 3], step: flat[i + 4] };
-      op.late = row.late?.[i / 5];
+      [op.late, op.parted] = [row.late?.[i / 5], row.parted === i / 5];
       row.ops.push(op);
       if (op.kind.state === "stuck") {
         row.stuck = op;
@@ -35,17 +35,23 @@
       last = Math.max(last, start + op.length, start);
     }
   }
+  const NAMED = ["culprit", "suspect", "costly", "awaited", "missing"];
+  // A slow rank keeps the others waiting in every step, so their whole rows are tinted.
+  const tintOf = (row) =>
+    row.role === "culprit" ? "culprit-pale" : ["costly", "awaited"].includes(row.role) || (row.role === "waiting" && !hangs) ? "waiting-pale" : null;
   const hangs = firstStuck < Infinity || data.rows.some((row) => "absent" in row);
   const whole = [-0.01 * last, last * (hangs ? 1.3 : 1.01)];
   const median = (values) => values.sort((a, b) => a - b)[values.length >> 1];
 
   // The last few ops of a usual rank; in a hang, with room to read what each rank waits in.
   function ending() {
+    if (data.fromLog) return whole;
     const used = data.rows.filter((row) => row.ops.length);
     const from = Math.min(firstStuck, median(used.map((row) => row.ops.at(-Math.min(OPS_IN_VIEW, row.ops.length)).start)));
     const ends = used.map((row) => row.ops.at(-1)).map((op) => op.start + Math.max(op.length, 0));
     const stuck = used.filter((row) => row.stuck).map((row) => row.stuck.start);
-    const to = stuck.length ? Math.max(...stuck) : median(ends);
+    const absent = data.rows.filter((row) => "absent" in row).map((row) => row.absent);
+    const to = hangs ? Math.max(...stuck, ...absent) : median(ends);
     const span = Math.max(to - from, 10);
     return [from - 0.02 * span, to + (hangs ? 0.9 : 0.02) * span];
   }
@@ -53,7 +59,8 @@
   let [from, to] = ending();
   let rows, rowHeight, width, height, left, style, pointed = null, drag = null, queued = false;
   // The row and op whose details stay open, and where each finger is.
-  let pinned = null;
+  let pinned = null, openedAt = "";
+  const scrolled = () => `${scrollY} ${scroller.scrollTop}`;
   const fingers = new Map();
   const xOf = (time) => left + ((time - from) / (to - from)) * (width - left);
   const timeAt = (x) => from + ((x - left) / (width - left)) * (to - from);
@@ -86,7 +93,6 @@
 
   const absentFrom = (row) =>
     (row.absentFrom ??= row.ops.reduce((at, op) => (op.kind.state === "done" ? Math.max(at, op.start + op.length) : at), row.absent));
-  const lateInView = (row) => (row.late ? row.ops.filter((op) => op.late && op.start >= from && op.start - op.late <= to) : []);
 
   function label(text, x, end, y, fill) {
     x = Math.max(x, left) + 5;
@@ -100,7 +106,7 @@
   function drawLateness(row, top, tall) {
     const y = top + tall / 2, size = Math.min(4, tall / 2);
     pen.fillStyle = colour("late");
-    for (const op of lateInView(row)) {
+    for (const op of row.ops.filter((one) => one.late && one.start >= from && one.start - one.late <= to)) {
       const x = xOf(op.start - op.late), end = xOf(op.start);
       pen.fillRect(x, y - 1, Math.max(end - x - size, 0), 2);
       pen.fill(new Path2D(`M${end} ${y}l${-1.5 * size} ${-size}v${2 * size}z`));
@@ -131,16 +137,21 @@
     if (row.late) drawLateness(row, top, tall);
     if (row.stuck) {
       const [x, end] = extent(row.stuck);
-      if (end > left) label(row.says, x, Math.min(end, width), y, "#221500");
+      if (end > left) label(row.says, x + (row.stuck.parted ? 6 : 0), Math.min(end, width), y, "#221500");
     } else if ("absent" in row) {
       const x = Math.min(Math.max(xOf(absentFrom(row)), left), width + 2);
-      pen.strokeStyle = colour(row.role === "culprit" ? "culprit" : "faint");
+      pen.strokeStyle = colour({ culprit: "culprit", awaited: "late" }[row.role] ?? "faint");
       pen.setLineDash([5, 3]);
       pen.strokeRect(x, top + 0.5, width + 9 - x, tall - 1);
       pen.setLineDash([]);
       label(row.says, x, width, y, pen.strokeStyle);
     } else if (row.says) {
       label(row.says, left, width, y, colour("faint"));
+    }
+    if ("parted" in row) {
+      const size = Math.min(7, tall / 2);
+      pen.fillStyle = colour("text");
+      pen.fill(new Path2D(`M${xOf(row.ops[row.parted].start) - size} ${top + tall / 2}l${size} ${-size}l${size} ${size}l${-size} ${size}z`));
     }
   }
 
@@ -170,9 +181,7 @@
       if (y < free) continue;
       free = y + 12;
       pen.fillStyle = colour(row.role === "culprit" ? "culprit" : "text");
-      pen.fillText(`${row.rank}${["culprit", "suspect", "missing"].includes(row.role) ? " " + row.mark : ""}`, 6, y);
-      pen.fillStyle = colour("late");
-      if (row.slow || lateInView(row).length) pen.fillText("late", left - 32, y);
+      pen.fillText(`${row.rank}${NAMED.includes(row.role) || row.role === "waiting" ? " " + row.mark : ""}`, 6, y);
     }
   }
 
@@ -182,8 +191,8 @@
     const first = Math.floor(scroller.scrollTop / rowHeight);
     const end = Math.min(rows.length, first + Math.ceil(height / rowHeight) + 1);
     for (let i = first; i < end; i++) {
-      if (rows[i].role === "culprit") {
-        pen.fillStyle = colour("culprit-pale");
+      if (tintOf(rows[i])) {
+        pen.fillStyle = colour(tintOf(rows[i]));
         pen.fillRect(0, yOf(i), width, rowHeight);
       }
       drawOps(rows[i], yOf(i));
@@ -197,7 +206,7 @@
       pen.fillStyle = "#3b6fb640";
       pen.fillRect(drag.x, 0, drag.now - drag.x, height);
     }
-    byId("window").textContent = `${lengthOf(to - from)} from ${clock(from, 3, true)} UTC`;
+    byId("window").textContent = `${lengthOf(to - from)} from ${data.fromLog ? clock(from, 3) + " by the log's clock" : clock(from, 3, true) + " UTC"}`;
   }
 
   function redraw() {
@@ -214,7 +223,7 @@
     canvas.style.height = `${height}px`;
     byId("spacer").style.height = `${full - height}px`;
     width = scroller.clientWidth;
-    left = 28 + 7 * String(rows.length).length + (rows.some((row) => row.late || row.slow) ? 30 : 0);
+    left = 28 + 7 * String(rows.length).length;
     style = {};
     const scale = devicePixelRatio || 1;
     [canvas.width, canvas.height] = [width * scale, height * scale];
@@ -235,14 +244,18 @@
   const move = (share) => show(from + share * (to - from), to + share * (to - from));
 
   function describe(row, op) {
-    const lines = [`rank ${row.rank}${row.host ? " on " + row.host : ""}`];
+    const lines = [`rank ${row.rank}${row.host ? " on " + row.host : ""}: ${row.part}`];
     if (!op) return [...lines, row.says ?? `${row.ops.length.toLocaleString("en")} ops on record`];
     const { state, source, where, facts } = op.kind;
     let time = op.length < 0 ? "its length was not recorded" : `${lengthOf(op.length)}, ${SOURCES[source] ?? "of unknown source"}`;
     if (state === "stuck" || state === "open") time = op.length < 0 ? "unfinished" : `unfinished after ${lengthOf(op.length)}`;
     if (state === "failed") time = op.length < 0 ? "failed" : `failed after ${lengthOf(op.length)}`;
-    const late = op.late ? [`it came ${lengthOf(op.late)} late, and held the others up`] : [];
-    return [...lines, nameOf(op) + where, time, ...late, `issued at ${clock(op.start, 6)}${op.step < 0 ? "" : ", in step " + op.step}`, ...facts];
+    // A log gives an op's length in whole milliseconds, and its start is worked back from that.
+    const issued = data.fromLog
+      ? `issued at about ${clock(op.start, 3)}` + (op.length < 0 ? "" : `, and logged at ${clock(op.start + op.length, 3)}`)
+      : `issued at ${clock(op.start, 6)}${op.step < 0 ? "" : ", in step " + op.step}`;
+    const late = op.late && `it came ${lengthOf(op.late)} late, and held the others up`;
+    return [...lines, nameOf(op) + where, time, late, op.parted && "its first op after the ranks parted", issued, ...facts].filter(Boolean);
   }
 
   // What is at a point: an op within `reach` pixels, or the rank itself at its name or where it is absent.
@@ -263,6 +276,7 @@
   function tell(found, stays, x) {
     [pointed, pinned, tip.hidden] = [found?.op, stays ? found : null, !found];
     tip.classList.toggle("pinned", stays);
+    openedAt = scrolled();
     byId("tip-text").ariaLive = stays ? "polite" : "off";
     redraw();
     if (!found) return;
@@ -347,6 +361,8 @@
     tell(null, false);
   }
   addEventListener("keydown", (event) => event.key === "Escape" && close());
+  // The details are placed beside their op, so they close when the page or the rows move from under them.
+  addEventListener("scroll", () => !tip.hidden && scrolled() !== openedAt && close(), { capture: true });
   addEventListener("resize", () => pinned && tell(pinned, true, tip.offsetLeft - scroller.offsetLeft));
   byId("tip-close").addEventListener("click", close);
   byId("tip-copy").addEventListener("click", () => {
@@ -363,6 +379,7 @@
   for (const id of ["rows-interest", "rows-fit"]) byId(id).addEventListener("change", layOut);
   scroller.addEventListener("scroll", redraw);
   addEventListener("resize", layOut);
+  addEventListener("pageshow", () => setTimeout(layOut));
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", layOut);
 
   const states = new Set(data.kinds.map((kind) => kind.state));
@@ -370,11 +387,13 @@
   const key = [...colours].slice(0, COLOURS.length - 1);
   if (colours.size > key.length) key.push([colours.size > COLOURS.length ? "other ops" : [...colours.keys()].at(-1), COLOURS.at(-1)]);
   for (const [state, name, shade] of troubles) if (states.has(state)) key.push([name, `var(--${shade})`]);
-  if (data.rows.some((row) => row.late)) key.push(["→ how late the rank came", "var(--late)"]);
+  if (data.rows.some((row) => row.late)) key.push(["→ how late the slow rank came", "var(--late)"]);
+  if (data.rows.some((row) => "parted" in row)) key.push(["◆ the first op after the ranks parted", "var(--text)"]);
+  if (!hangs && data.rows.some((row) => row.role === "waiting")) key.push(["w: kept waiting", "var(--waiting-pale)"]);
   if (states.has("bound")) key.push(["pale: the length is only an upper bound", COLOURS[0] + "80"]);
   for (const [name, shade] of key) {
     const item = byId("key").appendChild(document.createElement("span"));
-    if (name.startsWith("→")) item.style.color = shade;
+    if (/^[→◆]/.test(name)) item.style.color = shade;
     else item.appendChild(document.createElement("i")).style.background = shade;
     item.append(" " + name);
   }

@@ -1,4 +1,4 @@
-"""The data that timeline.js draws, and the controls around it."""
+"""Makes the data that timeline.js draws, and the controls around it."""
 
 import json
 from collections.abc import Hashable
@@ -9,10 +9,11 @@ from fr_otel.export.traces.ids import op_key
 from fr_otel.export.traces.lateness import late_ranks
 from fr_otel.messages import wording
 from fr_otel.model.record import DurationSource, Kind, Record, Status
-from fr_otel.model.snapshot import RankSnapshot
-from fr_otel.text import duration, printable
+from fr_otel.model.snapshot import RankSnapshot, Source
+from fr_otel.model.verdict import VerdictKind
+from fr_otel.text import printable
 from fr_otel.views import tallies
-from fr_otel.views.overview import Overview
+from fr_otel.views.overview import Overview, Role
 from fr_otel.views.report.markup import Markup, hint, join, tag
 from fr_otel.views.report.tables import without_records
 
@@ -23,7 +24,10 @@ _MOST_ROWS = 16_384
 
 
 class _Data:
-    """Each op is five numbers: µs since the row's previous op, µs of length or -1, kind, number and step."""
+    """Holds the ops that are shown, and collects their kinds as the rows are made.
+
+    An op is five numbers: µs since the row's previous op, µs of length or -1, its kind, number and step.
+    """
 
     def __init__(self, view: Overview) -> None:
         self._view = view
@@ -35,6 +39,8 @@ class _Data:
         self._kept = {rank.rank: self._latest(rank) for rank in ranks}
         self.origin_ns = min((kept[0].start_ns for kept in self._kept.values() if kept), default=None)
         self._late_s = self._lateness()
+        ways = view.verdict.parting.ways if view.verdict.parting else ()
+        self._parted_at = {rank: (way.group, way.seq) for way in ways if way.group for rank in way.ranks}
 
     def _latest(self, rank: RankSnapshot) -> list[Record]:
         waits_in = self._view.waits_in.get(rank.rank)
@@ -42,9 +48,11 @@ class _Data:
         return sorted((record for record in kept if record.start_ns > 0), key=lambda record: record.start_ns)
 
     def _lateness(self) -> dict[int, dict[tuple[str, int], float]]:
-        """The collectives that each rank came late to, as its spans say. No two clocks are mixed."""
+        """Measure how late the verdict's slow ranks came to each collective. No two clocks are mixed."""
+        lags = self._view.verdict.lags
+        found: dict[int, dict[tuple[str, int], float]] = {lag.rank: {} for lag in lags}
         ops: dict[Hashable, list[tuple[int, Record]]] = {}
-        for number, kept in self._kept.items():
+        for number, kept in self._kept.items() if lags and not self._view.job.estimated else ():
             rank = self._view.indexed.ranks[number]
             clock = rank.node or rank.host or number
             for record in kept:
@@ -52,17 +60,17 @@ class _Data:
                     # A GPU's durations need no common clock.
                     shared = None if record.source is DurationSource.GPU else clock
                     ops.setdefault((shared, record.group, record.seq), []).append((number, record))
-        found: dict[int, dict[tuple[str, int], float]] = {}
-        for records in () if self._view.job.estimated else ops.values():
-            for number, late_s in late_ranks(records, self._view.verdict.lags).items():
-                found.setdefault(number, {})[records[0][1].group, records[0][1].seq] = late_s
+        for records in ops.values():
+            for number, late_s in late_ranks(records, lags).items():
+                if number in found:
+                    found[number][records[0][1].group, records[0][1].seq] = late_s
         return found
 
     def _us(self, at_ns: int) -> int:
         return (at_ns - (self.origin_ns or 0)) // 1000
 
     def _kind(self, rank: int, record: Record) -> int:
-        """What many ops share is said once."""
+        """Return the index of the op's kind, which holds the text that many ops share."""
         if record is self._view.waits_in.get(rank):
             state = "stuck"
         elif record.status is Status.DONE:
@@ -115,25 +123,39 @@ class _Data:
             ops += (start_us - last_us, length_us, self._kind(number, record), record.seq, step)
             last_us = start_us
         row = {"rank": number, "role": role.name.lower(), "mark": role.mark, "ops": ops}
-        if late_s := self._late_s.get(number):
-            row["late"] = {
-                index: int(late_s[record.group, record.seq] * 1e6)
-                for index, record in enumerate(self._kept[number])
-                if record.kind is Kind.COLLECTIVE and (record.group, record.seq) in late_s
-            }
-        if any(lag.rank == number for lag in view.verdict.lags):
-            row["slow"] = True
+        row["part"] = f"{view.label(role)} {view.awaits(number)}".strip()
         if rank and rank.host:
             row["host"] = printable(rank.host, 80)
-        if rank and (record_in := view.waits_in.get(number)):
-            waited = waited_s(rank, record_in)
-            so_far = f" for {duration(waited)}" if waited else ""
-            row["says"] = f"waiting in {wording.op(view.indexed, record_in)}{so_far}"
-        elif missed := view.absent_from.get(number):
-            row |= {"says": view.absence(number), "absent": self._us(missed.start_ns)}
-        elif not ops:
-            row["says"] = view.label(role) if rank is None else "no op on record"
-        return row
+        return row | self._marked_ops(number) | self._caption(number)
+
+    def _marked_ops(self, number: int) -> dict[str, Any]:
+        """Find the row's ops that a slow rank came late to, and its first op after the ranks parted."""
+        found: dict[str, Any] = {}
+        late_s, parted_at = self._late_s.get(number, {}), self._parted_at.get(number)
+        for index, record in enumerate(self._kept.get(number, ()) if late_s or parted_at else ()):
+            key = (record.group, record.seq) if record.kind is Kind.COLLECTIVE else None
+            if key in late_s:
+                found.setdefault("late", {})[index] = int(late_s[record.group, record.seq] * 1e6)
+            if key and key == parted_at:
+                found["parted"] = index
+        return found
+
+    def _caption(self, number: int) -> dict[str, Any]:
+        """Say what the rank waits in, or what it holds up. A dashed box begins at the time `absent`."""
+        view, kept = self._view, self._kept.get(number)
+        if record := view.waits_in.get(number):
+            return {"says": f"waiting {view.in_op(number, record)}"}
+        role, missed = view.roles[number], view.missed.get(number)
+        if view.verdict.lags or not (missed or role in (Role.CULPRIT, Role.AWAITED)):
+            return {} if kept else {"says": "no op on record" if number in view.indexed.ranks else "no data"}
+        if role is Role.CULPRIT and view.verdict.kind is VerdictKind.HEALTHY:
+            return {}
+        says = view.omission(number) if missed else ""
+        # Whatever moves in a pause, or ended a rank, matters more than the op.
+        if not says or view.verdict.kind in (VerdictKind.PAUSED, VerdictKind.CRASHED):
+            says = view.doing(number) or says or view.label(role)
+        began_ns = max(missed.stall.record.start_ns if missed else 0, kept[-1].start_ns if kept else 0)
+        return {"says": says, "absent": self._us(began_ns or self.origin_ns or 0)}
 
 
 def section(view: Overview) -> Markup:
@@ -143,6 +165,7 @@ def section(view: Overview) -> Markup:
     shown = {
         "originMs": data.origin_ns // 1000 / 1000,
         "numbered": not view.job.estimated,
+        "fromLog": view.job.source is Source.LOG,
         "rows": [data.row(rank) for rank in view.by_interest()[:_MOST_ROWS]],
         "kinds": data.kinds,
     }

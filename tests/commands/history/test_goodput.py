@@ -63,7 +63,7 @@ def test_a_real_job_with_a_restart_is_accounted_for(launch, receiver, tmp_path, 
     (stuck,) = (span for span in receiver.spans if span.name.startswith("STUCK"))
     assert (incident.name, incident.links) == ("HANG absent", [(stuck.trace_id, stuck.span_id)])
     command(capsys, "report", job.dir, "-o", tmp_path / "page.html")
-    assert re.search(r"started: steps \d+%, start-up \d+%", (tmp_path / "page.html").read_text())
+    assert re.search(r"\d+% of \d+ \w+ went to steps that were kept", (tmp_path / "page.html").read_text())
     with capsys.disabled():
         for row, own in zip(saved, truth, strict=True):
             print({part: (round(own[part], 2), round(s, 2)) for part, s in row["seconds_by_part"].items()})
@@ -102,8 +102,9 @@ def test_an_attempt_is_charged_with_the_gap_after_it_and_with_the_steps_that_wer
         r"\(no owner\) +3.22 +1.61 +0.39 +0.22 +- +- +0.33 +0.22 +0.33 +0.11", text
     )
     command(capsys, "report", tmp_path, "--attempt", "1-ab", "-o", tmp_path / "page.html")
-    line = "27 min since the processes started: steps 62%, start-up 6%, checkpoints 12%, hangs 19%"
-    assert line in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "50% of 48 min went to steps that were kept, over the run&#x27;s 4 attempts" in page
+    assert "Attempt 1 (this report): 39% of 30 min" in page and "steps made again 17%" in page
 
 
 def test_an_attempts_provisional_id_is_not_charged_and_does_not_hide_the_restart():

@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fr_otel.commands.cli.output import name_of, write_output
+    from fr_otel.commands.history.run_time import time_of_attempts
     from fr_otel.text import file_name, printable
     from fr_otel.views.overview import Overview
     from fr_otel.views.report.page import render
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     target = target_of(args)
     view = Overview(load(args, history=True, most_records=MOST_OPS))
     path = args.output or f"{file_name(name_of(view.job.run, target))}-report.html"
-    write_output(path, [render(view)])
+    write_output(path, [render(view, time_of_attempts(view.job))])
     if path != "-":
         print(view.message.headline, f"wrote {printable(path)}", sep="\n", file=sys.stderr)
     return 0
