@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import time
 from collections.abc import Iterable, Sequence
 
 # The largest world that any input may describe.
@@ -24,6 +25,15 @@ def file_name(text: str) -> str:
     if safe and safe == text:
         return safe
     return f"{safe}-{hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()[:8]}".lstrip("-")
+
+
+def is_host_name(text: str) -> bool:
+    """Returns whether it is safe on a command line, since a job can call its host anything."""
+    return re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9._-]*", text) is not None
+
+
+def utc(time_ns: int, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
+    return time.strftime(form, time.gmtime(min(max(time_ns, 0) // 10**9, 1 << 33)))
 
 
 def group_name(description: str, key: str) -> str:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # From the repository's root, with torch and fr-otel in the active environment:
 #   sbatch deploy/slurm/train.sbatch [SCRIPT [ARGUMENT...]]
-# A hung job is ended. If a machine or the network was at fault, it is requeued without that host.
+# A hung job is ended. It is requeued if another attempt can help, and without any host that is at fault.
 # Variables that are set when you submit win over the values here. See docs/deploy.md.
 #SBATCH --job-name=fr-otel-example
 #SBATCH --nodes=2
@@ -17,10 +17,7 @@ export FR_OTEL=1
 export FR_OTEL_ABORT_SECONDS=${FR_OTEL_ABORT_SECONDS-300}
 # On a file system that the login node can read too.
 export FR_OTEL_DIR=${FR_OTEL_DIR:-$SLURM_SUBMIT_DIR/fr-otel-runs}
-# Only a plain name of up to 80 characters is also the name of the run's folder.
-FR_OTEL_RUN=$(printf %s "${FR_OTEL_RUN:-$SLURM_JOB_NAME-$SLURM_JOB_ID}" | tr -c 'A-Za-z0-9._-' _ | tail -c 80 | sed 's/^[.-]/_/')
-export FR_OTEL_RUN
-verdict_file=$FR_OTEL_DIR/$FR_OTEL_RUN/verdict.env
+export FR_OTEL_RUN=${FR_OTEL_RUN:-$SLURM_JOB_NAME-$SLURM_JOB_ID}
 
 wrapper=()
 if [ -n "${FR_OTEL_DISCOVERY_DIR:-}" ]; then
@@ -34,8 +31,7 @@ fi
 # shellcheck disable=SC2016
 with_node_name='OTEL_RESOURCE_ATTRIBUTES=${OTEL_RESOURCE_ATTRIBUTES:+$OTEL_RESOURCE_ATTRIBUTES,}host.name=$SLURMD_NODENAME exec "$@"'
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-# The last try's verdict must not pass for this one's, should this one fail before fr-otel starts.
-rm -f "$verdict_file"
+started=$(date -Is)
 status=0
 srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c "$with_node_name" - "${wrapper[@]}" torchrun \
     --nnodes="$SLURM_JOB_NUM_NODES" \
@@ -46,19 +42,12 @@ srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c "$
     "${@:-deploy/example/train.py}" || status=$?
 [ "$status" -ne 0 ] || exit 0
 
-verdict() { sed -n "s/^FR_OTEL_$1=//p" "$verdict_file" 2>/dev/null || true; }
-domain=$(verdict DOMAIN)
-if [ "$domain" != machine ] && [ "$domain" != network ]; then
-    echo "Not requeued: the cause's domain is ${domain:-not known}, so another host may not help." >&2
-    exit "$status"
-fi
 if [ "${SLURM_RESTART_COUNT:-0}" -ge "${MAX_REQUEUES:-3}" ]; then
     echo "Not requeued: it has been restarted ${SLURM_RESTART_COUNT:-0} times already." >&2
     exit "$status"
 fi
-
-bad=$(verdict HOSTS | tr , '\n' | grep -Fx -- "$nodes" | paste -sd, - || true)
-echo "Requeued for $(verdict CAUSE)${bad:+, without $bad}." >&2
+bad=$(fr-otel should-restart --since "$started") || exit "$status"
+bad=$(tr , '\n' <<<"$bad" | grep -Fx -- "$nodes" | paste -sd, - || true)
 excluded=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/.* ExcNodeList=\([^ (][^ ]*\).*/\1/p')
 # Only a pending job's list can be changed, so the requeue comes first. It sends this script SIGTERM, and the
 # job does not start again before the script has ended.

@@ -174,16 +174,17 @@ class Node:
     def _recall(self, run: str, attempt: str) -> None:
         def keep(found: Learned | None) -> None:
             self._learned = found or self._learned
+            self._finder.history = self._learned.failures
             self._accountant.recall(self._learned.interruption)
 
         folder = attempt_folder(self._hosting.settings.evidence_dir, run, attempt)
         self._loop.in_background(
-            lambda: self._outside.call(learned_limits, str(folder.parent), str(folder)), keep
+            lambda: self._outside.call(learned_limits, str(folder), self._first.rank), keep
         )
 
     def _judge_and_tell(self, report: NodeReport, now: float) -> _Turn:
         job, guard, ranks, incidents = report.job, self._failures.guard, self.ranks, self._incidents
-        findings = self._finder.find(job, incidents.told, now)
+        findings = self._finder.find(job, incidents.told, now, report.written_ns)
         settled = ranks.is_settled(now)
         last = self._is_last(findings, now, settled)
         with guard("tell"):

@@ -36,6 +36,9 @@ AFTER_SIGNAL = {
 }
 
 
+def usual_domain(name: str) -> Domain:
+    return _ROWS[name][0] if name in _ROWS else Domain.UNKNOWN
+
+
 def cause(name: str, evidence: str, *, domain: Domain | None = None, advice: str | None = None) -> Cause:
-    usual_domain, usual_advice = _ROWS[name]
-    return Cause(name, domain or usual_domain, evidence, advice or usual_advice)
+    return Cause(name, domain or usual_domain(name), evidence, advice or _ROWS[name][1])

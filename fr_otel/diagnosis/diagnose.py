@@ -15,6 +15,7 @@ from fr_otel.diagnosis.mismatch import Disagreement, Mismatches, in_pair
 from fr_otel.diagnosis.no_stall import without_a_stall
 from fr_otel.diagnosis.ops import Op
 from fr_otel.diagnosis.out_of_step import with_out_of_step
+from fr_otel.diagnosis.recurrence import with_saved_recurrence
 from fr_otel.diagnosis.reported import as_reported
 from fr_otel.diagnosis.told import prefer_told
 from fr_otel.diagnosis.waits import Waits
@@ -36,7 +37,7 @@ def diagnose(job: Job, stragglers: bool = True) -> Verdict:
     if not verdict.is_hang_or_crash:
         verdict = with_out_of_step(indexed, verdict)
     verdict = with_cause(indexed, with_unplaced(verdict, job.failure))
-    return prefer_told(job, with_link_cause(indexed, verdict))
+    return prefer_told(job, with_saved_recurrence(job, with_link_cause(indexed, verdict)))
 
 
 def _who_is_awaited(indexed: IndexedJob, stragglers: bool) -> Verdict:

@@ -6,7 +6,8 @@ White space in it means nothing, so it survives wrapping. A reader ignores the f
 import contextlib
 import re
 
-from fr_otel.model.verdict import Activity, Cause, Confidence, Proof, Verdict, VerdictKind
+from fr_otel.diagnosis.causes import usual_domain
+from fr_otel.model.verdict import Activity, Cause, Confidence, Domain, Proof, Verdict, VerdictKind
 from fr_otel.text import parse_rank_ranges, rank_ranges
 
 # As it stands in a log from which all white space has been taken.
@@ -21,6 +22,7 @@ def _listed(ranks: tuple[int, ...]) -> str:
 
 
 def summary_line(verdict: Verdict) -> str:
+    cause = verdict.cause or Cause()
     fields = {
         "verdict": verdict.kind.value,
         "confidence": verdict.confidence.value,
@@ -29,16 +31,18 @@ def summary_line(verdict: Verdict) -> str:
         "awaited": _listed(verdict.awaited),
         "proof": verdict.proof and verdict.proof.value,
         "activity": verdict.activity and verdict.activity.value,
-        "cause": verdict.cause and verdict.cause.name != Cause().name and verdict.cause.name,
+        "cause": cause.name != Cause().name and cause.name,
+        "domain": cause.domain is not usual_domain(cause.name) and cause.domain.value,
     }
     text = "; ".join(f"{name}={value}" for name, value in fields.items() if value)
     return f"summary    [{text}]"
 
 
 def read_summary(squeezed: str) -> Verdict | None:
-    """The verdict in what SQUEEZED has matched, or None if that is damaged. Its cause has only a name."""
+    """The verdict in what SQUEEZED has matched, or None if that is damaged. Its cause has no words."""
     with contextlib.suppress(ValueError, KeyError):
         fields = dict(field.split("=") for field in squeezed.split(";"))
+        name = fields.get("cause", Cause().name)
         return Verdict(
             VerdictKind(fields["verdict"]),
             Confidence(fields["confidence"]),
@@ -47,6 +51,6 @@ def read_summary(squeezed: str) -> Verdict | None:
             awaited=parse_rank_ranges(fields.get("awaited", "")),
             proof=Proof(fields["proof"]) if "proof" in fields else None,
             activity=Activity(fields["activity"]) if "activity" in fields else None,
-            cause=Cause(fields["cause"]) if "cause" in fields else None,
+            cause=Cause(name, Domain(fields.get("domain", usual_domain(name)))),
         )
     return None

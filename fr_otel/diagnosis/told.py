@@ -19,8 +19,9 @@ def prefer_told(job: Job, own: Verdict) -> Verdict:
     elif own.culprits and not told.culprits:
         return own
     rows = {label: " ".join(lines) for label, lines in job.told.rows}
-    name, evidence, advice = (told.cause or Cause()).name, rows.get("cause", ""), rows.get("next", "")
-    found = Cause(evidence=evidence, advice=advice)
-    if name in causes.NAMES:
-        found = causes.cause(name, evidence, advice=advice)
+    found = replace(told.cause or Cause(), evidence=rows.get("cause", ""), advice=rows.get("next", ""))
+    if found.name in causes.NAMES:
+        found = causes.cause(found.name, found.evidence, domain=found.domain, advice=found.advice)
+    else:
+        found = replace(found, name=Cause().name)
     return replace(told, cause=found if told.alarming else None, retold=True)

@@ -10,6 +10,7 @@ from fr_otel.messages.lost_time_words import lost_time_as_json
 from fr_otel.messages.others import site_of
 from fr_otel.messages.out_of_step import out_of_step_as_json
 from fr_otel.messages.parting import parting_as_json
+from fr_otel.messages.recurrence_words import recurrence_as_json
 from fr_otel.messages.straggler_words import lag_as_json
 from fr_otel.messages.verdict_words import explain, notes
 from fr_otel.model.record import Frame, Record
@@ -50,6 +51,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
         "message": explain(job, verdict).text(),
         "evidence": {
             "cause": (cause and cause.evidence) or None,
+            "history": cause and cause.recurrence and recurrence_as_json(cause.recurrence),
             "aftermath": job.aftermath,
             "location": job.location,
             "partial": job.partial,

@@ -14,6 +14,7 @@ from fr_otel.model.log import Failure, Quote, Told
 from fr_otel.model.network import LoggedHost, Network
 from fr_otel.model.pace import Pace
 from fr_otel.model.record import Frame, Record, Status, Totals
+from fr_otel.model.recurrence import Outcome
 from fr_otel.model.verdict import Excuse, Verdict
 
 
@@ -293,3 +294,5 @@ class Job:
     owner: str | None = None
     # Where the attempt's time went. Only a run's folder has it.
     account: Account | None = None
+    # How it has failed, and what its agents made of the earlier failures. Only a run's folder has it.
+    outcome: Outcome | None = None

@@ -8,6 +8,7 @@ from fr_otel.model.lost_time import LostTime
 from fr_otel.model.network import BadLinks
 from fr_otel.model.pace import Lag
 from fr_otel.model.record import Frame, Record
+from fr_otel.model.recurrence import Recurrence
 
 # How many of a verdict's stalls get their traces completed, and so are passed to other nodes.
 STALLS_SHOWN = 16
@@ -75,6 +76,8 @@ class Cause:
     # What shows it, and what to do. Both may hold the job's own text.
     evidence: str = ""
     advice: str = ""
+    # What earlier failures say, where one attempt cannot tell a bug from a bad machine.
+    recurrence: Recurrence | None = None
 
 
 class ExcuseKind(str, Enum):

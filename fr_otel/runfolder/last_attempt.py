@@ -1,4 +1,4 @@
-"""What a run's last attempt has left for the next to set its limits by, and to count the restart's cost."""
+"""What earlier attempts have left for the next: its limits, the restart's cost, and their failures."""
 
 import contextlib
 from pathlib import Path
@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 from fr_otel.model.errors import InputError
 from fr_otel.model.goodput import Interruption
+from fr_otel.model.recurrence import FailedAttempt
 from fr_otel.model.snapshot import RankState
 from fr_otel.runfolder import files, layout
 from fr_otel.runfolder.finder import find_attempts
+from fr_otel.runfolder.outcome import read_outcomes
 
 _MOST_NODES = 8
+# Only the nodes of the first ranks, which lead, read other runs. Thousands would burden the file system.
+_RANKS_THAT_READ_OTHER_RUNS = 64
 
 
 class Learned(NamedTuple):
@@ -18,13 +22,15 @@ class Learned(NamedTuple):
     longest_still_s: float = 0.0
     ended_at: str = ""
     interruption: Interruption | None = None
+    # Of this run, and of the others in the same folder.
+    failures: tuple[FailedAttempt, ...] = ()
 
 
-def learned_limits(run: str, attempt: str) -> Learned:
-    """`run` is the run's folder, and `attempt` the present attempt's."""
-    reports = []
+def learned_limits(folder: str, rank: int) -> Learned:
+    """Returns what is known before the attempt that has this folder. `rank` is one of this node's."""
+    attempt, reports = Path(folder), []
     with contextlib.suppress(OSError, InputError):
-        earlier = [one for one in find_attempts(Path(run)) if one.has_reports and one.folder != Path(attempt)]
+        earlier = [one for one in find_attempts(attempt.parent) if one.has_reports and one.folder != attempt]
         paths = files.listed(earlier[-1].folder / layout.NODES, suffix=layout.SUFFIX) if earlier else []
         for path in paths[:_MOST_NODES]:
             with contextlib.suppress(OSError, ValueError):
@@ -33,7 +39,17 @@ def learned_limits(run: str, attempt: str) -> Learned:
         max((report.job.limits.longest_still_s for report in reports), default=0.0),
         max((report.ended_at for report in reports), default=""),
         _interruption(max(reports, key=lambda report: report.written_ns)) if reports else None,
+        _failures(attempt, of_all_runs=rank < _RANKS_THAT_READ_OTHER_RUNS),
     )
+
+
+def _failures(present: Path, of_all_runs: bool) -> tuple[FailedAttempt, ...]:
+    attempts: list[Path] = []
+    with contextlib.suppress(OSError):
+        for run in files.listed(present.parent.parent) if of_all_runs else [present.parent]:
+            with contextlib.suppress(OSError):
+                attempts += files.listed(run, layout.ATTEMPT_PREFIX)
+    return tuple(outcome.failure for outcome in read_outcomes(one for one in attempts if one != present))
 
 
 def _interruption(report: layout.NodeSummary) -> Interruption | None:

@@ -22,6 +22,7 @@ VERDICTS = "verdicts"
 DUMPS = "dumps"
 ERRORS = "errors"
 INCIDENT_FILE = "incident.json.gz"
+FAILURE_FILE = "failure.json"
 SUFFIX = ".json.gz"
 PEERS = "peers"
 # Only agents read it, and only while the attempt runs.

@@ -18,6 +18,7 @@ from fr_otel.runfolder.earlier_trouble import earlier_trouble
 from fr_otel.runfolder.finder import Attempt, find_attempts
 from fr_otel.runfolder.history import with_history
 from fr_otel.runfolder.layout import Incident, NodeReport, RunHead
+from fr_otel.runfolder.outcome import read_outcomes
 from fr_otel.runfolder.peers import as_seen, lost_after_s, shows_sharing, unheard_for
 from fr_otel.text import MOST_RANKS, printable
 
@@ -128,7 +129,10 @@ def read_attempt(attempt: Attempt, history: bool = False, most_records: int | No
     location = os.path.commonpath([folder.parent for folder in attempt.copies])
     reports = (source.report for sources in copies for source in sources)
     first = min(reports, key=lambda one: (not any(r.rank == 0 for r in one.job.ranks), -one.written_ns))
-    return replace(job, location=location or ".", notes=(*job.notes, *notes), account=first.account)
+    outcome = max(read_outcomes(attempt.copies), key=lambda one: one.recurrence is not None, default=None)
+    return replace(
+        job, outcome=outcome, location=location or ".", notes=(*job.notes, *notes), account=first.account
+    )
 
 
 def _with_leaders_verdict(job: Job, reports: list[NodeReport]) -> Job:

@@ -15,11 +15,11 @@ _OURS = re.compile(
     rf"""(?x)
     (.+/)?{re.escape(files.TEMPORARY_PREFIX)}[0-9a-f]{{16}}
     | ({layout.NODES}|{layout.HISTORY}|{layout.PEERS})/[^/]+\.json\.gz
-    | {layout.BOARD}/(head|bulletin|(beat|report)-\d+)
+    | {layout.BOARD}/(head|leader-state|bulletin|(beat|report)-\d+)
     | {layout.VERDICTS}/\d{{8}}T\d{{6}}\.\d{{9}}Z\.json
     | {layout.DUMPS}/[^/]+/rank_\d+
     | {layout.ERRORS}/[^/]+-[0-9a-f]{{6}}\.log
-    | {re.escape(layout.INCIDENT_FILE)} | {re.escape(layout.ATTEMPT_FILE)}
+    | {re.escape(layout.INCIDENT_FILE)} | {re.escape(layout.ATTEMPT_FILE)} | {re.escape(layout.FAILURE_FILE)}
     | leader-\d+ | attention | bulletin\.json  # in folders of release 0.1
     """
 )

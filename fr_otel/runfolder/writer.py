@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from fr_otel.model.recurrence import FailedAttempt
 from fr_otel.model.snapshot import RankSnapshot
 from fr_otel.runfolder import files, layout, retention
 from fr_otel.runfolder.layout import AttemptHead, Incident, NodeHistory, NodeReport, RunHead, SavedVerdict
-from fr_otel.runfolder.outcome import remove_outcome
+from fr_otel.runfolder.outcome import remove_outcome, write_outcome
 from fr_otel.runfolder.sharing import Sharing
 from fr_otel.text import file_name
 
@@ -67,7 +68,7 @@ class RunWriter:
             self._write(self.attempt / layout.ATTEMPT_FILE, files.pack(self._head, compressed=False))
         # A world of one is most often a rank's subprocess, and no restart.
         if first and self._head.world_size > 1:
-            remove_outcome(run)
+            remove_outcome(self.attempt)
         if first:
             retention.prune(self.attempt, keep)
 
@@ -121,6 +122,13 @@ class RunWriter:
         # The first say how the trouble began, and the last how it ended.
         for path in files.listed(folder, suffix="Z.json")[_MOST_VERDICTS // 2 : -_MOST_VERDICTS // 2]:
             path.unlink(missing_ok=True)
+
+    def write_outcome(self, message: SavedVerdict, failure: FailedAttempt | None) -> None:
+        """Saves how the attempt has failed. With no failure, it removes what was saved."""
+        if failure:
+            write_outcome(self.attempt, message.verdict, failure, message.lines, self._sharing.share)
+        else:
+            remove_outcome(self.attempt)
 
     def write_incident(self, incident: Incident | None) -> None:
         path = self.attempt / layout.INCIDENT_FILE

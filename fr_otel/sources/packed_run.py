@@ -15,7 +15,9 @@ from fr_otel.text import file_name, printable
 
 _MOST_BYTES = 4 << 30
 _PACKED = rf"(?:{layout.NODES}|{layout.HISTORY}|{layout.PEERS})/\w[\w.-]{{0,150}}{re.escape(layout.SUFFIX)}"
-_HEADS = "|".join(map(re.escape, (layout.RUN_FILE, layout.ATTEMPT_FILE, layout.INCIDENT_FILE)))
+_HEADS = "|".join(
+    map(re.escape, (layout.RUN_FILE, layout.ATTEMPT_FILE, layout.INCIDENT_FILE, layout.FAILURE_FILE))
+)
 # Only names of this shape are written, so that no member chooses where it goes.
 _OURS = re.compile(rf"(?:(.*)/)?({_HEADS}|{_PACKED})", re.ASCII)
 

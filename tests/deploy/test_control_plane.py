@@ -4,13 +4,15 @@ No operator runs. So the Jobs and pods that one would make of a custom resource 
 """
 
 import re
+import subprocess
+import sys
 
 import pytest
 import yaml
 
 from tests.deploy.test_helm import CHART, SITE
 from tests.deploy.test_kubernetes import pods_in, render, the
-from tests.harness.kubernetes import control_plane
+from tests.harness.kubernetes import control_plane, scheduler
 from tests.harness.servers import REPO
 from tests.harness.waiting import wait_until
 
@@ -53,6 +55,7 @@ def pending(team):
 
     def both():
         pods = [pod for pod in team.get("pods") if pod["status"]["phase"] == "Pending"]
+        pods = [pod for pod in pods if "ownerReferences" in pod["metadata"]]
         return len(pods) == 2 and pods
 
     return wait_until(both, "two pods")
@@ -141,3 +144,44 @@ def test_the_jobsets_rule_matches_only_the_failure_that_no_restart_mends(
     assert re.fullmatch("[A-Za-z]+", rule["name"]) and rule["action"] == "FailJobSet"
     team.fail_pod(pending(team)[0], exit_code, conditions)
     assert (wait_until(lambda: failure(team), "the Job to fail") in rule["onJobFailureReasons"]) == for_good
+
+
+def mark_nodes(team, folder, nodes):
+    """Runs the recipe's script as one of its pods would, with their service account."""
+    (folder / "namespace").write_text(team.name)
+    (folder / "token").write_text(team.run("kubectl", "create", "token", "marks-bad-nodes").strip())
+    (folder / "ca.crt").write_bytes((team.folder / "certs/apiserver.crt").read_bytes())
+    host, port = re.findall(r"https://(.*):(\d+)", (team.folder / "kubeconfig").read_text())[0]
+    env = {"SERVICE_ACCOUNT_DIR": folder, "KUBERNETES_SERVICE_HOST": host, "KUBERNETES_SERVICE_PORT": port}
+    script = DEPLOY / "restart/script/mark-nodes.py"
+    return subprocess.run([sys.executable, script, nodes], env=env, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize("name", ["restart/job", "restart/jobset"])
+def test_the_scheduler_keeps_the_next_pods_off_the_nodes_that_were_marked(cluster, tmp_path, name):
+    team = start(cluster, name)
+    room = {"cpu": "64", "memory": "64Gi", "pods": "100", "nvidia.com/gpu": "64"}
+    for node in "abcd":
+        metadata = {"name": node, "labels": {"kubernetes.io/hostname": node}}
+        team.apply(
+            [{"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": {"allocatable": room}}]
+        )
+    team.run("kubectl", "taint", "nodes", "--all", "--overwrite", "node.kubernetes.io/not-ready:NoSchedule")
+    team.run("kubectl", "taint", "nodes", "--all", "node.kubernetes.io/not-ready-")
+    # Each pod of the job marks the same node.
+    assert [mark_nodes(team, tmp_path, nodes) for nodes in ("a", "a", "b,d")] == [""] * 3
+    assert "all markers are on other nodes" in mark_nodes(team, tmp_path, "c")
+    # No volume can be made here, so the pods are copies without theirs.
+    spec = pending(team)[0]["spec"] | {"volumes": []}
+    spec["containers"][0]["volumeMounts"] = []
+    names = [f"next-{number}" for number in range(4)]
+    team.apply(
+        [{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": one}, "spec": spec} for one in names]
+    )
+
+    def placed():
+        nodes = [pod["spec"].get("nodeName") for pod in team.get("pods") if pod["metadata"]["name"] in names]
+        return all(nodes) and nodes
+
+    with scheduler(cluster):
+        assert wait_until(placed, "the pods to be placed") == ["c"] * 4

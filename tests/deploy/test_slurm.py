@@ -134,7 +134,7 @@ def test_on_a_real_slurm_prometheus_finds_a_hung_job_and_its_entries_go_when_it_
 def submit_faulty(slurm, tmp_path, fault, *options, **settings):
     """Returns Slurm's record of the job and its log, once it has left the queue for good."""
     output = tmp_path / "job.log"
-    settings |= {"FR_OTEL_DIR": str(tmp_path / "evidence"), "RANKS_PER_NODE": "1", **QUIET}
+    settings = {"FR_OTEL_DIR": str(tmp_path / "evidence"), "RANKS_PER_NODE": "1", **QUIET, **settings}
     options = ("--parsable", f"--output={output}", "--job-name=my job", *options)
     job = slurm("sbatch", *options, SCRIPT, FAULTY_HOST, fault, BAD, **settings)
     wait_until(lambda: not slurm("squeue", "--noheader"), "the job to be over", 280)
@@ -142,24 +142,44 @@ def submit_faulty(slurm, tmp_path, fault, *options, **settings):
 
 
 @pytest.mark.extended
-def test_a_job_whose_gpu_fails_is_requeued_without_that_host_or_those_excluded_before(slurm, tmp_path):
-    job, log = submit_faulty(slurm, tmp_path, "gpu", f"--exclude={FOURTH}")
-    assert (job["JobState"], job["Restarts"]) == ("COMPLETED", "1"), log
+@pytest.mark.parametrize(
+    ("fault", "ranks", "cause", "restarts"),
+    [("gpu", "1", "gpu_error", "1"), ("link", "1", "link", "1"), ("flaky_gpu", "2", "cuda_error", "2")],
+)
+def test_a_job_is_requeued_without_its_bad_host_or_those_excluded_before(
+    slurm, tmp_path, fault, ranks, cause, restarts
+):
+    job, log = submit_faulty(slurm, tmp_path, fault, f"--exclude={FOURTH}", RANKS_PER_NODE=ranks)
+    assert (job["JobState"], job["Restarts"]) == ("COMPLETED", restarts), log
     for field, nodes in (("NodeList", {FIRST, THIRD}), ("ExcNodeList", {BAD, FOURTH})):
         assert set(slurm("scontrol", "show", "hostnames", job[field]).split()) == nodes
-    assert "CRASH" in log and f"Requeued for gpu_error, without {BAD}." in log and "trained" in log
-    assert slurm("python", "-m", "fr_otel", "hosts", tmp_path / "evidence", "--exclude") == BAD
+    assert "CRASH" in log and f"Restarting without {BAD}: the cause is {cause}," in log and "trained" in log
+    assert (
+        slurm(
+            "python",
+            "-m",
+            "fr_otel",
+            "hosts",
+            tmp_path / "evidence",
+            "--exclude",
+            f"--min-incidents={restarts}",
+        )
+        == BAD
+    )
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize(
-    ("fault", "settings", "why"),
+    ("fault", "settings", "restarts", "why"),
     [
-        ("bug", {}, "domain is code"),
-        ("lone_call", {"FR_OTEL_STALL_SECONDS": "5", "FR_OTEL_ABORT_SECONDS": "10"}, "domain is code"),
-        ("gpu", {"MAX_REQUEUES": "0"}, "restarted 0 times"),
+        ("bug", {}, "0", "domain is code"),
+        ("bad_batch", {}, "1", "for the second time in a row"),
+        ("lone_call", {"FR_OTEL_STALL_SECONDS": "5", "FR_OTEL_ABORT_SECONDS": "10"}, "0", "domain is code"),
+        ("gpu", {"MAX_REQUEUES": "0"}, "0", "restarted 0 times"),
     ],
 )
-def test_a_job_is_not_requeued_for_a_bug_nor_beyond_the_limit(slurm, tmp_path, fault, settings, why):
+def test_a_job_is_not_requeued_for_a_bug_nor_beyond_the_limit(
+    slurm, tmp_path, fault, settings, restarts, why
+):
     job, log = submit_faulty(slurm, tmp_path, fault, f"--exclude={THIRD},{FOURTH}", **settings)
-    assert (job["JobState"], job["Restarts"]) == ("FAILED", "0") and why in log, log
+    assert (job["JobState"], job["Restarts"]) == ("FAILED", restarts) and why in log, log

@@ -141,6 +141,7 @@ PROGRAMS = {
     "etcd": [Conda("etcd=3", "bin/etcd")],
     "kube-apiserver": [Conda("kubernetes-server=1.34", "bin/kube-apiserver")],
     "kube-controller-manager": [Conda("kubernetes-server=1.34", "bin/kube-controller-manager")],
+    "kube-scheduler": [Conda("kubernetes-server=1.34", "bin/kube-scheduler")],
     "kubectl": [Conda("kubernetes-client=1.34", "bin/kubectl")],
     "grafana.js": [Npm(Path(__file__).with_name("grafana_frontend"))],
 }
@@ -151,6 +152,7 @@ EXTENDED = (
     "etcd",
     "kube-apiserver",
     "kube-controller-manager",
+    "kube-scheduler",
     "kubectl",
     "grafana.js",
 )

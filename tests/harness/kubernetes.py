@@ -101,6 +101,12 @@ def _running(folder, name, *options):
         process.wait()
 
 
+def scheduler(cluster):
+    """Runs the real scheduler while the context lasts. It places pods on the nodes that a test has made."""
+    options = ("--kubeconfig=kubeconfig", "--secure-port=0", "--leader-elect=false")
+    return _running(cluster.folder, "kube-scheduler", *options)
+
+
 def _write_access(folder, port):
     token = secrets.token_hex()
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
@@ -135,6 +141,7 @@ def control_plane(folder):
         f"--secure-port={port}",
         "--endpoint-reconciler-type=none",
         "--cert-dir=certs",
+        "--authorization-mode=RBAC",
         "--token-auth-file=tokens",
         "--service-account-key-file=key",
         "--service-account-signing-key-file=key",

@@ -7,8 +7,9 @@ also posts the head and its state.
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
+from fr_otel.diagnosis.recurrence import failed_attempt
 from fr_otel.diagnosis.stacks import users_frames
-from fr_otel.messages.as_json import hosts_of
+from fr_otel.model.recurrence import FailedAttempt
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.model.verdict import STALLS_SHOWN, Verdict
 from fr_otel.runfolder import files
@@ -87,9 +88,10 @@ class Told:
 
     number: int
     message: SavedVerdict
-    # The first few, and the hosts of all.
+    # The first few.
     culprits: tuple[Culprit, ...] = ()
-    hosts: tuple[str, ...] = ()
+    # For a hang or a crash: what each node saves of it.
+    failure: FailedAttempt | None = None
     cleared: bool = False
     # Each node is to end its ranks.
     aborts: bool = False
@@ -132,7 +134,7 @@ def as_told(number: int, job: Job, message: SavedVerdict) -> Told:
         number,
         replace(message, verdict=brief(verdict)),
         located(job, verdict.culprits),
-        tuple(hosts_of(job, verdict)),
+        failed_attempt(job, verdict, message.time_ns) if verdict.is_hang_or_crash else None,
         step=min(first, default=None),
         failed=any(rank.state is RankState.CRASHED for rank in job.ranks),
     )

@@ -7,8 +7,10 @@ from fr_otel.agent.cluster.exchange import View
 from fr_otel.agent.cluster.other_nodes import OtherNodes
 from fr_otel.agent.failures import Failures
 from fr_otel.diagnosis.diagnose import diagnose
+from fr_otel.diagnosis.recurrence import with_recurrence
 from fr_otel.model.lost_time import LostTime
 from fr_otel.model.record import Kind, Status
+from fr_otel.model.recurrence import FailedAttempt
 from fr_otel.model.snapshot import Job, RankState
 from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
 
@@ -38,15 +40,16 @@ class Findings(NamedTuple):
 
 
 class Finder:
-    """Holds what the last healthy verdict rested on."""
+    """Holds what the last healthy verdict rested on, and the earlier failures, which the node sets."""
 
     def __init__(self, others: OtherNodes, failures: Failures) -> None:
+        self.history: tuple[FailedAttempt, ...] = ()
         self._others = others
         self._failures = failures
         self._found_healthy: object = None
         self._lost_time: LostTime | None = None
 
-    def find(self, job: Job, told: Verdict | None, now: float) -> Findings:
+    def find(self, job: Job, told: Verdict | None, now: float, now_ns: int = 0) -> Findings:
         local = UNDIAGNOSED
         with self._failures.guard("diagnose"):
             # Most of a healthy job's diagnosis is about stragglers, and the paces change only with a dump.
@@ -54,6 +57,7 @@ class Finder:
             local = diagnose(job, stragglers=basis != self._found_healthy)
             if basis == self._found_healthy and local.kind is VerdictKind.HEALTHY:
                 local = replace(local, lost_time=self._lost_time)
+            local = with_recurrence(job, local, self.history, now_ns)
             self._lost_time = local.lost_time
             self._found_healthy = basis if local.kind is VerdictKind.HEALTHY else None
         found = Findings(local, job, local, True)
@@ -62,6 +66,10 @@ class Finder:
             exits = self._others.over and any(rank.exiting for rank in job.ranks)
             if job.partial and self._others.is_in_reach(now) and not exits:
                 found = _with_other_nodes(job, local, self._others.view)
+                if found.speaks:
+                    found = found._replace(
+                        verdict=with_recurrence(found.job, found.verdict, self.history, now_ns)
+                    )
                 # The others' reports may be from before the last steps. If they do hang, they will say so.
                 if not told and found.verdict.hangs and _has_ended_well(job) and found.verdict.stalls:
                     found = Findings(local, job, local, False)

@@ -14,7 +14,7 @@ from fr_otel.agent.outside import Outside
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.model.snapshot import Job
 from fr_otel.model.verdict import Verdict
-from fr_otel.runfolder import kept_dumps, outcome
+from fr_otel.runfolder import kept_dumps
 from fr_otel.runfolder.layout import (
     WRITE_EVERY_S,
     Incident,
@@ -55,13 +55,8 @@ class Saver:
         self.evidence.add(("verdict", message.verdict.alarming), lambda writer: writer.write_verdict(message))
 
     def save_outcome(self, told: Told) -> None:
-        verdict, lines = told.message.verdict, told.message.lines
-        if verdict.is_hang_or_crash and not told.cleared:
-            self.evidence.add(
-                "outcome", lambda w: outcome.write_outcome(w.attempt.parent, verdict, told.hosts, lines)
-            )
-        else:
-            self.evidence.add("outcome", lambda writer: outcome.remove_outcome(writer.attempt.parent))
+        failure = None if told.cleared else told.failure
+        self.evidence.add("outcome", lambda writer: writer.write_outcome(told.message, failure))
 
     def save_incident(
         self, own: Job, findings: Findings, told: Verdict | None, aborted: bool, told_here: bool

@@ -59,7 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
     for found in pkgutil.iter_modules(subcommands.__path__):
         module = importlib.import_module(f"{subcommands.__name__}.{found.name}")
         text = module.__doc__ or ""
-        command = subparsers.add_parser(found.name, help=text.partition("\n")[0])
+        command = subparsers.add_parser(found.name.replace("_", "-"), help=text.partition("\n")[0])
         _describe(command, text)
         module.add_arguments(command)
         command.set_defaults(command=module.run)

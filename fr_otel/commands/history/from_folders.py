@@ -44,6 +44,7 @@ class _Verdict:
     culprits: tuple[int, ...] = ()
     stalls: tuple[_Stall, ...] = ()
     cause: Cause | None = None
+    failed_alike: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -226,7 +227,7 @@ def _replay(
                     waits_s = (stall.record.age_s or 0.0 for stall in verdict.stalls)
                     limit_s = limits.pause_s if verdict.kind is VerdictKind.ALL_STUCK else limits.stall_s
                     hung_since_s = told_s - max(waits_s, default=limit_s)
-            elif finding.detail >= current.finding.detail:
+            elif verdict.failed_alike or finding.detail >= current.finding.detail:
                 incidents[-1] = replace(current, finding=finding)
     if hung_since_s is not None:
         hung_s += max(ended_s - hung_since_s, 0.0)

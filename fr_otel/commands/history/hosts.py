@@ -1,14 +1,16 @@
 """Hosts, ranked by the incidents that point at the machine or its network."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from fr_otel.commands.history.attempts import PastAttempt
-from fr_otel.model.verdict import Domain
+from fr_otel.commands.history.attempts import Incident, PastAttempt
+from fr_otel.diagnosis.recurrence import AMBIGUOUS_CAUSES
+from fr_otel.diagnosis.restarts import HOSTS_DOMAINS
+from fr_otel.model.recurrence import MEMORY_DAYS
+from fr_otel.model.verdict import Cause, Domain
 
-_THE_HOSTS_FAULT = (Domain.MACHINE.value, Domain.NETWORK.value)
+_OfARun = tuple[str, Incident]
 
 
 @dataclass(slots=True)
@@ -23,22 +25,46 @@ class HostRecord:
     def incidents(self) -> int:
         return self.causes.total()
 
-    @property
-    def has_plain_name(self) -> bool:
-        """A job can call its host anything, and an exclude list ends up on a command line."""
-        return re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", self.host) is not None
-
 
 def rank_hosts(attempts: Iterable[PastAttempt], since_s: float) -> list[HostRecord]:
-    """The worst first."""
-    records: dict[str, HostRecord] = {}
+    """Returns the hosts that have an incident of their own since then, the worst first."""
+    by_cause: defaultdict[str | None, list[_OfARun]] = defaultdict(list)
     for attempt in attempts:
         for incident in attempt.incidents:
-            finding = incident.finding
-            if finding.domain in _THE_HOSTS_FAULT and incident.told_s >= since_s:
-                for host in finding.hosts:
-                    record = records.setdefault(host, HostRecord(host))
-                    record.causes[finding.cause or "unknown"] += 1
-                    record.runs.add(attempt.run)
-                    record.last_s = max(record.last_s, incident.told_s)
+            by_cause[incident.finding.cause].append((attempt.run, incident))
+    records: dict[str, HostRecord] = {}
+    for cause, alike in by_cause.items():
+        for run, incident in set(_the_hosts_own(alike)):
+            for host in incident.finding.hosts if incident.told_s >= since_s else ():
+                record = records.setdefault(host, HostRecord(host))
+                record.causes[cause or "unknown"] += 1
+                record.runs.add(run)
+                record.last_s = max(record.last_s, incident.told_s)
     return sorted(records.values(), key=lambda record: (-record.incidents, -record.last_s, record.host))
+
+
+def _the_hosts_own(alike: list[_OfARun]) -> Iterator[_OfARun]:
+    """Yields, of incidents with one cause, those that are the host's fault as it now appears."""
+    doubtful = [(run, one) for run, one in alike if one.finding.domain not in HOSTS_DOMAINS]
+    for run, incident in alike:
+        finding = incident.finding
+        if finding.domain not in HOSTS_DOMAINS:
+            continue
+        is_inferred = finding.cause in (*AMBIGUOUS_CAUSES, Cause().name)
+        # The failure has followed its rank to another host, so it was the code after all.
+        if is_inferred and any(
+            (its_run, one.finding.culprits) == (run, finding.culprits)
+            and one.finding.hosts != finding.hosts
+            and one.told_s > incident.told_s
+            for its_run, one in doubtful
+        ):
+            continue
+        yield run, incident
+        # The host's earlier failures could not be told from a bug at the time.
+        yield from (
+            (its_run, one)
+            for its_run, one in (doubtful if is_inferred else ())
+            if (one.finding.hosts, one.finding.domain) == (finding.hosts, Domain.UNKNOWN.value)
+            and one.finding.verdict == finding.verdict
+            and 0 < incident.told_s - one.told_s < MEMORY_DAYS * 86400
+        )

@@ -1,4 +1,4 @@
-# The example Job, restarted when a machine or the network is at fault. See docs/restarts.md.
+# The example Job, restarted when another attempt can help. See docs/restarts.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -23,3 +23,19 @@
 - op: add
   path: /spec/template/spec/volumes/-
   value: {name: restart, configMap: {name: exit-by-domain, defaultMode: 493}} # 0755
+- op: replace
+  path: /spec/template/spec/volumes/0
+  value: {name: evidence, persistentVolumeClaim: {claimName: fr-otel-evidence}}
+# These keep the next pods off a node that is at fault.
+- op: add
+  path: /spec/template/spec/serviceAccountName
+  value: marks-bad-nodes
+- op: remove
+  path: /spec/template/spec/automountServiceAccountToken
+- op: add
+  path: /spec/template/spec/affinity
+  value:
+    podAntiAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        - labelSelector: {matchLabels: {fr-otel/bad-node: "true"}}
+          topologyKey: kubernetes.io/hostname

@@ -32,7 +32,13 @@ spec:
           template:
             spec:
               restartPolicy: Never
-              automountServiceAccountToken: false
+              # These keep the next pods off a node that is at fault.
+              serviceAccountName: marks-bad-nodes
+              affinity:
+                podAntiAffinity:
+                  requiredDuringSchedulingIgnoredDuringExecution:
+                    - labelSelector: {matchLabels: {fr-otel/bad-node: "true"}}
+                      topologyKey: kubernetes.io/hostname
               terminationGracePeriodSeconds: 60
               containers:
                 - name: train
@@ -71,6 +77,6 @@ spec:
                     - {name: shm, mountPath: /dev/shm}
                     - {name: restart, mountPath: /restart}
               volumes:
-                - {name: evidence, emptyDir: {}}
+                - {name: evidence, persistentVolumeClaim: {claimName: fr-otel-evidence}}
                 - {name: shm, emptyDir: {medium: Memory}}
                 - {name: restart, configMap: {name: exit-by-domain, defaultMode: 493}} # 0755

@@ -1,7 +1,7 @@
 """List the hosts whose machine or network has made jobs hang or crash.
 
 The worst host comes first. A bug in the job's code, slow data or an unknown cause never counts against a
-host.
+host. An error that a bug and a bad GPU both cause counts once it has come back on that host at other steps.
 
 It exits with 0 whatever it lists, and with 2 if the folder or the server cannot be read.
 
@@ -15,6 +15,7 @@ import json
 import sys
 
 from fr_otel.commands.cli.history_arguments import add_history_arguments, load_history
+from fr_otel.text import is_host_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,9 +46,9 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(list(map(host_as_json, records))))
     elif args.exclude:
-        for odd in (one for one in records if not one.has_plain_name):
+        for odd in (one for one in records if not is_host_name(one.host)):
             print(f"fr-otel: {odd.host!r} is left out: it is no host's name", file=sys.stderr)
-        print(",".join(one.host for one in records if one.has_plain_name))
+        print(",".join(one.host for one in records if is_host_name(one.host)))
     elif records:
         print("\n".join(hosts_as_text(records)))
     else:
