@@ -48,9 +48,8 @@ def attempt(
         if finished:
             ranks = [ended(rank, **ending or {}) for rank in ranks]
             ranks = [replace(rank, ending=replace(rank.ending, at_ns=ns(end_s))) for rank in ranks]
-        writer.write_node(
-            NodeReport(agent, f"node-{node}", job(*ranks), ns(end_s), finished=finished, **report)
-        )
+        seen = replace(job(*ranks), run=run, attempt=f"{number}-ab")
+        writer.write_node(NodeReport(agent, f"node-{node}", seen, ns(end_s), finished=finished, **report))
         for message in messages:
             writer.write_verdict(message)
     return writer
