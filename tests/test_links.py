@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import os
 import re
-import signal
 import subprocess
 import sys
 
@@ -31,16 +29,27 @@ STEPS = """
             show("rank", rank, "has halted")
             wait_for("go")
 """
+# One message goes round. With EARLY, each rank has asked for it before the fault, so that sends end at once.
 PIPELINE = """
     dist.init_process_group("gloo")
-    show("rank", rank, "has pid", os.getpid())
     data = torch.ones(1000)
-    dist.all_reduce(data)
+    early = os.environ.get("EARLY") and rank and dist.irecv(data, rank - 1)
+    wait_for("halt")
+    dist.all_reduce(torch.ones(1))
     show("rank", rank, "has halted")
     wait_for("go")
-    dist.recv(data, (rank - 1) % world) if rank else dist.send(data, 1)
+    early.wait() if early else dist.recv(data, rank - 1) if rank else dist.send(data, 1)
     dist.send(data, (rank + 1) % world) if rank else dist.recv(data, world - 1)
     dist.all_reduce(data)
+"""
+STOP_WHEN_RECEIVING = """
+import os, re, signal, time
+def received():
+    return int(re.search(r"data0: *(\\d+)", open("/proc/net/dev").read())[1])
+print(before := received())
+while received() < before + 1e5:
+    time.sleep(0.001)
+os.kill({pid}, signal.SIGSTOP)
 """
 SCRAPE = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
 
@@ -58,7 +67,13 @@ def between_steps(job):
     job.tell("halt")
     job.until(lambda: job.output.count("has halted") == job.size, "all ranks to halt")
     yield
+    job.before_the_fault = len(job.output)
     job.tell("go")
+
+
+def blamed(job):
+    """The culprits in the log. On a crowded machine a rank's start can stall too, so that is left out."""
+    return set(re.findall(r"culprit +(ranks? [\d,-]+)", job.output[job.before_the_fault :]))
 
 
 def seen(job):
@@ -95,7 +110,7 @@ def test_a_host_whose_link_drops_everything_is_named_everywhere_until_the_link_c
     job = start(launch, hosts)
     with between_steps(job):
         hosts.isolate(2)
-    found = proven(job)
+    found = job.until(lambda: (found := proven(job))["culprits"] and found, "a proof with a culprit")
     assert (found["verdict"], found["culprits"], found["hosts"]) == ("all_waiting", [2], ["node-2"])
     assert (found["cause"], found["domain"], found["proof"]) == ("link", "network", "link_dead")
     assert pairs_of(found) == [("node-2", "node-0"), ("node-2", "node-1")]
@@ -115,7 +130,7 @@ def test_a_host_whose_link_drops_everything_is_named_everywhere_until_the_link_c
     assert [(row["host"], row["causes"]) for row in json.loads(command("hosts", job.dir, "--json"))] == [
         ("node-2", {"link": 1})
     ]
-    assert not re.search(r"culprit +ranks? [01]", job.output)
+    assert blamed(job) == {"rank 2"}
 
     hosts.mend()
     job.wait_for("CLEARED")
@@ -134,7 +149,7 @@ def test_of_one_dead_pair_both_ends_are_shown_and_neither_is_excluded(launch, ne
     found = proven(job)
     assert (found["culprits"], found["hosts"], found["suspects"]) == ([], [], list(cut))
     assert (found["cause"], pairs_of(found)) == ("link", [tuple(f"node-{number}" for number in cut)])
-    assert outcome(job)["HOSTS"] == "" and "culprit " not in job.output
+    assert outcome(job)["HOSTS"] == "" and not blamed(job)
 
 
 @extended
@@ -146,7 +161,7 @@ def test_the_sides_of_a_partition_are_shown(launch, network):
     found = proven(job)
     sides = [side["hosts"] for side in found["evidence"]["links"]["sides"]]
     assert (found["culprits"], sides) == ([], [["node-0", "node-1"], ["node-2", "node-3"]])
-    assert outcome(job)["HOSTS"] == "" and "culprit " not in job.output
+    assert outcome(job)["HOSTS"] == "" and not blamed(job)
 
 
 @extended
@@ -176,9 +191,10 @@ def test_of_two_hosts_the_one_whose_interface_is_down_is_named(launch, network, 
 
 
 @extended
-def test_a_pipeline_that_has_one_message_on_its_way_shows_that_pair(launch, network):
+@pytest.mark.parametrize("early", [None, 1])
+def test_a_pipeline_that_has_one_message_on_its_way_shows_that_pair(launch, network, early):
     hosts = network(3)
-    job = start(launch, hosts, PIPELINE)
+    job = start(launch, hosts, PIPELINE, EARLY=early, FR_OTEL_STALL_SECONDS=6)
     with between_steps(job):
         hosts.drop([1], [2])
     found = proven(job)
@@ -210,20 +226,19 @@ def test_a_dead_link_ends_the_job_at_the_limit(launch, network):
 @extended
 def test_a_rank_that_is_stopped_with_data_on_its_way_is_no_dead_link(launch, network):
     hosts = network(3)
-    hosts.throttle(1, "200mbit")
     job = start(launch, hosts, SIZE=20_000_000)
 
-    def is_not_reading():
-        os.kill(job.pid_of(1), signal.SIGSTOP)
-        job.wait_for("STALL")
-        return "persist" in "".join(hosts.on_host(number, "ss", "-tno") for number in (0, 2))
+    with between_steps(job):
+        hosts.throttle(1, "10mbit")
+        hosts.start_on(1, STOP_WHEN_RECEIVING.format(pid=job.pid_of(1)))
+    job.until(lambda: any("persist" in hosts.on_host(n, "ss", "-tno") for n in (0, 2)), "a closed window")
 
-    closed = is_not_reading()
-    found = job.until(
-        lambda: (found := seen(job)) and found["evidence"]["waited_seconds"] > 10 and found, "10 s"
-    )
-    assert (found["verdict"], found["culprits"], found["proof"]) == ("unresponsive", [1], None), closed
-    assert "link" not in job.output.replace(str(job.folder), "")
+    def late_verdict():
+        return (found := seen(job)) and (found["evidence"]["still_seconds"] or 0) > 10 and found
+
+    found = job.until(late_verdict, "longer than a proof takes")
+    assert (found["verdict"], found["culprits"], found["proof"]) == ("unresponsive", [1], None)
+    assert "no answer" not in job.output + found["message"]
 
 
 @extended

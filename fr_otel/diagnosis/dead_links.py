@@ -1,4 +1,4 @@
-"""Finds the dead links behind an op that all have entered and none finishes, from the nodes' TCP state.
+"""Finds the dead links that keep ranks inside their ops, from the nodes' TCP state.
 
 A link is dead when TCP tries again and again and the peer's kernel answers nothing. A host at an end of all
 dead links is the culprit. One pair, or two sides, leave open which end is at fault, so nobody is named.
@@ -8,31 +8,52 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fr_otel.diagnosis.indexed_job import IndexedJob, waited_s
+from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.link_map import Link, LinkMap, Parties, Place
 from fr_otel.model.network import PROVING_TRIES, End, Shape
+from fr_otel.model.snapshot import BLOCKED, RankSnapshot, RankState
 from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
 
 # What was sent this much later than the first unanswered try was sent after the link had died.
 _CLEARLY_LATER_S = 2.0
 
 
-def with_dead_links(indexed: IndexedJob, finding: Verdict) -> Verdict:
-    """It needs every node, since a link of one that is out of sight could change who is at fault."""
-    ranks = indexed.ranks.values()
-    if finding.kind is not VerdictKind.ALL_WAITING or indexed.job.partial or not finding.stalls:
-        return finding
+def in_an_op_s(rank: RankSnapshot) -> float:
+    """Returns for how long the rank has been in an op, or in init_process_group, where gloo connects."""
+    return (rank.quiet_s or 0.0) if rank.state is RankState.INITIALIZING else rank.longest_wait_s
+
+
+def _only_waits(indexed: IndexedJob, rank: RankSnapshot) -> bool:
+    is_blocked = rank.state is RankState.RUNNING and rank.thread_state in BLOCKED
+    return is_blocked and in_an_op_s(rank) >= indexed.skew_s and not indexed.computing(rank.rank)
+
+
+def _may_be_the_network(indexed: IndexedJob, finding: Verdict, held_up: Sequence[int]) -> bool:
+    # A link of a node that is out of sight could change who is at fault.
+    if indexed.job.partial or not finding.stalls or finding.mismatch:
+        return False
     # A machine's own report of a fault says more.
-    if any(signal.kind != "ras" for rank in ranks for signal in rank.health):
+    if any(signal.kind != "ras" for rank in indexed.ranks.values() for signal in rank.health):
+        return False
+    # An op ends for a sender once its kernel has the data. The receiver then seems to be left behind.
+    return finding.kind is VerdictKind.ALL_WAITING or (
+        finding.kind in (VerdictKind.ABSENT, VerdictKind.UNRESPONSIVE, VerdictKind.UNKNOWN)
+        and all(indexed.seen(rank) and _only_waits(indexed, indexed.ranks[rank]) for rank in held_up)
+    )
+
+
+def with_dead_links(indexed: IndexedJob, finding: Verdict) -> Verdict:
+    held_up = finding.awaited or finding.suspects
+    if not _may_be_the_network(indexed, finding, held_up):
         return finding
     known = LinkMap(indexed)
     dead = list(known.links(lambda route: route.tries))
     # Under a short timeout the verdict is due before the threshold.
-    stall_s, stall = indexed.job.limits.stall_s, finding.stalls[0]
-    least_s = min(stall_s, waited_s(indexed.ranks[stall.waiting[0]], stall.record) or stall_s) / 2
+    stall_s = indexed.job.limits.stall_s
+    least_s = min(stall_s, finding.stalls[0].record.age_s or stall_s) / 2
     lasting = [link for link in dead if link.age_s >= least_s]
     at_their_ends = known.ranks_at(place.end for link in lasting for place in (link.near, link.far))
-    if set(at_their_ends).isdisjoint(finding.awaited):
+    if set(at_their_ends).isdisjoint(held_up):
         return finding
 
     parties, living = Parties(dead), list(known.links(lambda route: not (route.tries or route.busy)))
@@ -44,23 +65,22 @@ def with_dead_links(indexed: IndexedJob, finding: Verdict) -> Verdict:
             link.route.tries >= PROVING_TRIES and link.age_s >= stall_s - indexed.skew_s for link in lasting
         ),
     )
-    if at_fault is not None:
-        culprits = known.ranks_at(parties.own_ends(lasting, at_fault))
-        waiting = tuple(sorted(set(finding.waiting).difference(culprits)))
-        return replace(
-            finding,
-            culprits=culprits,
-            waiting=waiting,
-            suspects=(),
-            confidence=Confidence.INFERRED,
-            links=found,
-        )
-    if len(parties.in_all(lasting)) < 2 and (
-        sides := _sides(parties, lasting, living) or _sides(parties, lasting, ())
-    ):
-        ranked = sorted(map(known.ranks_at, sides), key=lambda side: (len(side), side))
-        found = replace(found, shape=Shape.PARTITION, sides=tuple(ranked))
-    return replace(finding, suspects=at_their_ends, links=found)
+    culprits = () if at_fault is None else known.ranks_at(parties.own_ends(lasting, at_fault))
+    if not culprits and len(parties.in_all(lasting)) < 2:
+        sides = map(known.ranks_at, _sides(parties, lasting, living) or _sides(parties, lasting, ()))
+        if ranked := sorted(sides, key=lambda side: (len(side), side)):
+            found = replace(found, shape=Shape.PARTITION, sides=tuple(ranked))
+    return replace(
+        finding,
+        kind=VerdictKind.ALL_WAITING,
+        confidence=Confidence.INFERRED,
+        culprits=culprits,
+        suspects=() if culprits else at_their_ends,
+        waiting=tuple(sorted({*finding.waiting, *held_up}.difference(culprits))),
+        awaited=held_up,
+        reason="",
+        links=found,
+    )
 
 
 def _at_fault(parties: Parties, dead: list[Link], lasting: list[Link], living: list[Link]) -> object:

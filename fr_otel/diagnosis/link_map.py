@@ -90,12 +90,12 @@ class Parties:
         return frozenset.intersection(*map(self.ends, links))
 
     def summary(self, links: Sequence[Link], at_fault: object = None) -> BadLinks:
-        pairs: dict[tuple[End, End], None] = {}
+        pairs = set()
         for link in links:
             near, far = sorted((link.near, link.far), key=lambda end: (self.of(end) != at_fault, end.node))
-            pairs[near.end, far.end] = None
+            pairs.add((near.end, far.end))
         shape = Shape.PAIRS if at_fault is None else Shape.HOST
-        return BadLinks(shape, tuple(pairs)[:_MOST_PAIRS], len(pairs))
+        return BadLinks(shape, tuple(sorted(pairs))[:_MOST_PAIRS], len(pairs))
 
     def own_ends(self, links: Sequence[Link], party: object) -> set[End]:
         return {place.end for link in links for place in (link.near, link.far) if self.of(place) == party}

@@ -107,7 +107,8 @@ def _left_behind(waits: Waits) -> Verdict | None:
         snapshot = indexed.ranks[rank]
         record = next(record for record in snapshot.records if record.status is Status.OPEN)
         overdue = indexed.from_files or (waited_s(snapshot, record) or 0.0) >= indexed.job.limits.stall_s
-        if overdue and indexed.excuse(rank) is None:
+        # On a slow link the last of an op's data arrives long after its senders have finished.
+        if overdue and indexed.excuse(rank) is None and not snapshot.working:
             stalls.append(Stall(record, (rank,), (), indexed.members(record.group)))
     if not stalls:
         return None

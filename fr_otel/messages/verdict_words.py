@@ -267,6 +267,8 @@ def _all_waiting(indexed: IndexedJob, verdict: Verdict) -> str:
     end = "not all have finished" if verdict.suspects else "none has finished"
     heads = [indexed.head(rank) for rank in stall.waiting]
     stages = {head and head.stage for head in heads}
+    if verdict.links and stall.absent:
+        return f"{op} waits for {wording.ranks(stall.absent)}, where an earlier op has not finished"
     if verdict.links or (verdict.cause and verdict.cause.name not in ("unknown", "link")):
         return f"{everyone} entered {op} and {end}"
     if stages == {Stage.CONNECTING}:

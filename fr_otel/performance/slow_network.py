@@ -6,7 +6,7 @@ for nobody. Or some links have data on its way for much longer than others that 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean, median
+from statistics import median
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.link_map import Link, LinkMap, Parties
@@ -24,14 +24,17 @@ _BUSIER, _LEAST_BUSY = 3.0, 0.05
 
 def slow_network(indexed: IndexedJob, table: StepTable) -> Part:
     by_ops = Part(LossCause.SLOW_NETWORK, *_slowed_ops(indexed, table))
-    by_links = _slow_links(indexed, table)
+    by_links = slow_links(indexed)
     if by_links is None or by_links.share < by_ops.share / 4:
         return by_ops
     return replace(by_links, share=max(by_links.share, by_ops.share))
 
 
-def _slow_links(indexed: IndexedJob, table: StepTable) -> Part | None:
-    """The host at an end of all slow links, or else the one slow pair."""
+def slow_links(indexed: IndexedJob) -> Part | None:
+    """Names the host at an end of all slow links, or else the one slow pair.
+
+    It needs no table of steps, which loss can leave empty by making the ranks' steps end at different times.
+    """
     known = LinkMap(indexed)
     links = [link for link in known.links(lambda route: route.busy) if link.near.node != link.far.node]
     if not links or indexed.job.partial:
@@ -45,9 +48,9 @@ def _slow_links(indexed: IndexedJob, table: StepTable) -> Part | None:
     # A kernel puts off its acknowledgements while its rank is late. That slows only what goes to it.
     if len({parties.of(link.near) == party for link in slow}) < 2:
         return None
-    # What every rank waits in a step is the time of the transfers, since one of them has come last.
-    waits = zip(*(table.column(rank, steps.waited_us) for rank, steps in table.steps.items()), strict=True)
-    in_transfers = fmean([min(step) for step in waits]) / fmean(table.elapsed)
+    # The rank that waits least still waits for the transfers.
+    measured = (rank.pace.steps for rank in indexed.ranks.values() if rank.pace and rank.pace.steps)
+    in_transfers = min((sum(one.waited_us) / max(1, sum(one.elapsed_us)) for one in measured), default=0.0)
     share = min(in_transfers - usual, sum(link.route.busy - usual for link in slow), 0.99)
     at_fault = party if len(parties.in_all(slow)) == 1 else None
     ends = parties.own_ends(slow, party) if at_fault is not None else {busiest.near.end, busiest.far.end}

@@ -23,6 +23,7 @@ from fr_otel.model.verdict import Confidence, Verdict, VerdictKind
 from fr_otel.performance.comparable_ranks import LEAST_DELAY_S, LEAST_SHARE, Peers, find_peers, least_share
 from fr_otel.performance.lost_time import Loss, lost_time
 from fr_otel.performance.significance import Late, late_ranks
+from fr_otel.performance.slow_network import slow_links
 from fr_otel.performance.steps import FEWEST_STEPS, StepTable, step_table
 
 _RECENT_BLOCKS = 16
@@ -58,7 +59,7 @@ def with_stragglers(indexed: IndexedJob, healthy: Verdict) -> Verdict:
     # Nobody waits for a slow rank while another is far slower.
     least = max(worst / 2, NOTABLE_SHARE if loss else 0.0)
     named = [f for f in best.values() if f.lag.share >= least and indexed.excuse(f.lag.rank) is None]
-    parts = loss.parts if loss else []
+    parts = loss.parts if loss else list(filter(None, [slow_links(indexed)]))
     if late := [f.lag for f in named if not (loss and f.lag.rank in loss.slow)]:
         cause = (
             LossCause.SLOW_INPUT if all(lag.place is Place.INPUT for lag in late) else LossCause.SLOW_WORKER

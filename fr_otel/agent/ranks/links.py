@@ -1,12 +1,14 @@
 """Decides when to read the ranks' sockets and the counters of the node's RDMA ports. It sends nothing."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.ranks.movement import sample_after_s, sample_every_s
 from fr_otel.agent.ranks.routes import Routes
+from fr_otel.diagnosis.dead_links import in_an_op_s
 from fr_otel.host.connections import Sockets, sockets_of
 from fr_otel.host.infiniband import port_counts
 from fr_otel.model.network import Network, PortCounts
@@ -17,6 +19,8 @@ _CALM_EVERY_S, _PORTS_EVERY_S = 4.0, 5.0
 _CALM_REST, _ALERT_REST = 100, 4
 # The hook's report of an op's age can be this old.
 _OP_LAG_S = 1.0
+# On a busy host a reading can be this late.
+_LATE_S = 3.0
 
 
 class Links:
@@ -30,37 +34,43 @@ class Links:
         self._sockets_at = self._ports_at = -math.inf
         self._took_s = 0.0
         self._ports: tuple[PortCounts, ...] = ()
-        self._ports_before: dict[str, PortCounts] = {}
+        # The last readings of the ports from before the wait was noticed, each with its time.
+        self._calm_ports: deque[tuple[float, tuple[PortCounts, ...]]] = deque(maxlen=3)
         self._waits = False
         self._latest: Network | None = None
 
     def added_to(self, ranks: Sequence[RankSnapshot], now: float) -> list[RankSnapshot]:
         """The first rank carries it for the node. Once a rank has ended, it stays as it was before."""
         if ranks and not any(rank.ending for rank in ranks):
-            waited_s = max(rank.longest_wait_s for rank in ranks)
-            waited, self._waits = self._waits, waited_s >= sample_after_s(self._stall_s)
-            if waited and any(route.tries for route in (self._latest or Network()).routes):
-                self._routes.forget_traffic()
+            waited_s = max(map(in_an_op_s, ranks))
+            self._waits = waited_s >= sample_after_s(self._stall_s)
             self._read_sockets(tuple(rank.pid for rank in ranks if rank.pid), now)
-            self._read_ports(is_calm=waited_s < _OP_LAG_S, now=now)
-            self._latest = self._network(now - waited_s - _OP_LAG_S, now)
+            self._read_ports(now)
+            self._latest = self._network(waited_s, now)
         return [*(replace(rank, network=self._latest) for rank in ranks[:1]), *ranks[1:]]
 
-    def _network(self, wait_began_at: float, now: float) -> Network | None:
-        routes = self._routes
+    def _network(self, waited_s: float, now: float) -> Network | None:
+        routes, began_at = self._routes, now - waited_s - _OP_LAG_S
+        # From half the threshold on, the leader looks for a stall and not for lost time.
+        traffic = routes.while_running() if waited_s < self._stall_s / 2 else ()
         if not self._waits:
-            return Network(routes.addresses, routes.while_running()) if routes.addresses else None
-        risen = (
-            PortCounts(
-                port.name, max(0, port.timeouts - before.timeouts), max(0, port.errors - before.errors)
-            )
-            for port in self._ports
-            if (before := self._ports_before.get(port.name))
-        )
-        ports = tuple(port for port in risen if port.timeouts or port.errors)
+            return Network(routes.addresses, traffic) if routes.addresses else None
         # Time that no reading covers must not turn silence into a proof.
-        is_current = now - routes.read_at < 2 * self._every_s() + 1
-        return Network(routes.addresses, routes.in_a_wait(wait_began_at) if is_current else (), now, ports)
+        is_current = now - routes.read_at < 2 * self._every_s() + _LATE_S
+        waiting = routes.in_a_wait(began_at) if is_current else ()
+        if any(route.tries and now - route.at >= self._stall_s / 2 for route in waiting):
+            routes.forget_traffic()
+        return Network(routes.addresses, traffic + waiting, now, self._risen_since(began_at))
+
+    def _risen_since(self, began_at: float) -> tuple[PortCounts, ...]:
+        earlier = [ports for at, ports in self._calm_ports if at <= began_at]
+        before = {port.name: port for ports in earlier[-1:] for port in ports}
+        risen = (
+            PortCounts(port.name, max(0, port.timeouts - then.timeouts), max(0, port.errors - then.errors))
+            for port in self._ports
+            if (then := before.get(port.name))
+        )
+        return tuple(port for port in risen if port.timeouts or port.errors)
 
     def _every_s(self) -> float:
         if self._waits:
@@ -81,14 +91,14 @@ class Links:
             self._sockets_at = math.inf
             self._loop.in_background(lambda: (outside.call(sockets_of, pids), outside.now()), keep)
 
-    def _read_ports(self, is_calm: bool, now: float) -> None:
+    def _read_ports(self, now: float) -> None:
         """A driver can hang, so this has a thread of its own."""
 
         def keep(found: tuple[PortCounts, ...] | None) -> None:
             # A host without ports is not asked again.
             self._ports, self._ports_at = found or (), now if found else math.inf
-            if is_calm or not self._ports_before:
-                self._ports_before = {port.name: port for port in self._ports}
+            if not self._waits:
+                self._calm_ports.append((now, self._ports))
 
         if now >= self._ports_at + _PORTS_EVERY_S:
             self._ports_at = math.inf
