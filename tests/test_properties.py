@@ -23,6 +23,8 @@ JOBS = {
 DRAWN = [
     (check, seed) for check, events in PROPERTIES.items() for seed in range(JOBS.get(check, len(events)))
 ]
+# In these a long wait ends, and the ranks' reports of that come at different moments.
+DRAWN += [(a_job_that_moves_is_left_alone, seed) for seed in (21, 53, 74, 82)]
 
 
 @pytest.mark.parametrize(("check", "seed"), DRAWN, ids=lambda value: getattr(value, "__name__", value))

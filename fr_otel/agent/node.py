@@ -256,7 +256,8 @@ class Node:
         with self._failures.guard("metrics"):
             final = turn.last and (turn.changed or turn.news)
             self._telemetry.follow_state(job, findings.verdict, incidents.latest)
-            self._telemetry.publish_metrics(job, findings.verdict, incidents.samples(findings), final)
+            shown = incidents.for_metrics(findings.verdict, now)
+            self._telemetry.publish_metrics(job, shown, incidents.samples(findings), final)
             if turn.goes_out:
                 self._telemetry.push(now, at_once=turn.news or (turn.changed and ends))
 

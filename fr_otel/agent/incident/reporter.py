@@ -63,6 +63,9 @@ class IncidentReporter:
         self._trace_id: int | None = None
         # The webhook has heard of a hang or a straggler, and is owed its end.
         self._owes_post = False
+        # The verdict that the metrics have, and when the diagnosis last found no hang.
+        self._shown: Verdict | None = None
+        self._calm_at = 0.0
 
     @property
     def told(self) -> Verdict | None:
@@ -72,6 +75,13 @@ class IncidentReporter:
         yield from self._saver.evidence.samples()
         yield from self._slowed_down.samples()
         yield from self._metrics.samples(self.latest, findings.covers_the_job)
+
+    def for_metrics(self, verdict: Verdict, now: float) -> Verdict:
+        """Returns the verdict, or the one before it while a hang is so new that it may be only skew."""
+        self._calm_at = self._calm_at if verdict.hangs else now
+        if not (self._shown and verdict.hangs) or self.told or now - self._calm_at > 2 * state.STEADY_S:
+            self._shown = verdict
+        return self._shown
 
     def is_pending(self, verdict: Verdict) -> bool:
         return verdict.is_incident and self.told is None

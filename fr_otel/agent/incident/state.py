@@ -10,7 +10,7 @@ from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.model.verdict import Activity, Confidence, Verdict, VerdictKind
 
 # Ranks are read at different moments, so a verdict must hold for a while before it is believed.
-_STEADY_S = 0.75
+STEADY_S = 0.75
 # But one that keeps changing is still told.
 _LONGEST_DOUBT_S = 2.0
 _CORRECTION_S = 3.0
@@ -92,11 +92,11 @@ def step(state: State, findings: Findings, now: float, last: bool) -> tuple[Stat
         told.hangs
         and verdict.stalls
         and verdict.severity != told.severity
-        and now - state.candidate_since >= _STEADY_S
+        and now - state.candidate_since >= STEADY_S
     ):
         graded = replace(told, severity=verdict.severity, activity=verdict.activity, proof=verdict.proof)
         return replace(state, told=graded), [*effects, Effect.GRADE]
-    left_s, is_steady = abort_in_s(state, findings, now), now - state.candidate_since >= _STEADY_S
+    left_s, is_steady = abort_in_s(state, findings, now), now - state.candidate_since >= STEADY_S
     if left_s is not None and left_s <= 0 and not findings.awaited and is_steady:
         return replace(state, ordered=True), [*effects, Effect.ABORT]
     return state, effects
@@ -162,7 +162,7 @@ def _has_cleared(state: State, told: Verdict, job: Job, verdict: Verdict, now: f
     waits_on = not set(verdict.awaited).isdisjoint(told.awaited) or (verdict.stalls and not verdict.awaited)
     if verdict.is_hang_or_crash or waits_on or any(r.state in (*_FAILED, RankState.LOST) for r in job.ranks):
         return False
-    return last or steady_s >= _STEADY_S
+    return last or steady_s >= STEADY_S
 
 
 def _is_news(state: State, job: Job, verdict: Verdict, now: float, last: bool) -> bool:
@@ -178,7 +178,7 @@ def _is_news(state: State, job: Job, verdict: Verdict, now: float, last: bool) -
         return (
             last
             or (crash and bool(verdict.culprits))
-            or steady_s >= _STEADY_S
+            or steady_s >= STEADY_S
             or doubted_s >= _LONGEST_DOUBT_S
         )
     # What follows the first failure is its aftermath, unless the first message could name nobody.
@@ -204,7 +204,7 @@ def _pause(state: State, job: Job, verdict: Verdict, now: float) -> tuple[State,
     is_meant = verdict.excuse or (
         not verdict.stalls and any(r.excuse or waits_for_commands(r) for r in ranks)
     )
-    if is_meant or not ranks or job.world_size == 1 or now - pause.since < _STEADY_S:
+    if is_meant or not ranks or job.world_size == 1 or now - pause.since < STEADY_S:
         return state, []
     # A rank that stopped a moment after the others began to wait gets no PAUSED just before its STALL.
     still_s = verdict.still_s or 0.0

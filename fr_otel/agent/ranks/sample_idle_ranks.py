@@ -82,8 +82,6 @@ class IdleSampler:
         self._stall_s = stall_s
         # By pid; infinite while a sample is being taken.
         self._due_at: dict[int, float] = {}
-        # By rank: the age of its oldest open op at the last tick.
-        self._waited_s: dict[int, float] = {}
         # By rank: when the last look ended, or None while one is under way.
         self._looked_at: dict[int, float | None] = {}
         # When the last look that has ended began.
@@ -94,13 +92,7 @@ class IdleSampler:
             standstill = tracker.standstill
             # Another thread may issue ops while the training thread is stuck.
             quiet_s = now - min(tracker.progress_at, standstill.stack_changed_at)
-            waited_s = max(
-                (record.age_s or 0.0 for record, group in tracker.open if not group.idle), default=0.0
-            )
-            waited_before_s, self._waited_s[tracker.rank] = self._waited_s.get(tracker.rank, 0.0), waited_s
-            after_s = sample_after_s(self._stall_s)
-            # The end of its own long wait is movement, and must count before the next sample shows it.
-            if max(quiet_s, waited_s) < after_s or waited_s < after_s <= waited_before_s:
+            if max(quiet_s, tracker.waited_s) < sample_after_s(self._stall_s):
                 standstill.movement.see_training(tracker.progress_at)
                 continue
             self.sample(tracker.hello.pid, standstill.movement, partial(_signs, tracker, now), now)

@@ -9,7 +9,7 @@ from fr_otel.agent.ranks.counters import Counters
 from fr_otel.agent.ranks.endings import Departure
 from fr_otel.agent.ranks.excuses import Excuses
 from fr_otel.agent.ranks.hello import Hello
-from fr_otel.agent.ranks.movement import Movement
+from fr_otel.agent.ranks.movement import Movement, sample_after_s
 from fr_otel.agent.ranks.presence import Presence
 from fr_otel.agent.ranks.rank_records import RankRecords
 from fr_otel.agent.ranks.standstill import STILL_S, Standstill
@@ -202,7 +202,7 @@ class RankTracker:
     def collect(self, now: float) -> None:
         """Brings the ended and the open ops up to date."""
         self.records.collect(now, final=self.departure is not None)
-        found = self.op_log.open_records(self.reported_at)
+        found, waited_s = self.op_log.open_records(self.reported_at), self.waited_s
         if self.presence.keeps_gil:
             # Its earlier ops go on, and their ends cannot be reported.
             found = [pair for pair in found if pair[0].op == SPLIT]
@@ -212,6 +212,9 @@ class RankTracker:
             for record, group in found
             if self.departure or not group.destroyed
         ]
+        # The end of its own long wait is movement, and must count before the next sample shows it.
+        if self.waited_s < sample_after_s(self._settings.stall_seconds) <= waited_s and not self.departure:
+            self.standstill.movement.see_training(max(self.progress_at, self.heard_at))
         began_at = (self.progress_at, *(self.reported_at - (r.age_s or 0.0) for r, _ in self.open))
         if self.state is RankState.RUNNING and self.call_paths.is_due(began_at, self.reported_at):
             self.ask_for_stacks()
@@ -233,6 +236,11 @@ class RankTracker:
         if self.departure is None:
             return self.presence.state
         return RankState.CANCELLED if self.is_aborted else self.departure.state
+
+    @property
+    def waited_s(self) -> float:
+        """The age of its oldest open op, in a group that does not wait by design."""
+        return max((record.age_s or 0.0 for record, group in self.open if not group.idle), default=0.0)
 
     @property
     def heard_at(self) -> float:
