@@ -226,7 +226,8 @@ def test_a_dead_link_ends_the_job_at_the_limit(launch, network):
 @extended
 def test_a_rank_that_is_stopped_with_data_on_its_way_is_no_dead_link(launch, network):
     hosts = network(3)
-    job = start(launch, hosts, SIZE=20_000_000)
+    hosts.on_host(1, "sh", "-c", "echo 4096 65536 65536 > /proc/sys/net/ipv4/tcp_rmem")
+    job = start(launch, hosts, SIZE=2_000_000)
 
     with between_steps(job):
         hosts.throttle(1, "10mbit")

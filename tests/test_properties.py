@@ -50,6 +50,8 @@ HUNG = {
         "raises", names=(("error", "SocketTimeoutError"), ("text", "Timeout on reading data from socket"))
     ),
     "it is beside a monitor": Case("halts", ways=("sleep",), beside=("logger", "monitor")),
+    "it does not read": Case("halts", Layout(dp=3), ways=("stop",), per_node=1),
+    "only its logger gets no answer": Case("is_cut_off", Layout(dp=3), beside=("logger",), per_node=1),
     "its kernel is stuck under `.item()`": Case("sticks", backend="nccl", beside=("proxy",)),
 }
 

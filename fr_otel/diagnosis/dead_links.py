@@ -24,8 +24,10 @@ def in_an_op_s(rank: RankSnapshot) -> float:
 
 
 def _only_waits(indexed: IndexedJob, rank: RankSnapshot) -> bool:
+    """A hook that falls silent for a moment does not change what holds its rank inside the op."""
     is_blocked = rank.state is RankState.RUNNING and rank.thread_state in BLOCKED
-    return is_blocked and in_an_op_s(rank) >= indexed.skew_s and not indexed.computing(rank.rank)
+    is_inside = in_an_op_s(rank) >= indexed.skew_s and not indexed.computing(rank.rank)
+    return is_inside and (is_blocked or rank.state is RankState.SILENT)
 
 
 def _may_be_the_network(indexed: IndexedJob, finding: Verdict, held_up: Sequence[int]) -> bool:
@@ -53,7 +55,7 @@ def with_dead_links(indexed: IndexedJob, finding: Verdict) -> Verdict:
     least_s = min(stall_s, finding.stalls[0].record.age_s or stall_s) / 2
     lasting = [link for link in dead if link.age_s >= least_s]
     at_their_ends = known.ranks_at(place.end for link in lasting for place in (link.near, link.far))
-    if set(at_their_ends).isdisjoint(held_up):
+    if set(at_their_ends).isdisjoint((*held_up, *finding.waiting)):
         return finding
 
     parties, living = Parties(dead), list(known.links(lambda route: not (route.tries or route.busy)))

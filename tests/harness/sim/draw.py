@@ -19,11 +19,12 @@ DECLARED_S = 16.0
 
 # What happens once in a job. In the first two groups the job ends by itself.
 MOVES = ("calm", "works", "evaluates", "declares")
-RESUMES = ("naps", "wakes_late")
+RESUMES = ("naps", "wakes_late", "link_flaps")
 HALTS = ("halts", "overstays", "spins", "sticks")
 DIVERGES = ("skips", "adds", "differs")
 ENDS = ("raises", "dies", "leaves")
-HANGS = (*HALTS, *DIVERGES, *ENDS, "is_cut_off")
+CUTS = ("loses_a_host", "loses_a_pair", "is_split")
+HANGS = (*HALTS, *DIVERGES, *ENDS, *CUTS, "is_cut_off")
 EVENTS = (*MOVES, *RESUMES, *HANGS)
 
 _PAIR = Layout(dp=2)
@@ -162,6 +163,14 @@ class Case:
     def wakes_after_s(self):
         return ABORT_S + self.seed % 7 / 4
 
+    @property
+    def cut(self):
+        """The ranks on the two sides of the dead links. `ranks` are those of a node, or of half the nodes."""
+        if self.event == "loses_a_pair":
+            return self.ranks, tuple((rank + self.per_node) % self.layout.size for rank in self.ranks)
+        rest = tuple(rank for rank in range(self.layout.size) if rank not in self.ranks)
+        return (self.ranks, rest) if self.event in (*CUTS, "link_flaps") else ()
+
     def _deed(self, names):
         def spend(seconds, more=""):
             each_s = "inf" if seconds == math.inf else f"({seconds}) / {len(self.ways)}"
@@ -186,7 +195,8 @@ class Case:
             "raises": ["yield Sync()", f"raise {names['error']}({names['text']!r})"],
             "dies": ["yield Sync()", "raise Killed"],
             "leaves": ["yield Sync()", "raise SystemExit"],
-            "is_cut_off": ["yield Op('all_reduce', shape=(5,), transfer_s=inf)"],
+            **dict.fromkeys((*CUTS, "is_cut_off"), ("yield Op('all_reduce', shape=(5,), transfer_s=inf)",)),
+            "link_flaps": [f"yield Op('all_reduce', shape=(5,), transfer_s={STALL_S + 4})"],
         }.get(self.event, [])
 
     def source(self):
@@ -195,6 +205,7 @@ class Case:
 
         names, parts = PLAIN | dict(self.names), [_PARTS[part] for part in self.parts]
         others = ("Op('broadcast', group, (32,))", "Op('reduce_scatter', group, (7,))")
+        for_all = self.cut or self.event in ("evaluates", "is_cut_off")
         return _SCRIPT.format(
             **names,
             deed=indented(1, [self._deed(names)]),
@@ -205,7 +216,7 @@ class Case:
             steps=self.step + (40 if self.event == "wakes_late" else 4),
             step=self.step,
             ranks=self.ranks,
-            condition=f"step == {self.step}" if self.event in ("evaluates", "is_cut_off") else "odd",
+            condition=f"step == {self.step}" if for_all else "odd",
             group=self.group,
             before=indented(2, parts[: self.place]),
             after=indented(2, parts[self.place :]),
@@ -219,9 +230,9 @@ class Case:
         scope = {**vars(program), "inf": math.inf, "INSIDE": names["inside"]}
         exec(compile(source, str(path), "exec"), scope)
         background = tuple(name for name in self.beside if name not in _BESIDE)
-        faulty = frozenset(() if self.event in ("calm", "is_cut_off") else self.ranks)
+        faulty = frozenset(() if self.event in ("calm", "is_cut_off", *CUTS[1:]) else self.ranks)
         layout = replace(self.layout, more=("heartbeat", "control", "probe"))
-        return play(Program(layout, scope["main"], background, faulty), self.backend, self.numbers)
+        return play(Program(layout, scope["main"], background, faulty, self.cut), self.backend, self.numbers)
 
     def live(self, folder):
         return Live(
@@ -266,7 +277,7 @@ def draw(seed, events=EVENTS, most_ranks=6):
         backend == "gloo" and not goes_on and "poll" not in ways and rng.random() < 0.25
     )
     parts = tuple(rng.sample(sorted(_PARTS), rng.randint(1, 3)))
-    return Case(
+    case = Case(
         event,
         layout,
         backend,
@@ -283,3 +294,13 @@ def draw(seed, events=EVENTS, most_ranks=6):
         rng.choice((0.0, 0.1)),
         seed=seed,
     )
+    return _on_enough_nodes(case, rng) if event in (*CUTS, "link_flaps") else case
+
+
+def _on_enough_nodes(case, rng):
+    """It takes three nodes to tell a host from a pair, and four to tell two sides from a host."""
+    layout, per_node = rng.choice(((Layout(dp=4), 1), (Layout(2, 2, 1), 1), (Layout(tp=2, dp=3), 2)))
+    if case.event == "is_split":
+        return replace(case, layout=Layout(dp=4), per_node=1, ranks=rng.choice(((0, 1), (1, 2))))
+    first = rng.randrange(0, layout.size, per_node)
+    return replace(case, layout=layout, per_node=per_node, ranks=tuple(range(first, first + per_node)))

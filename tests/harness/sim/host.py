@@ -56,7 +56,8 @@ _START_UP_S = JOINED_S + 4.0
 class Host:
     """`blind` names the readers that find nothing, as py-spy does without the right to ptrace."""
 
-    def __init__(self, trace, hooks, clock, blind=()):
+    def __init__(self, trace, hooks, clock, sockets, blind=()):
+        self._sockets = sockets
         self._trace, self._clock, self._blind = trace, clock, blind
         self._hooks = {pid_of(hook.own.rank): hook for hook in hooks}
 
@@ -103,7 +104,7 @@ class Host:
         return ()
 
     def sockets_of(self, pids):
-        return None
+        return None if "sockets_of" in self._blind else self._sockets(self._clock.now)
 
     def port_counts(self):
         return ()

@@ -10,6 +10,7 @@ from tests.harness.agents import NO_FOLDER, Agent, Agents, FakeProcess
 from tests.harness.sim.engine import START_NS
 from tests.harness.sim.hook import HEARTBEAT_S, Hook, pid_of
 from tests.harness.sim.host import Host
+from tests.harness.sim.network import Ring
 
 
 class Live(Agents):
@@ -25,12 +26,13 @@ class Live(Agents):
         self._random, self._late_s, self._lost = random.Random(seed), late_s, lost
         self._delivered_at = dict.fromkeys(range(trace.size), 0.0)
         self.settings = Settings(dir=NO_FOLDER, **settings)
-        for node, first in enumerate(range(0, trace.size, per_node)):
-            ranks = range(first, min(first + per_node, trace.size))
+        nodes = [range(first, min(first + per_node, trace.size)) for first in range(0, trace.size, per_node)]
+        ring = Ring(trace, nodes)
+        for node, ranks in enumerate(nodes):
             zero_at = self._random.uniform(1e3, 1e5)
             zero_ns = START_NS + int(self._random.uniform(-30e9, 30e9))
             hooks = [Hook(trace, rank, zero_at, zero_ns) for rank in ranks]
-            host = Host(trace, hooks, self.clock, blind)
+            host = Host(trace, hooks, self.clock, partial(ring.sockets, node), blind)
             self.agents.append(
                 agent := Agent(
                     self.clock, self.settings, self.with_store(node, host.answer), zero_at, zero_ns

@@ -121,3 +121,5 @@ class Program:
     background: tuple[str, ...] = ()
     # The ranks that were given a fault.
     faulty: frozenset[int] = field(default_factory=frozenset)
+    # Two sets of ranks. The links between their nodes are dead during an op that takes over a second.
+    cut: tuple[tuple[int, ...], ...] = ()

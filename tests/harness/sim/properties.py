@@ -4,9 +4,10 @@ import math
 import random
 from dataclasses import replace
 
-from fr_otel.model.verdict import Activity, Severity, Verdict, VerdictKind
+from fr_otel.model.verdict import Activity, Proof, Severity, Verdict, VerdictKind
 from tests.harness.sim.draw import (
     ABORT_S,
+    CUTS,
     DECLARED_S,
     DIVERGES,
     ENDS,
@@ -19,6 +20,7 @@ from tests.harness.sim.draw import (
     STALL_S,
     misleading_names,
 )
+from tests.harness.sim.program import Layout
 
 # For reports that are late or lost, for samples of the host, and for the way through the store.
 SLACK_S = 5.0
@@ -81,7 +83,9 @@ def a_job_that_moves_is_left_alone(case, folder):
     live = watch(case, folder)
     trace = live.trace
     assert trace.ends_at < math.inf and all(rank.end.exit_code == 0 for rank in trace.ranks)
-    assert not any(verdict.proof for verdict in _verdicts(live)), f"has a proof\n{live.log()}"
+    # A link that has been dead for the threshold cannot be told from one that stays so.
+    allowed = (None, Proof.LINK_DEAD if case.event == "link_flaps" else None)
+    assert all(verdict.proof in allowed for verdict in _verdicts(live)), f"has a proof\n{live.log()}"
     _names_no_innocent(live)
     if case.event == "wakes_late":
         # An order takes a moment to be called off.
@@ -113,6 +117,17 @@ def more_movement_is_never_worse(case, folder):
     assert _harm(after) <= _harm(before), f"is worse\n{before.log()}\nand then\n{after.log()}"
 
 
+def _shows_the_cut(live, case, verdict):
+    assert (verdict.cause.name, verdict.proof) == ("link", Proof.LINK_DEAD), f"has no proof\n{live.log()}"
+    assert set(verdict.culprits) == live.trace.faulty, f"names others\n{live.log()}"
+    sides = [{live.trace.numbers[rank] for rank in side} for side in case.cut]
+    if case.event == "loses_a_pair":
+        assert set(verdict.suspects) == set.union(*sides), f"shows other ends\n{live.log()}"
+    if case.event == "is_split":
+        shown = sorted(verdict.links.sides)
+        assert shown == sorted(tuple(sorted(side)) for side in sides), f"shows other sides\n{live.log()}"
+
+
 def a_hang_is_told_and_ended(case, folder):
     live = watch(case, folder)
     trace, since = live.trace, live.trace.last_change_at
@@ -127,6 +142,10 @@ def a_hang_is_told_and_ended(case, folder):
         assert set(told.verdict.awaited) == truly_awaited(trace, told.at), f"awaits others\n{live.log()}"
     if case.event in ENDS:
         assert any(set(t.verdict.culprits) == trace.faulty for t in live.told), f"names nobody\n{live.log()}"
+    if case.event in CUTS:
+        _shows_the_cut(live, case, told.verdict)
+    else:
+        assert not any(verdict.links for verdict in _verdicts(live)), f"blames a link\n{live.log()}"
     if case.event == "spins":
         # A loop that never ends cannot be told from work.
         assert told.verdict.activity is Activity.MOVING and _harm(live) == 1, f"has no warning\n{live.log()}"
@@ -158,6 +177,12 @@ def names_numbers_nodes_and_delays_change_nothing(case, folder):
         "per_node": rng.randint(max(1, size // 3), size - 1),
         "late_s": 0.7,
     }
+    if case.cut:
+        # A link is between nodes, so each rank keeps a node of its own.
+        plain = replace(
+            plain, layout=Layout(dp=4), per_node=1, ranks=(1, 2)[: 1 + (case.event == "is_split")]
+        )
+        changes |= {"per_node": 1, "numbers": tuple(rng.sample(range(4), 4))}
     expected = _answer(before := watch(plain, folder))
     if _answer(after := watch(replace(plain, **changes), folder)) != expected:
         alone = [
@@ -170,7 +195,8 @@ def names_numbers_nodes_and_delays_change_nothing(case, folder):
 
 def less_evidence_names_no_innocent(case, folder):
     rng = random.Random(case.seed)
-    blind = tuple(name for name in ("usage", "ptrace", "spy_on", "ask_worker_server") if rng.random() < 0.5)
+    readers = "usage", "ptrace", "spy_on", "ask_worker_server", "sockets_of"
+    blind = tuple(name for name in readers if rng.random() < 0.5)
     live = replace(case, blind=blind, lost=rng.choice((0.1, 0.4))).live(folder)
     # The store is not there, or falls silent at some moment, perhaps for a while only.
     silent_at = rng.choice((0.0, rng.uniform(0, 12), math.inf))
@@ -187,6 +213,6 @@ PROPERTIES = {
     a_job_that_moves_is_left_alone: (*MOVES, "works", "works", *RESUMES),
     more_movement_is_never_worse: ("naps", "declares", "halts", "overstays"),
     a_hang_is_told_and_ended: (*HANGS, "halts"),
-    names_numbers_nodes_and_delays_change_nothing: ("works", "evaluates", *HALTS, *DIVERGES, *ENDS),
+    names_numbers_nodes_and_delays_change_nothing: ("works", "evaluates", *HALTS, *DIVERGES, *ENDS, *CUTS),
     less_evidence_names_no_innocent: EVENTS,
 }
