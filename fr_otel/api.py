@@ -67,7 +67,7 @@ def start(
 
 
 def stop() -> None:
-    """Sends what is left, mark this rank as ended, and stop. Waits 3 s at most."""
+    """Send what is left, mark this rank as ended, and stop. It waits 3 s at most."""
     lifecycle.stop()
 
 

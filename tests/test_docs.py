@@ -6,13 +6,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 
 from docs.reference.build import pages
-from fr_otel.commands.cli.main import build_parser
+from fr_otel.commands.cli.main import build_parser, main
 from tests.harness import dumps, logs
 from tests.harness.prometheus import Server
 from tests.harness.servers import REPO, program
@@ -106,10 +105,9 @@ def test_the_helm_command_renders_the_chart():
 def saved(tmp_path_factory):
     """A folder with the runs, the log and the dumps that the docs' examples name."""
     folder = tmp_path_factory.mktemp("saved")
-    with tarfile.open(REPO / "tests/released/runs-7db2ee8.tar.gz") as archive:
-        archive.extractall(folder / "released", filter="data")
+    subprocess.run(["tar", "-xzf", REPO / "tests/released/runs-7db2ee8.tar.gz", "-C", folder], check=True)
     for run, name in (("slow", "monday"), ("abort", "tuesday"), ("hang", "llama-ft")):
-        shutil.copytree(folder / "released" / run, folder / "runs" / name)
+        shutil.copytree(folder / run, folder / "runs" / name)
     (folder / "slurm-4242.out").write_bytes(logs.encoded(logs.nccl_hang(culprit=2, seq=6)))
     traces = dumps.write(folder / "comm_traces", dumps.hang(culprit=2))
     shutil.make_archive(str(traces), "gztar", traces)
@@ -126,6 +124,12 @@ def test_a_command_that_reads_files_works(command, saved, monkeypatch):
         done = subprocess.run(argv, stdin=log, capture_output=True, text=True, check=False)
     assert done.returncode == command.startswith("diagnose") and "Traceback" not in done.stderr, done.stderr
     assert done.stdout or "wrote" in done.stderr
+
+
+def test_with_no_command_it_shows_its_help(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "\nexamples:\n" in capsys.readouterr().err
 
 
 @pytest.mark.extended
@@ -151,11 +155,11 @@ def test_the_first_alert_fires_as_the_docs_say_and_the_commands_for_a_live_job_w
     (alert,) = job.until(server.firing, "an alert")
     assert (alert["alertname"], alert["rank"]) == ("TrainingJobWaiting", "2")
 
-    launcher = re.search(r"culprit +rank 2 .*pid (\d+)", job.output)[1]
+    pid = re.search(r"culprit +rank 2 .*pid (\d+)", job.output)[1]
     for command in filter(NEEDS_A_JOB.search, COMMANDS):
-        line = "fr-otel " + own(command).replace("4100", launcher)
+        line = "fr-otel " + own(command.replace(" 4100", f" {pid}"))
         # Other tests' jobs may run on this host.
-        line += f" {launcher}" if re.match(r"attach(?! \d)", command) else ""
+        line += f" {pid}" if re.match(r"attach(?! \d)", command) else ""
         done = subprocess.run(line, shell=True, cwd=job.folder, env=job.env, capture_output=True, text=True)
         names_the_rank = command.startswith(("attach", "diagnose"))
         assert done.returncode == names_the_rank, f"{line}\n{done.stdout}{done.stderr}"

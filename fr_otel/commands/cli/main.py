@@ -55,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fr-otel")
     _describe(parser, _ABOUT)
     parser.add_argument("--version", action="version", version=f"fr-otel {__version__}")
-    subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND", prog="fr-otel")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", prog="fr-otel")
     for found in pkgutil.iter_modules(subcommands.__path__):
         module = importlib.import_module(f"{subcommands.__name__}.{found.name}")
         text = module.__doc__ or ""
@@ -71,7 +71,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
     os.environ.update(for_the_sdk(os.environ))
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    if "command" not in args:
+        parser.exit(2, parser.format_help())
     try:
         status = args.command(args)
         sys.stdout.flush()

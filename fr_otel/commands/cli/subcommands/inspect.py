@@ -11,7 +11,7 @@ It exits with 0 if every rank asked for was shown, with 1 if only some were, and
 Examples:
   fr-otel inspect stacks
   fr-otel inspect records --rank 0,2-3 --last 5
-  fr-otel inspect profile --rank 0 --seconds 1
+  fr-otel inspect profile --rank 2 --seconds 1
 """
 
 import argparse

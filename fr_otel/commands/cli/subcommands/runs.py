@@ -2,8 +2,8 @@
 
 Each attempt, which is one start of a run, has a row. GOODPUT is the share of its time that went to training
 steps which were kept. LOST GPU-H is what its hangs and the restart after it cost. A column is shown only if
-some row has a value for it: STEP is the usual step, IMBALANCE is the step time over that with evenly spread
-work, CLEARED counts the stalls that the job got over, and LONGEST STILL is the longest of those.
+some row has a value for it: STEP is the usual step, IMBALANCE is how many times as fast the job could
+be, CLEARED counts the stalls that the job got over, and LONGEST STILL is the longest of those.
 
 It exits with 0 whatever it lists, and with 2 if the folder or the server cannot be read.
 
