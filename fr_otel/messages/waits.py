@@ -111,7 +111,9 @@ def judgement(verdict: Verdict) -> list[str]:
     if verdict.activity is Activity.MOVING:
         return ["something that is awaited still moves, but half of torch's timeout has passed"]
     if verdict.activity is Activity.STILL:
-        return [f"nothing that is awaited has moved for {duration(verdict.still_s or 0.0)}; it may yet end"]
+        # Metrics say that the wait is still, but not for how long.
+        moved = "moves" if verdict.still_s is None else f"has moved for {duration(verdict.still_s)}"
+        return [f"nothing that is awaited {moved}; it may yet end"]
     return []
 
 

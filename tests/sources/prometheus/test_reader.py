@@ -92,6 +92,7 @@ def test_the_words_name_the_rank_its_host_its_line_and_the_op(server):
     text = said(server, "hang")["message"]
     assert f"rank 2 (node-1, pid {pid_of(2)}) is alive but never entered all_reduce #21 on default_pg" in text
     assert PLACE in text and "the timeout comes in" in text
+    assert "nothing that is awaited moves; it may yet end" in text
     assert f"4 of 4 ranks reporting; read from {server.url}" in text
     assert "rank 3 costs 2" in said(server, "slow")["message"]
 
