@@ -45,7 +45,7 @@ BUS_BYTES = Metric(
 )
 STEP = Metric("fr_step", "gauge", ("rank",), "The current training step. Absent until one is known.")
 STEPS = Metric("fr_steps_total", "counter", ("rank",), "Training steps that were timed.")
-STEP_TIME = Metric("fr_step_seconds_total", "counter", ("rank",), "Time that those steps took.")
+STEP_TIME = Metric("fr_step_seconds_total", "counter", ("rank",), "The time that the timed steps took.")
 STEP_WAIT = Metric(
     "fr_step_collective_seconds_total",
     "counter",

@@ -42,11 +42,16 @@ SEQ = _declare(
 BACKEND = _declare("collective.backend", "span", "string", "`gloo`, `nccl`, `nccl2`, `xccl` and so on.")
 PEER = _declare("collective.peer", "span", "int", "The global rank at the other end of a send or recv.")
 INPUT_SHAPES = _declare(
-    "collective.input_shapes", "span", "string", "Such as `[[4, 8]]`; cut at 300 characters."
+    "collective.input_shapes",
+    "span",
+    "string",
+    "The inputs' shapes, such as `[[4, 8]]`, cut at 300 characters.",
 )
-OUTPUT_SHAPES = _declare("collective.output_shapes", "span", "string", "The same for the outputs.")
-INPUT_DTYPES = _declare("collective.input_dtypes", "span", "string", "The distinct dtypes, such as `Float`.")
-OUTPUT_DTYPES = _declare("collective.output_dtypes", "span", "string", "The same for the outputs.")
+OUTPUT_SHAPES = _declare("collective.output_shapes", "span", "string", "The outputs' shapes.")
+INPUT_DTYPES = _declare(
+    "collective.input_dtypes", "span", "string", "The inputs' distinct dtypes, such as `Float`."
+)
+OUTPUT_DTYPES = _declare("collective.output_dtypes", "span", "string", "The outputs' distinct dtypes.")
 BYTES = _declare("collective.bytes", "span", "int", "The larger of the op's input and output.")
 DURATION_SOURCE = _declare(
     "collective.duration_source",
@@ -73,7 +78,10 @@ ALGORITHM_BANDWIDTH = _declare(
     "collective.algorithm_bandwidth", "span", "double", "Bytes a second, for GPU-timed ops, as in nccl-tests."
 )
 BUS_BANDWIDTH = _declare(
-    "collective.bus_bandwidth", "span", "double", "That, times the op's bus factor, as in nccl-tests."
+    "collective.bus_bandwidth",
+    "span",
+    "double",
+    "The algorithm bandwidth times the op's bus factor, as in nccl-tests.",
 )
 OMITTED = _declare(
     "fr.omitted_spans",
@@ -83,8 +91,8 @@ OMITTED = _declare(
     "a large group's members on a root, or an attempt's later phases.",
 )
 FUNCTION = _declare("code.function.name", "span", "string", "The function of yours that issued the op.")
-FILE = _declare("code.file.path", "span", "string", "Its file.")
-LINE = _declare("code.line.number", "span", "int", "Its line.")
+FILE = _declare("code.file.path", "span", "string", "The file of that function.")
+LINE = _declare("code.line.number", "span", "int", "The line that issued the op.")
 STACK = _declare("code.stacktrace", "span", "string", "On stuck and absent spans: where the rank is now.")
 ERROR = _declare("error.type", "span", "string", "`stuck`, `absent`, or the type of a failed op's exception.")
 PID = _declare("process.pid", "span", "int", "The rank's process.")
@@ -99,7 +107,10 @@ PART = _declare(
     "fr.part", "span", "string", "In an attempt's trace: what this [time went to](../slow.md#goodput)."
 )
 GOODPUT = _declare(
-    "fr.goodput", "span", "double", "On that trace's root: the share of its time that went to steps."
+    "fr.goodput",
+    "span",
+    "double",
+    "On the root of an attempt's trace: the share of its time that went to steps.",
 )
 CAUSE = _declare(
     "fr.cause",
@@ -108,9 +119,9 @@ CAUSE = _declare(
     "On a culprit's absent span, an incident's span and the log record: the [cause](../hangs.md#causes).",
 )
 DOMAIN = _declare(
-    "fr.domain", "span", "string", "Likewise: `code`, `data`, `machine`, `network` or `unknown`."
+    "fr.domain", "span", "string", "The cause's domain: `code`, `data`, `machine`, `network` or `unknown`."
 )
-ADVICE = _declare("fr.advice", "span", "string", "Likewise: what to do.")
+ADVICE = _declare("fr.advice", "span", "string", "What to do about the cause.")
 
 VERDICT = _declare(
     "fr.verdict",

@@ -207,25 +207,29 @@ OP_AGE = Metric(
     "gauge",
     (*_OP, "idle"),
     "Age of the first op in each group and route that a live rank has waited in for a second or more. "
+    "route is `sender>receiver`. "
     "peer and route are empty for a collective; group is empty for init_process_group and for a call "
     "seen only in the stack. A wait with idle true is no stall.",
 )
-OP_SEQUENCE = Metric("fr_pending_op_sequence", "gauge", _OP, "That op's number, where known.")
+OP_SEQUENCE = Metric("fr_pending_op_sequence", "gauge", _OP, "A pending op's number, where known.")
 OP_TIMEOUT = Metric(
-    "fr_pending_op_timeout_seconds", "gauge", _OP, "The age at which torch gives that op up, where known."
+    "fr_pending_op_timeout_seconds",
+    "gauge",
+    _OP,
+    "The age at which torch gives a pending op up, where known.",
 )
 OP_STAGE = Metric(
     "fr_pending_op_stage",
     "gauge",
     (*_OP, "stage"),
-    "1 for how far the rank's first such op has come, where known: connecting, queued (its GPU is still in "
+    "1 for how far the first pending op has come, if known: connecting, queued (its GPU is still in "
     "an earlier kernel) or started.",
 )
 OP_TRACE = Metric(
     "fr_pending_op_trace_info",
     "gauge",
     (*_OP, "trace_id"),
-    "1, with that op's trace, once it has passed the stall threshold.",
+    "1, with a pending op's trace, once it has passed the stall threshold.",
 )
 FINAL_AGE = Metric(
     "fr_final_op_seconds",
@@ -234,6 +238,8 @@ FINAL_AGE = Metric(
     "How long a rank that crashed or was cancelled had waited in the ops that it left unfinished. "
     "outcome is timed_out, failed or abandoned.",
 )
-FINAL_SEQUENCE = Metric("fr_final_op_sequence", "gauge", _OP, "That op's number, where known.")
+FINAL_SEQUENCE = Metric(
+    "fr_final_op_sequence", "gauge", _OP, "The number of an op left unfinished, if known."
+)
 
 METRICS = tuple(value for value in list(globals().values()) if isinstance(value, Metric))

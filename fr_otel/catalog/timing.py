@@ -6,11 +6,9 @@ COST = Metric(
     "fr_straggler_cost_ratio",
     "gauge",
     ("rank",),
-    "For a rank that its own agent names as a straggler: the share of the job's time that it costs.",
+    "The share of the job's time that a straggler costs. The rank's own agent exports it.",
 )
-DELAY = Metric(
-    "fr_straggler_step_delay_seconds", "gauge", ("rank",), "For such a rank: what it adds to each step."
-)
+DELAY = Metric("fr_straggler_step_delay_seconds", "gauge", ("rank",), "What a straggler adds to each step.")
 SLOWDOWN = Metric(
     "fr_slowdown_ratio",
     "gauge",
@@ -21,7 +19,7 @@ LOST = Metric(
     "fr_lost_time_ratio",
     "gauge",
     ("cause",),
-    "With it, the share of the job's time that is lost to each cause: slow_worker, slow_input, slow_stage, "
+    "The share of the job's time that is lost to each cause: slow_worker, slow_input, slow_stage, "
     "uneven_work, gc and slow_network.",
 )
 SLOWED_DOWN = Metric(
@@ -41,7 +39,7 @@ USUAL_STEP_PART = Metric(
     "fr_usual_step_part_seconds",
     "gauge",
     ("agent", "part", "group", "op", "line"),
-    "Where that time goes. part is compute, input or collective; group is the group's description.",
+    "The parts of the usual step. part is compute, input or collective, and group is a description.",
 )
 NODE_INFO = Metric(
     "fr_node_info", "gauge", ("agent", "host", "torch", "nccl"), "1, with the releases that the node runs."

@@ -23,7 +23,7 @@ _DECLARE = (
     "if the wait is intended, name the function in FR_OTEL_EXPECTED_FUNCTIONS, or use fr_otel.expected_wait"
 )
 _IF_UNKNOWN = {
-    VerdictKind.ABSENT: f"find what holds up the culprit's own code; {_DECLARE}",
+    VerdictKind.ABSENT: f"read the culprit's stack to see what holds it up; {_DECLARE}",
     VerdictKind.UNRESPONSIVE: "check the culprit's process and host: is it stopped, swapping, or gone?",
     VerdictKind.CRASHED: "read the log of the rank that failed first; the other errors follow from it",
     VerdictKind.ALL_WAITING: "check these ranks' network and GPUs; NCCL_DEBUG=WARN may say more",
@@ -43,8 +43,8 @@ _SHARED = {
     "storage": "check the file system that these ranks share",
 }
 _BY_THREAD_STATE: dict[ThreadState | None, str] = {
-    ThreadState.SLEEPING: f"find what the culprit sleeps for; {_DECLARE}",
-    ThreadState.POLLING: f"find why what the culprit polls for does not come; {_DECLARE}",
+    ThreadState.SLEEPING: f"find out why the culprit sleeps there; {_DECLARE}",
+    ThreadState.POLLING: f"the culprit is in a retry loop, so check what it is waiting for; {_DECLARE}",
 }
 _STORE_GONE = (
     "read that node's log, since a launcher also ends when one of its ranks fails; "

@@ -56,7 +56,7 @@ def how_to_see_more(indexed: IndexedJob, verdict: Verdict) -> str:
     if indexed.job.source is Source.LOG:
         return _WHERE if verdict.culprits else _NEXT_TIME
     if verdict.culprits:
-        return "find what holds up the culprit's own code; the other ranks only wait"
+        return "read the culprit's stack to see what holds it up; the other ranks only wait"
     return _ALL_NODES if indexed.missing else _AGAIN
 
 

@@ -1,4 +1,4 @@
-"""Where an attempt's time went. docs/slow.md says how each part is told."""
+"""Where an attempt's time went. docs/slow.md says what each part holds."""
 
 from dataclasses import dataclass
 from enum import Enum

@@ -99,7 +99,7 @@ def _limit(indexed: IndexedJob, table: StepTable | None) -> str:
     sources = {record.source for rank in indexed.ranks.values() for record in rank.records}
     if any(pace.basis is Basis.ARRIVAL for pace in paces) or (sources and sources <= _UNTIMED):
         return "its ops are not timed, or not yet; on NCCL, TORCH_NCCL_ENABLE_TIMING=1 times them all"
-    return f"this data has no measured steps, and it takes {FEWEST_STEPS}"
+    return f"that takes {FEWEST_STEPS} timed steps, and this data has none"
 
 
 def _by_steps(indexed: IndexedJob, loss: Loss, rank: int, by_blocks: _Finding | None) -> _Finding:

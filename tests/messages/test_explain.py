@@ -31,7 +31,8 @@ def test_a_stall_says_who_where_what_and_who_waits():
         "[0, 1, 2, 3]",
         "           it is in load_batch (train.py:159), unchanged for 45 s",
         "wait       nothing that is awaited has moved for 45 s; it may yet end",
-        "next       find what holds up the culprit's own code; if the wait is intended, name the function in "
+        "next       read the culprit's stack to see what holds it up; "
+        "if the wait is intended, name the function in "
         "FR_OTEL_EXPECTED_FUNCTIONS, or use fr_otel.expected_wait",
         "others     ranks 0,1 wait for rank 3 in step (train.py:80); "
         "rank 2 waits for rank 3 in forward (model.py:31)",

@@ -56,7 +56,7 @@ def add_history_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_history(args: argparse.Namespace) -> list["PastAttempt"]:
-    """The oldest first. What had to be left out is said on stderr."""
+    """Reads the attempts, the oldest first, and says on stderr what had to be left out."""
     # Imported late: every command's module is loaded to build the parser.
     from fr_otel.commands.history.attempts import with_restarts
 

@@ -18,7 +18,7 @@ def name_of(run: str | None, target: str) -> str:
 
 
 def write_output(path: str, parts: Iterable[str]) -> None:
-    """`-` is standard output."""
+    """Writes the parts to `path`, or to standard output if that is `-`."""
     encoded = (part.encode(errors="backslashreplace") for part in parts)
     if path == "-":
         sys.stdout.buffer.writelines(encoded)

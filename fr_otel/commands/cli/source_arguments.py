@@ -52,7 +52,7 @@ def add_source_arguments(parser: argparse.ArgumentParser, prometheus: bool = Tru
 
 
 def targets_of(args: argparse.Namespace) -> list[str]:
-    """What to give to `load_job`."""
+    """The paths, or the one address, that the arguments name."""
     url: str | None = args.prometheus
     if url is None:
         return list(args.paths) or [config.load(os.environ)[0].evidence_dir]
@@ -68,7 +68,7 @@ def target_of(args: argparse.Namespace) -> str:
 
 
 def load(args: argparse.Namespace, history: bool = False, most_records: int | None = None) -> "Job":
-    """The job that the arguments name. Where it runs on, its other nodes are asked if need be."""
+    """Reads the job that the arguments name. If it still runs and nodes are lacking, it asks for those."""
     # Imported late: every command's module is loaded to build the parser.
     from fr_otel.commands.inspect.agents import fetch_other_nodes
     from fr_otel.sources.load import load_job

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 RANKS = 4
 # Five processes import torch at once, perhaps for the first time and from a slow disk.
-_PATIENCE_S = 240.0
+_TIMEOUT_S = 240.0
 _GRACE_S = 8.0
 # A scheduler's variables, and the user's own settings, describe some other job.
 _FOREIGN = ("FR_OTEL", "TORCH_", "TORCHELASTIC_", "PET_", "SLURM_", "OMPI_", "PMI", "KUBERNETES_", "MASTER_")
@@ -39,6 +39,8 @@ def _free_port() -> int:
 
 
 class DemoJob:
+    """The running job: its launcher, its log, and the variable by which its processes are found."""
+
     def __init__(self, folder: Path, settings: Mapping[str, str]) -> None:
         self._log = folder / "job.log"
         self._mark = secrets.token_hex(8)
@@ -76,7 +78,8 @@ class DemoJob:
         return self._log.read_text(errors="replace")
 
     def wait_for(self, what: str, find: Callable[[], T | None]) -> T:
-        until = time.monotonic() + _PATIENCE_S
+        """Calls `find` until it gives something. If the job ends first, the error quotes its log."""
+        until = time.monotonic() + _TIMEOUT_S
         while not (found := find()):
             if (self._launcher.poll() is not None and not find()) or time.monotonic() > until:
                 tail = self.output.strip().splitlines()[-25:]
@@ -86,7 +89,8 @@ class DemoJob:
             time.sleep(0.1)
         return found
 
-    def lines_with(self, words: str) -> list[str]:
+    def first_line_with(self, words: str) -> list[str]:
+        """A list of that one line of the log, or an empty list."""
         return [line.removeprefix("fr-otel: ") for line in self.output.splitlines() if words in line][:1]
 
     @property

@@ -23,6 +23,8 @@ def _decoded(span: Any) -> Span:
 
 
 class Receiver:
+    """Keeps every request that it gets, and the spans in them. The server's threads add to both."""
+
     def __init__(self) -> None:
         self.requests: list[ExportTraceServiceRequest] = []
         self.spans: list[Span] = []

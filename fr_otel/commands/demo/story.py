@@ -13,7 +13,7 @@ from fr_otel.catalog import activity, state
 from fr_otel.catalog import attributes as names
 from fr_otel.commands.demo.job import RANKS, DemoJob
 from fr_otel.commands.demo.receiver import Receiver, Span
-from fr_otel.commands.demo.waterfall import attribute, seconds, waterfall
+from fr_otel.commands.demo.waterfall import seconds, waterfall
 from fr_otel.commands.history.run_time import time_of_attempts
 from fr_otel.export.otlp.destination import Sender, destination
 from fr_otel.export.otlp.replies import Outcome
@@ -35,7 +35,7 @@ Trace = list[Span]
 
 
 def _job_settings(user: config.Settings, folder: Path, receiver: Receiver) -> dict[str, str]:
-    """Traces come here first. Metrics and logs go straight to an endpoint that the user has set."""
+    """The job's variables. Its traces come to the demo, and its metrics and logs to the user's endpoint."""
 
     def wanted(signal: str) -> bool:
         to = destination(user, signal)
@@ -60,21 +60,23 @@ def _job_settings(user: config.Settings, folder: Path, receiver: Receiver) -> di
     }
 
 
-def _whole(receiver: Receiver, root_state: str) -> list[Trace]:
+def _complete_traces(receiver: Receiver, root_state: str) -> list[Trace]:
+    """The traces that have a span for every rank, and whose root is in this state."""
     return [
         trace
         for trace in receiver.traces()
         if len(trace) == 1 + RANKS
-        and any(not span.is_child and attribute(span, names.STATE) == root_state for span in trace)
+        and any(not span.is_child and span.attributes.get(names.STATE) == root_state for span in trace)
     ]
 
 
-def _typical(receiver: Receiver) -> Trace | None:
-    traces = sorted(_whole(receiver, "done"), key=lambda trace: max(map(seconds, trace)))
+def _typical_trace(receiver: Receiver) -> Trace | None:
+    """The finished collective of median length, once enough have arrived."""
+    traces = sorted(_complete_traces(receiver, "done"), key=lambda trace: max(map(seconds, trace)))
     return traces[len(traces) // 2] if len(traces) >= _TRACES_SEEN else None
 
 
-def _series(job: DemoJob, name: str) -> list[str]:
+def _metric_lines(job: DemoJob, name: str) -> list[str]:
     """One line for each rank, without the labels that all have in common."""
     families = text_string_to_metric_families(job.scrape())
     found = {s.labels["rank"]: s.value for family in families for s in family.samples if s.name == name}
@@ -82,7 +84,7 @@ def _series(job: DemoJob, name: str) -> list[str]:
     return lines if len(lines) == RANKS else []
 
 
-def _pass_on(user: config.Settings, receiver: Receiver) -> str:
+def _forward_spans(user: config.Settings, receiver: Receiver) -> str:
     """Sends the spans to the user's endpoint, and says how that went."""
     to = destination(user, "traces")
     if to is None or not to.chosen or user.sdk_disabled:
@@ -96,6 +98,8 @@ def _pass_on(user: config.Settings, receiver: Receiver) -> str:
 
 
 class Story:
+    """Runs the job, and prints each of the demo's four parts as soon as the job gets there."""
+
     def __init__(self, folder: Path, colour: bool) -> None:
         self._folder = folder
         self._paint = painter(colour)
@@ -106,7 +110,8 @@ class Story:
     def _show(self, caption: str, lines: Iterable[str]) -> None:
         print(f"\n{caption}", *(f"  {line}" for line in lines), sep="\n", flush=True)
 
-    def _verdict(self, lines: Sequence[str]) -> Iterable[str]:
+    def _wrapped(self, lines: Sequence[str]) -> Iterable[str]:
+        """A message's lines, fitted to the terminal, with the first two in red."""
         for index, line in enumerate(lines):
             indent = LABEL_WIDTH if index else 2
             yield from (
@@ -115,13 +120,13 @@ class Story:
 
     def _watch(self, job: DemoJob, receiver: Receiver) -> None:
         paint = self._paint
-        trace = job.wait_for("traces", lambda: _typical(receiver))
+        trace = job.wait_for("traces", lambda: _typical_trace(receiver))
         self._heading("1. One rank is late")
         self._show(
             "Each collective is one trace. The others wait in it for the rank that comes last:",
             waterfall(trace, paint),
         )
-        waits = job.wait_for("metrics", lambda: _series(job, activity.WAIT.name))
+        waits = job.wait_for("metrics", lambda: _metric_lines(job, activity.WAIT.name))
         self._show("On /metrics, the late rank is the one that waits least:", waits)
 
         self._heading("2. Another rank hangs")
@@ -130,17 +135,17 @@ class Story:
             paint(f"A stall is a wait of {_STALL_S} s here; the default is {usual_s:g}.", FAINT), flush=True
         )
         verdict = job.wait_for("verdict", lambda: job.message("STALL"))
-        stuck = job.wait_for("trace of the hang", lambda: _whole(receiver, "stuck"))
+        stuck = job.wait_for("trace of the hang", lambda: _complete_traces(receiver, "stuck"))
         self._show("The stuck collective is sent while the job still hangs:", waterfall(stuck[0], paint))
-        pending = job.wait_for("metrics", lambda: _series(job, state.PENDING.name))
-        self._show("The metric that alerts fire on keeps climbing:", pending)
-        self._show("And the job's own log names the rank, and what it is doing:", self._verdict(verdict))
+        pending = job.wait_for("metrics", lambda: _metric_lines(job, state.PENDING.name))
+        self._show("On /metrics, the wait of the other ranks keeps growing:", pending)
+        self._show("And the job's own log names the rank, and what it is doing:", self._wrapped(verdict))
 
         self._heading("3. fr-otel ends the job, and torchrun starts it again")
-        ending = job.wait_for("end of the hang", lambda: job.lines_with("fr-otel: ABORT"))
-        self._show("With one more variable, the hang does not last until the timeout:", self._verdict(ending))
+        ending = job.wait_for("end of the hang", lambda: job.first_line_with("fr-otel: ABORT"))
+        self._show("With one more variable, the hang does not last until the timeout:", self._wrapped(ending))
         self._show(
-            "The job is training again:", job.wait_for("restart", lambda: job.lines_with("resumed from"))
+            "The job is training again:", job.wait_for("restart", lambda: job.first_line_with("resumed from"))
         )
         job.wait_for("clean end", lambda: job.has_succeeded)
 
@@ -166,4 +171,4 @@ class Story:
         self._heading("4. The evidence of the hang is kept")
         print(f"\nOpen the report: {self._paint(printable(str(report)), BOLD)}")
         print(f"Or try `fr-otel diagnose {shown} --attempt 1` and `fr-otel runs {shown}`.")
-        print(_pass_on(user, receiver))
+        print(_forward_spans(user, receiver))

@@ -11,10 +11,6 @@ _CELLS = 30
 _LOOKS = {"stuck": ("=", YELLOW), "absent": (".", RED)}
 
 
-def attribute(span: Span, name: str) -> object:
-    return span.attributes.get(name)
-
-
 def seconds(span: Span) -> float:
     return (span.end_ns - span.start_ns) / 1e9
 
@@ -24,10 +20,10 @@ def waterfall(trace: Sequence[Span], paint: Callable[[str, str], str]) -> list[s
     begin = min(span.start_ns for span in spans)
     cell_ns = max(max(span.end_ns for span in spans) - begin, 1) / _CELLS
     width = max(len(span.name) for span in spans) + 2
-    seq = attribute(spans[0], names.SEQ)
+    seq = spans[0].attributes.get(names.SEQ)
     lines = [paint(f"trace {spans[0].trace_id}, collective #{seq}", FAINT)]
     for span in spans:
-        state = str(attribute(span, names.STATE))
+        state = str(span.attributes.get(names.STATE))
         mark, colour = _LOOKS.get(state, ("#", BLUE))
         first = min(round((span.start_ns - begin) / cell_ns), _CELLS - 1)
         cells = max(round((span.end_ns - begin) / cell_ns) - first, 1)

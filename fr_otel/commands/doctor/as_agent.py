@@ -1,4 +1,4 @@
-"""What the agent would find. It runs in a child process, on the agent's Python."""
+"""Checks what the agent needs. It runs in a child process, on the agent's Python."""
 
 import importlib
 import importlib.metadata
@@ -33,13 +33,14 @@ def _install(packages: str) -> str:
 
 
 def _advice(to: "Destination", result: "Result") -> str:
+    """What to do about a receiver that did not take the test span."""
     from fr_otel.export.otlp.replies import Outcome
 
     outcome, cause = result.outcome, result.code
     if not cause:
         return _START
     if outcome is Outcome.REJECTED:
-        return "see the receiver's own log and its limits: it is reached, and throws spans away"
+        return "the receiver is reached but throws spans away, so see its own log and its limits"
     if cause[:1] == "3":
         return f"set {_ENDPOINT} to the receiver's final address; a redirect is never followed"
     if cause == "not OTLP":
@@ -51,7 +52,7 @@ def _advice(to: "Destination", result: "Result") -> str:
     if outcome is Outcome.UNSUPPORTED:
         return f"set {_ENDPOINT} to a receiver of traces, without /v1/traces; only ..._TRACES_ENDPOINT has it"
     if cause[:1] == "5" or cause == "429" or outcome is Outcome.REFUSED or result.wait_s:
-        return "see the receiver's own log: it is reached, and refuses"
+        return "the receiver is reached but refuses, so see its own log"
     if to.grpc and "://" not in to.url:
         return f"write http://{to.shown} if the receiver has no TLS. {_PROTOCOLS}"
     return f"check that this host can reach it, and by that protocol. {_PROTOCOLS}"

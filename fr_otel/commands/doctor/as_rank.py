@@ -1,4 +1,4 @@
-"""What a rank would find. It runs in a child process with FR_OTEL=1, and makes no process group."""
+"""Checks torch as a rank would find it, in a child process that has FR_OTEL=1 and makes no process group."""
 
 import importlib.metadata
 import os

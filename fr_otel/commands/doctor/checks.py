@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fr_otel import config
 from fr_otel.commands.doctor import host
-from fr_otel.commands.doctor.child import ChildFailed, examine
+from fr_otel.commands.doctor.child import ChildFailed, run_in_child
 from fr_otel.commands.doctor.finding import Finding, Status
 from fr_otel.commands.doctor.settings import check_settings
 
@@ -22,13 +22,14 @@ def _switch(settings: config.Settings, environ: Mapping[str, str]) -> Finding:
     return Finding("switch", Status.FAIL, f"FR_OTEL is {'off' if environ.get('FR_OTEL') else 'not set'}", fix)
 
 
-def _ask(
-    python: str, examiner: str, environ: Mapping[str, str], checks: tuple[str, ...], fix: str
+def _check_in_child(
+    python: str, module: str, environ: Mapping[str, str], checks: tuple[str, ...], fix: str
 ) -> list[Finding]:
+    """Runs a module's checks on this Python. Those of `checks` that it does not reach count as skipped."""
     try:
         found = [
             Finding(check, Status(status), *rest)
-            for check, status, *rest in examine(python, examiner, environ)
+            for check, status, *rest in run_in_child(python, module, environ)
         ]
     except ChildFailed as how:
         found = [Finding(checks[0], Status.FAIL, f"{python} {how}", fix)]
@@ -41,14 +42,14 @@ def _ask(
 def _as_rank(environ: Mapping[str, str]) -> list[Finding]:
     checks = ("torch", "activation", "recorders", "counters")
     fix = f"see why `FR_OTEL=1 {sys.executable} -c 'import torch'` fails"
-    return _ask(sys.executable, "as_rank", {**environ, "FR_OTEL": "1"}, checks, fix)
+    return _check_in_child(sys.executable, "as_rank", {**environ, "FR_OTEL": "1"}, checks, fix)
 
 
 def _as_agent(settings: config.Settings, environ: Mapping[str, str]) -> list[Finding]:
     if settings.agent_python:
         environ = {name: value for name, value in environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
     fix = "set FR_OTEL_AGENT_PYTHON to a Python, 3.10 or later, that has fr-otel's dependencies"
-    return _ask(
+    return _check_in_child(
         settings.agent_python or sys.executable, "as_agent", environ, ("agent", "endpoint", "py-spy"), fix
     )
 

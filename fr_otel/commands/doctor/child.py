@@ -1,4 +1,4 @@
-"""Runs one of the doctor's examiners in another process, and perhaps on another Python.
+"""Runs one module of checks in another process, and perhaps on another Python.
 
 As a script it loads this very copy of the package by its path, as the agent does.
 """
@@ -17,14 +17,14 @@ _TIMEOUT_S = 180
 
 
 class ChildFailed(Exception):
-    """The message says how."""
+    """The child process gave no findings. The message says why."""
 
 
-def examine(python: str, examiner: str, environ: Mapping[str, str]) -> list[list[Any]]:
-    """The rows that `fr_otel.commands.doctor.<examiner>.findings()` yields."""
+def run_in_child(python: str, module: str, environ: Mapping[str, str]) -> list[list[Any]]:
+    """The rows that `fr_otel.commands.doctor.<module>.findings()` yields."""
     try:
         done = subprocess.run(
-            [python, __file__, examiner],
+            [python, __file__, module],
             env=environ,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -39,12 +39,12 @@ def examine(python: str, examiner: str, environ: Mapping[str, str]) -> list[list
     except (ValueError, IndexError, KeyError, TypeError):
         status = done.returncode
         how = f"status {status}" if status >= 0 else signal.strsignal(-status)
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
-        raise ChildFailed(f"gave no answer ({how}){last_words and ': '}{last_words}") from None
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        raise ChildFailed(f"gave no answer ({how}){last_line and ': '}{last_line}") from None
     return rows
 
 
-def _main(examiner: str) -> None:
+def _main(module: str) -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if entry != here]
     folder = os.path.dirname(os.path.dirname(here))
@@ -54,9 +54,9 @@ def _main(examiner: str) -> None:
     assert spec and spec.loader
     sys.modules["fr_otel"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
-    findings = list(importlib.import_module(f"fr_otel.commands.doctor.{examiner}").findings())
+    findings = list(importlib.import_module(f"fr_otel.commands.doctor.{module}").findings())
     print(f"\n{json.dumps({'findings': findings})}", flush=True)
-    # An exporter's threads must not keep it.
+    # An exporter's threads must not keep the process alive.
     os._exit(0)
 
 

@@ -27,7 +27,7 @@ def _shown(name: str, value: object) -> str:
 
 
 def in_force(settings: config.Settings, environ: Mapping[str, str]) -> dict[str, str]:
-    """Those that are set, and the few defaults that matter most."""
+    """Returns the variables that are set, with secrets hidden, and the few defaults that matter most."""
     found = {}
     known = set()
     for item in dataclasses.fields(settings):

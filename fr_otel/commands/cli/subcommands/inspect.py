@@ -100,7 +100,7 @@ def _question(args: argparse.Namespace) -> Question:
 
 
 def _prepare(folder: str) -> None:
-    """Before the job is made to pay for a profile."""
+    """Makes the output folder first, so that the job is not slowed for a profile that cannot be saved."""
     try:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _one_run(args: argparse.Namespace, once: bool, colour: bool) -> tuple[Callable[[], None], _Frame]:
-    """How to read it again, and how to draw it."""
+    """Returns a function that reads the run again, and one that draws it."""
     from fr_otel.commands.inspect.agents import fetch_other_nodes
     from fr_otel.views.follower import Follower
     from fr_otel.views.top import frame
