@@ -1,4 +1,4 @@
-"""Which ranks may be compared with which, and their blocks side by side."""
+"""Finds which ranks may be compared with which, and lays their blocks side by side."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Peers:
         return self.sums(rank, lane.elapsed_us)
 
     def sums(self, rank: int, column: Sequence[int]) -> Sequence[int]:
-        """One of a rank's columns, added up for each common block."""
+        """Adds up one of a rank's columns for each common block."""
         lane = self.lanes[rank]
         if lane.first_seq == self.seqs[0] and lane.seqs == self.seqs[1:]:
             return column
@@ -47,7 +47,7 @@ class Peers:
 
 
 def _is_sound(pace: Pace, lane: Lane) -> bool:
-    """It may come from a file that was damaged."""
+    """Whether the lane's columns fit together. They may come from a damaged file."""
     rows = len(lane.seqs)
     needed = lane.elapsed_us, lane.here_us, lane.arrived_us if pace.basis is Basis.ARRIVAL else lane.waited_us
     return (
@@ -60,7 +60,7 @@ def _is_sound(pace: Pace, lane: Lane) -> bool:
 
 
 def comparable_lanes(indexed: IndexedJob, rank: RankSnapshot) -> list[Lane]:
-    """The lanes in which the rank's waits mean what its peers' do, as far as the rank alone can tell."""
+    """Returns the lanes in which the rank's waits mean what its peers' do, as far as it can tell."""
     pace = rank.pace
     if pace is None or (rank.hides_p2p and not rank.sees_p2p):
         return []
@@ -84,7 +84,10 @@ def comparable_lanes(indexed: IndexedJob, rank: RankSnapshot) -> list[Lane]:
 
 
 def stage_of(rank: int, pace: Pace) -> str:
-    """The first and last stage may share a group for their tied weights, without sending to each other."""
+    """Says whether a rank is in the first, a middle or the last stage of a pipeline.
+
+    The first and the last may share a group for their tied weights, without sending to each other.
+    """
     onward = {partner > rank for partner in pace.partners if partner >= 0}
     return "" if not onward else "middle" if len(onward) > 1 else "first" if True in onward else "last"
 
@@ -116,7 +119,7 @@ def find_peers(indexed: IndexedJob) -> Iterator[Peers]:
 
 
 def least_share(pace: Pace) -> float | None:
-    """The least difference in waiting that counts; None where the rank's durations say nothing."""
+    """Returns the least difference in waiting that counts. None where the durations say nothing."""
     if pace.basis is not Basis.ARRIVAL:
         return max(LEAST_SHARE, LEAST_DELAY_S / pace.step_s) if pace.step_s else LEAST_SHARE
     # Where a step is a whole number of ticks, one rank may notice every end almost a tick later than another.

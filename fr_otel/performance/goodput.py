@@ -32,7 +32,7 @@ _REASONS = {
 
 
 def part_of(stack: Sequence[Frame], declared: str | None) -> Part | None:
-    """What a rank is seen to do beside its steps. `declared` is the reason of a wait that it has declared."""
+    """Returns what a rank is seen to do beside its steps. `declared` is a declared wait's reason."""
     phase = phase_of(frame.function for frame in stack)
     if phase in (Part.CHECKPOINT, Part.EVALUATION):
         return Part(phase)
@@ -71,7 +71,7 @@ class Ledger:
             self._looks.append((max(at, last_at), part))
 
     def see_wait(self, waited_s: float, now: float) -> None:
-        """Some rank has stood in an op for this long."""
+        """Notes that some rank has stood in an op for this long."""
         self._waited_s = max(self._waited_s, min(waited_s, now - self._booked_until))
 
     def begin_step(self, number: int, at: float) -> None:
@@ -99,7 +99,7 @@ class Ledger:
         self._close(at, self._unfinished(at))
 
     def seconds_at(self, now: float) -> dict[Part, float]:
-        """With the open piece, as it would be booked if the attempt ended now."""
+        """Returns each part's seconds, as they would be booked if the attempt ended now."""
         seconds = self.seconds.copy()
         for part, since, until in self._unfinished(now):
             seconds[part] += until - since
@@ -119,7 +119,7 @@ class Ledger:
         return [*self._divide(started_at, Part.STARTUP), *self._divide(at, Part.OTHER, started_at)]
 
     def _divide(self, until: float, rest: Part, since: float | None = None) -> list[Stretch]:
-        """The open piece by the looks alone. `rest` is the part of the time in which they saw nothing."""
+        """Divides the open piece by the looks alone. What they did not see goes to `rest`."""
         since = self._booked_until if since is None else max(since, self._booked_until)
         looks = [(since, None), *self._looks]
         ends = [*(at for at, _ in self._looks), until]
@@ -175,7 +175,7 @@ class Ledger:
 
 
 def share_of_steps(account: Account, since: int, until: int) -> float:
-    """The share of an attempt's steps that lie between these two numbers."""
+    """Returns the share of an attempt's steps that lie between these two numbers."""
     first, last = account.first_step, account.last_step
     if first is None or last is None or last <= first:
         return 0.0
@@ -183,12 +183,12 @@ def share_of_steps(account: Account, since: int, until: int) -> float:
 
 
 def gap_s(ended_s: float, next_started_s: float) -> float:
-    """The time between two attempts for which the job is taken to have held its GPUs."""
+    """Returns the time between two attempts for which the job is taken to have held its GPUs."""
     return next_started_s - ended_s if 0 < next_started_s - ended_s <= LONGEST_GAP_S else 0.0
 
 
 def parts_of(account: Account, ended_s: float) -> dict[Part, float]:
-    """Every part's seconds. Time until `ended_s` that the account lacks is `other`."""
+    """Returns every part's seconds. Time until `ended_s` that the account lacks is `other`."""
     stored = dict(account.seconds)
     parts = {part: max(0.0, stored.get(part.value, 0.0)) for part in Part}
     parts[Part.OTHER] += max(0.0, ended_s - account.started_ns / 1e9 - sum(parts.values()))
@@ -196,7 +196,7 @@ def parts_of(account: Account, ended_s: float) -> dict[Part, float]:
 
 
 def goodput(parts: Mapping[Part, float]) -> float | None:
-    """The share of the time that went to steps which were kept. None where no step was seen."""
+    """Returns the share of the time that went to steps which were kept. None without a step."""
     return (
         parts[Part.STEPS] / sum(parts.values()) if parts.get(Part.STEPS) or parts.get(Part.REPEATED) else None
     )

@@ -1,4 +1,4 @@
-"""Whether a job's steps have become longer than they were, and what the run's usual step is."""
+"""Watches whether a job's steps have become longer than they were, and what its usual step is."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -35,7 +35,7 @@ class _Sample:
         self.count = self._level = 0
 
     def add(self, step: StepTime) -> bool:
-        """Returns whether the step was taken."""
+        """Offers a step to the sample, and returns whether it was taken."""
         self.count += 1
         if rarity(self.count) < self._level:
             return False
@@ -66,13 +66,13 @@ class StepWatch:
 
     @property
     def usual(self) -> StepTime | None:
-        """Over the whole attempt."""
+        """The usual step of the whole attempt."""
         if self._usual is None and self._all.kept:
             self._usual = usual_of(self._all.kept.values())
         return self._usual
 
     def add(self, number: int, inferred: bool, step: StepTime) -> None:
-        """A host that runs ahead of its GPU has other step times, so timed steps are kept apart."""
+        """Takes a step. Timed steps are kept apart, since a host that runs ahead has other times."""
         timed = step.input_s is not None
         self._untimed = 0 if timed else self._untimed + 1
         if inferred != self._inferred or (timed != self._timed and not 0 < self._untimed <= _MOST_UNTIMED):
@@ -125,12 +125,12 @@ def _kinds(step: StepTime) -> set[tuple[str, ...]]:
 
 
 def slowdowns_in(job: Job) -> list[Slowdown | None]:
-    """One for each rank that is seen to take steps."""
+    """Returns the slowdown, or None, of each rank that is seen to take steps."""
     return [r.pace.slowdown for r in job.ranks if r.pace and (r.pace.steps or r.pace.step_s)]
 
 
 def at_its_source(slowdowns: Iterable[Slowdown]) -> Slowdown:
-    """Where some ranks work longer, the others wait for them in a collective, so the work is named."""
+    """Chooses the slowdown to name. Longer work comes before the collectives that wait for it."""
 
     def weight(one: Slowdown) -> tuple[bool, float]:
         return one.grew.part in (StepPart.COMPUTE, StepPart.INPUT), one.grew.growth_s

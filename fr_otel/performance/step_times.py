@@ -1,4 +1,4 @@
-"""The usual step among many, and what differs between two steps. Pure."""
+"""Finds the usual step among many, and what differs between two steps."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ OTHER = "_other"
 
 
 def mean_of(steps: Sequence[StepTime]) -> StepTime:
-    """It has parts only if all the steps do."""
+    """Returns the mean step, which has parts only if all the steps do."""
     seconds = fmean(step.seconds for step in steps)
     inputs = [step.input_s for step in steps if step.input_s is not None]
     if len(inputs) < len(steps):
@@ -29,14 +29,14 @@ def mean_of(steps: Sequence[StepTime]) -> StepTime:
 
 
 def usual_of(steps: Iterable[StepTime]) -> StepTime:
-    """The mean of the middle half, which leaves out checkpoints, evaluations and hiccups."""
+    """Returns the mean of the middle half, which leaves out checkpoints, evaluations and hiccups."""
     ordered = sorted(steps, key=lambda step: step.seconds)
     cut = (len(ordered) + 1) // 4
     return mean_of(ordered[cut : len(ordered) - cut])
 
 
 def changes(before: StepTime, after: StepTime) -> list[Change]:
-    """With the largest first, whether up or down. Empty unless both have parts."""
+    """Lists each part's change, the largest first, up or down. Empty unless both steps have parts."""
     if before.compute_s is None or after.compute_s is None:
         return []
     found = [

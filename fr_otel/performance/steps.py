@@ -1,4 +1,4 @@
-"""The steps that all ranks have measured, side by side, and how long a step takes for given work."""
+"""Lays the steps that all ranks have measured side by side, and works out how long given work takes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -64,12 +64,15 @@ class StepTable:
         )
 
     def critical_path(self, work: Mapping[int, Work]) -> list[float]:
-        """For each step, the time of the slowest pipeline, without the transfers."""
+        """Returns for each step the time of the slowest pipeline, without the transfers."""
         times = [self._through(pipeline, work) for pipeline in self.pipelines]
         return [max(step) for step in zip(*times, strict=True)]
 
     def _through(self, pipeline: Sequence[int], work: Mapping[int, Work]) -> Column:
-        """One microbatch passes every stage, and each further one adds what the slowest stage needs."""
+        """Returns one pipeline's time in each step.
+
+        One microbatch passes every stage, and each further one adds what the slowest stage needs.
+        """
         seen = [rank for rank in pipeline if rank in work]
         if len(seen) == 1:
             return work[seen[0]].total
@@ -100,7 +103,7 @@ def means(columns: Iterable[Column]) -> list[float]:
 
 
 def _is_sound(steps: Steps) -> bool:
-    """It may come from a file that was damaged."""
+    """Whether the columns fit together. They may come from a damaged file."""
     rows = len(steps.numbers)
     optional = steps.opening_us, steps.input_us, steps.gc_us, steps.closing_us, steps.host_us
     return (
@@ -111,7 +114,7 @@ def _is_sound(steps: Steps) -> bool:
 
 
 def pipelines_of(paces: Mapping[int, Pace]) -> list[tuple[int, ...]]:
-    """Ranks that are joined by sends and recvs. Every framework numbers its stages in the order of ranks."""
+    """Groups the ranks that sends and recvs join. Every framework numbers its stages in rank order."""
     pipeline_of = {rank: [rank] for rank in paces}
     for rank, pace in paces.items():
         for partner in (partner for partner in pace.partners if partner >= 0):
@@ -147,7 +150,7 @@ def _measured(indexed: IndexedJob) -> dict[int, Steps]:
 
 
 def step_table(indexed: IndexedJob) -> StepTable | None:
-    """None unless two ranks have measured steps. It may have too few of them."""
+    """Builds the table, which may have too few steps. None unless two ranks have measured any."""
     steps = _measured(indexed)
     if len(steps) < 2:
         return None

@@ -1,4 +1,4 @@
-"""The time that a moving job loses, and the rank that keeps it waiting.
+"""Finds the time that a moving job loses, and the rank that keeps it waiting.
 
 Where steps are measured, `lost_time` says what each rank costs. Blocks of ops, which every source has, say
 since when and where; without measured steps they alone name the rank.
@@ -41,7 +41,7 @@ class _Finding(NamedTuple):
 
 
 def with_stragglers(indexed: IndexedJob, healthy: Verdict) -> Verdict:
-    """The verdict on a job that makes progress, or did until it ended."""
+    """Adds lost time and stragglers to the verdict on a job that makes progress, or did until it ended."""
     groups = list(find_peers(indexed))
     findings = [finding for peers in groups for finding in _findings(indexed, peers)]
     # A rank that waits for a late rank only passes the delay on.
@@ -62,11 +62,11 @@ def with_stragglers(indexed: IndexedJob, healthy: Verdict) -> Verdict:
     parts = loss.parts if loss else list(filter(None, [slow_links(indexed)]))
     if late := [f.lag for f in named if not (loss and f.lag.rank in loss.slow)]:
         cause = (
-            LossCause.SLOW_INPUT if all(lag.place is Place.INPUT for lag in late) else LossCause.SLOW_WORKER
+            LossCause.SLOW_INPUT if {lag.place for lag in late} == {Place.INPUT} else LossCause.SLOW_WORKER
         )
         part = Part(cause, tuple(sorted(lag.rank for lag in late)), max(lag.share for lag in late))
         parts = sorted((*parts, part), key=lambda part: -part.share)
-    lost = LostTime(tuple(parts), len(loss.table.numbers) if loss else 0, _limit(indexed, table))
+    lost = LostTime(tuple(parts), len(loss.table.numbers) if loss else 0, _what_is_lacking(indexed, table))
     healthy = replace(healthy, lost_time=lost)
     if not named:
         return healthy
@@ -83,7 +83,7 @@ def with_stragglers(indexed: IndexedJob, healthy: Verdict) -> Verdict:
     )
 
 
-def _limit(indexed: IndexedJob, table: StepTable | None) -> str:
+def _what_is_lacking(indexed: IndexedJob, table: StepTable | None) -> str:
     paces = [rank.pace for rank in indexed.ranks.values() if rank.pace]
     if table and len(table.numbers) >= FEWEST_STEPS:
         whole = len(table.steps) >= indexed.world_size
@@ -154,7 +154,7 @@ def _is_ahead_of_its_gpu(pace: Pace, lane: Lane) -> bool:
 
 
 def _comparisons(indexed: IndexedJob, peers: Peers) -> Iterator[tuple[Mapping[int, Sequence[float]], float]]:
-    """Sets of ranks with their waits in each block, and the least share that counts among them."""
+    """Yields sets of ranks with their waits in each block, and the least share that counts there."""
     pace = next(iter(peers.paces.values()))
     least = least_share(pace)
     if peers.basis is not Basis.ARRIVAL:
@@ -179,13 +179,13 @@ def _comparisons(indexed: IndexedJob, peers: Peers) -> Iterator[tuple[Mapping[in
 
 
 def _recent_us(peers: Peers) -> float:
-    """The time of the latest blocks, had none of them been unusual."""
+    """Returns the time of the latest blocks, had none of them been unusual."""
     recent = peers.elapsed_us[-_RECENT_BLOCKS:]
     return median(recent) * len(recent)
 
 
 def _recent_wait(peers: Peers, rank: int) -> float:
-    """Its wait in this group over the latest blocks, without the block in which it waited longest."""
+    """Returns the rank's wait in this group over the latest blocks, without its longest."""
     recent = sorted(peers.sums(rank, peers.lanes[rank].here_us)[-_RECENT_BLOCKS:])
     return sum(recent[:-1]) + recent[-2 if len(recent) > 1 else 0]
 
@@ -210,27 +210,23 @@ def _lag(peers: Peers, rank: int, late: Late, ahead: Iterable[int]) -> Lag:
         late.since <= 1,
         peers.group,
         _slot(peers.group, pace, [peers.paces[other] for other in sorted(ahead)[:16]]),
-        Place.INPUT
-        if pace.loading > late.share / 2
-        else Place.HOST
-        if peers.basis is not Basis.GPU
-        else None,
+        Place.INPUT if pace.loading > late.share / 2 else None if peers.basis is Basis.GPU else Place.HOST,
     )
 
 
 def _slot(group: str, pace: Pace, others: Sequence[Pace]) -> Slot | None:
-    """The ops before which the rank works longest, compared with its peers."""
+    """Finds the ops before which the rank works longest, compared with its peers."""
     if pace.basis is Basis.ARRIVAL:
         return next((slot for slot in pace.slots if slot.opens_step), None)
     if pace.basis is Basis.GPU:
         # The device's work is not timed, but the peers' waits show it. Its own short ones may not be listed.
         theirs = [slot for slot in others[0].slots if slot.group == group]
-        return max(theirs, key=lambda s: s.inside - (_like(s, pace) or _NO_SLOT).inside, default=None)
+        return max(theirs, key=lambda s: s.inside - (_counterpart(s, pace) or _NO_SLOT).inside, default=None)
 
     def before(slot: Slot, other: Pace) -> float:
         # One that a peer does not list takes it no longer than the last of its longest.
         unlisted = sorted((listed.before for listed in other.slots), reverse=True)[SLOTS_SHOWN - 1 :]
-        return like.before if (like := _like(slot, other)) else next(iter(unlisted), 0.0)
+        return same.before if (same := _counterpart(slot, other)) else next(iter(unlisted), 0.0)
 
     def extra(slot: Slot) -> float:
         return slot.before - median(before(slot, other) for other in others)
@@ -238,8 +234,8 @@ def _slot(group: str, pace: Pace, others: Sequence[Pace]) -> Slot | None:
     return max(pace.slots, key=extra, default=None)
 
 
-def _like(slot: Slot, pace: Pace) -> Slot | None:
-    """A peer plays the same part in a group of its own."""
+def _counterpart(slot: Slot, pace: Pace) -> Slot | None:
+    """Finds the peer's slot that plays the same part, perhaps in a group of its own."""
     same = [other for other in pace.slots if other[1:5] == slot[1:5]]
     return min(same, key=lambda other: other.group != slot.group, default=None)
 

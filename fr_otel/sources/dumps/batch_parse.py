@@ -38,7 +38,7 @@ def checked_entry(raw: Raw) -> Entry:
 
 
 def _kinds(raws: Sequence[Raw]) -> list[list[int]]:
-    """The places of entries that are alike in all but their numbers."""
+    """Groups the places of the entries that are alike in all but their numbers."""
     found: list[list[int]] = []
     latest: dict[object, tuple[object, list[int]]] = {}
     try:
@@ -105,7 +105,7 @@ def summary(alike: Sequence[Entry]) -> Alike:
 
 
 def _summary_of_kind(raws: Sequence[Raw]) -> Alike:
-    """Ops that are all timed in the way of the first need not be parsed for their durations."""
+    """Sums up entries of one kind. Those that are timed like the first need not be parsed."""
     sample, took = checked_entry(raws[0]), _column(raws, _TOOK)
     source = sample.duration()[1]
     with contextlib.suppress(ValueError, OverflowError):

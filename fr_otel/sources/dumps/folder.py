@@ -12,7 +12,7 @@ from fr_otel.recorder import untrusted
 from fr_otel.sources.archive import File
 from fr_otel.sources.dumps import names as dump_names
 from fr_otel.sources.dumps.groups import ranks_in
-from fr_otel.sources.dumps.job import build_job, stated_world_size, usable
+from fr_otel.sources.dumps.job import build_job, stated_world_size
 from fr_otel.sources.dumps.parse import Dump
 from fr_otel.sources.dumps.worker import parse_all
 from fr_otel.sources.streams import HEAD, READ_ERRORS, cause
@@ -32,7 +32,7 @@ def is_dump(file: File) -> bool:
 
 
 def _read(file: File) -> bytes | str:
-    """Its bytes, or why they are not worth parsing. Checkpoints and data sets lie beside dumps."""
+    """Returns a file's bytes, or why it is not worth parsing. Checkpoints and data lie beside dumps."""
     if (file.size or 0) > untrusted.MOST_BYTES:
         return _TOO_LARGE
     if not file.head:
@@ -59,14 +59,12 @@ def _members(ranks: str) -> frozenset[int]:
 
 
 def _fits(dump: Dump, rank: int) -> bool:
-    """A rank lists only the groups that it is in."""
-    return all(
-        rank in _members(ranks) or not _members(ranks) for name, (_, ranks) in dump.groups.items() if name
-    )
+    """Whether the dump can be this rank's, which lists only the groups that it is in."""
+    return all(rank in (_members(ranks) or (rank,)) for name, (_, ranks) in dump.groups.items() if name)
 
 
 class DumpFiles:
-    """The dumps that have been parsed so far, and what is wrong with each of the other files."""
+    """Holds the dumps that are parsed so far, and what is wrong with each of the other files."""
 
     def __init__(self, history: bool, latest: int | None) -> None:
         self._latest = latest
@@ -75,20 +73,19 @@ class DumpFiles:
         # By name, each with the end of a sentence.
         self.problems: dict[str, str] = {}
         # The names among those that are dumps by their content.
-        self._spoilt: set[str] = set()
+        self._damaged: set[str] = set()
 
     @property
     def names(self) -> list[str]:
         return [found.name for found in self._found]
 
     def parse(self, files: Iterable[File]) -> None:
-        for (name, modified_s), parsed in parse_all(self._contents(files), self._history, self._latest):
-            dump = parsed if isinstance(parsed, str) else usable(parsed)
+        for (name, modified_s), dump in parse_all(self._contents(files), self._history, self._latest):
             if isinstance(dump, str):
                 self.problems[name] = dump
                 # Many a manifest has a version and entries, of another kind.
                 if not dump.startswith((untrusted.NOT_A_DUMP, "is damaged: its")):
-                    self._spoilt.add(name)
+                    self._damaged.add(name)
             else:
                 self._found.append(_Found(name, modified_s, dump))
 
@@ -98,24 +95,24 @@ class DumpFiles:
             if isinstance(data, str):
                 self.problems[file.name] = data
                 if is_dump(file):
-                    self._spoilt.add(file.name)
+                    self._damaged.add(file.name)
             else:
                 yield (file.name, file.modified_s), data
 
     def telling_problems(self, given: Collection[str]) -> dict[str, str]:
-        """Those of files that might have been dumps, or that the user has named."""
+        """Returns the problems of files that might have been dumps, or that the user has named."""
         shapes = set(map(dump_names.shape, self.names))
         return {
             name: problem
             for name, problem in self.problems.items()
             if name in given
-            or name in self._spoilt
+            or name in self._damaged
             or dump_names.shape(name) in shapes
             or dump_names.named_like_a_dump(name)
         }
 
     def job(self, world_size: int | None, unread: Collection[str]) -> Job | None:
-        """None if no dump is usable. A dump that is left out joins the `problems`."""
+        """Makes the Job, or None if no dump is usable. A dump that is left out joins the `problems`."""
         found = sorted(self._found, key=lambda one: one.name)
         sizes = [stated_world_size(one.dump) for one in found]
         rank_of = dump_names.choose_rule(
@@ -125,9 +122,7 @@ class DumpFiles:
         odd = [one.name for one in found if not dump_names.is_plain(rank_of, one.name)]
         notes = [f"unusual names: {printable(name)} is taken for rank {rank_of(name)}" for name in odd[-1:]]
         shapes = set(map(dump_names.shape, self.names))
-        broken = [
-            name for name in {*self.problems, *unread} - set(self.names) if dump_names.shape(name) in shapes
-        ]
+        broken = [n for n in {*self.problems, *unread} - set(self.names) if dump_names.shape(n) in shapes]
         by_rank: dict[int, list[_Found]] = {}
         for one in found:
             rank = rank_of(one.name)

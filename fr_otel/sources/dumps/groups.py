@@ -1,14 +1,16 @@
 """Lines up the groups of many dumps: one key for each, its members, and how far each member got."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import chain
 
 from fr_otel.model.record import Kind, Status
 from fr_otel.model.snapshot import GroupView
+from fr_otel.recorder.entries import Entry
 from fr_otel.recorder.untrusted import parse_ranks
-from fr_otel.sources.dumps.parse import Dump, Item
+from fr_otel.sources.dumps.parse import Dump, Dumps, Item, every_dump
 
 DEFAULT = "default_pg"
 
@@ -34,31 +36,38 @@ class Group:
             for item in self.items[rank]
         )
 
+    def all_items(self) -> Iterator[Item]:
+        return chain.from_iterable(self.items.values())
+
+    def peer_in(self, entry: Entry) -> int | None:
+        """Returns the global rank at the other end of a send or recv, where the members are known."""
+        members, position = self.members or (), entry.peer_position
+        is_known = entry.kind is not Kind.COLLECTIVE and position is not None and position < len(members)
+        return members[position or 0] if is_known else None
+
     def first_unfinished(self) -> int | None:
-        items = (item for items in self.items.values() for item in items)
-        return min(
-            (i.seq for i in items if i.entry.kind is Kind.COLLECTIVE and i.status is not Status.DONE),
-            default=None,
-        )
+        unfinished = (item for item in self.all_items() if item.status is not Status.DONE)
+        return min((item.seq for item in unfinished if item.entry.kind is Kind.COLLECTIVE), default=None)
 
 
-def _config(dump: Dump, item: Item) -> tuple[str, str]:
-    """A group's name and its ranks as text. Format 1.4 has no names, only ids that differ between ranks."""
+def _is_number(name: str) -> bool:
+    return name.isascii() and name.isdigit() and len(name) < 20
+
+
+def _name_and_ranks(dump: Dump, item: Item) -> tuple[str, str]:
+    """Returns a group's name and its ranks as text. Format 1.4 has only ids, which differ between ranks."""
     entry = item.entry
     if entry.group:
         return entry.group, dump.groups.get(entry.group, ("", "[]"))[1]
     ranks = dump.groups.get(str(entry.pg_id), ("", "[]"))[1]
-    twins = [
-        int(n)
-        for n, (_, other) in dump.groups.items()
-        if other == ranks and n.isascii() and n.isdigit() and len(n) < 20
-    ]
+    twins = [int(name) for name, (_, other) in dump.groups.items() if other == ranks and _is_number(name)]
     if entry.pg_id == 0 or ranks == "[]":
         return str(entry.pg_id), ranks
     return f"unnamed-{len(ranks_in(ranks))}-{sum(twin < entry.pg_id for twin in twins)}", ranks
 
 
-def collect_groups(dumps: Mapping[int, Sequence[Dump]], world_size: int) -> list[Group]:
+def collect_groups(dumps: Dumps, world_size: int) -> list[Group]:
+    """Sorts all the dumps' items into groups, each with a key that is the same on all ranks."""
     # (name, whether on gloo) -> rank -> each use of the name, oldest first.
     uses: dict[tuple[str, bool], dict[int, list[tuple[Dump, str, list[Item]]]]] = {}
     for rank, own in dumps.items():
@@ -67,11 +76,11 @@ def collect_groups(dumps: Mapping[int, Sequence[Dump]], world_size: int) -> list
             for item in dump.items:
                 by_id.setdefault((item.entry.pg_id, item.entry.group), []).append(item)
             for _, items in sorted(by_id.items()):
-                name, ranks = _config(dump, items[0])
+                name, ranks = _name_and_ranks(dump, items[0])
                 kind = (name, items[0].entry.backend == "gloo")
                 uses.setdefault(kind, {}).setdefault(rank, []).append((dump, ranks, items))
 
-    whole = all(dump.whole or not dump.items for own in dumps.values() for dump in own)
+    whole = all(dump.whole or not dump.items for dump in every_dump(dumps))
     groups: dict[tuple[str, str], Group] = {}
     for (name, gloo), by_rank in uses.items():
         # One group can have a gloo and a device back end, each with its own counter.
@@ -117,9 +126,9 @@ def _all_members_show(group: Group, world_size: int, nothing_lost: bool) -> bool
 
 
 def _names_by_id(dump: Dump) -> dict[int, str]:
-    """pg_status has ids and pg_config has names. Entries link the two; both also grow in creation order."""
+    """Pairs the ids in pg_status with the names in pg_config, by the entries or by their order."""
     linked = {item.entry.pg_id: item.entry.group for item in dump.items}
-    if dump.groups and all(name.isascii() and name.isdigit() and len(name) < 20 for name in dump.groups):
+    if dump.groups and all(map(_is_number, dump.groups)):
         names = sorted(dump.groups, key=int)
         # Either both tables list the groups in use, or pg_config lists all and ids count along it.
         ids = sorted(dump.statuses) if len(dump.statuses) == len(names) else range(len(names))
@@ -130,7 +139,7 @@ def _names_by_id(dump: Dump) -> dict[int, str]:
 
 
 def _listed_views(dump: Dump) -> list[GroupView]:
-    """The groups of a dump without entries, as far as its two tables can be paired."""
+    """Returns the groups of a dump without entries, as far as its two tables can be paired."""
     names = _names_by_id(dump)
     views = []
     for pg_id, (enqueued, _) in dump.statuses.items():
@@ -142,19 +151,16 @@ def _listed_views(dump: Dump) -> list[GroupView]:
     return views
 
 
-def views_of(groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]]) -> dict[int, list[GroupView]]:
+def views_of(groups: Sequence[Group], dumps: Dumps) -> dict[int, list[GroupView]]:
+    """Works out for each rank which collective it has entered last in each of its groups."""
     if not groups:
         return {rank: [view for dump in own for view in _listed_views(dump)] for rank, own in dumps.items()}
     views: dict[int, list[GroupView]] = {rank: [] for rank in dumps}
-    statuses: dict[int, dict[str, int]] = {}
 
-    def status_of(rank: int, name: str) -> int | None:
-        if rank not in statuses:
-            found = statuses[rank] = {}
-            for dump in dumps[rank]:
-                names = _names_by_id(dump)
-                found.update({names[i]: status[0] for i, status in dump.statuses.items() if i in names})
-        return statuses[rank].get(name)
+    @cache
+    def enqueued_by_name(rank: int) -> dict[str, int]:
+        pairs = ((dump.statuses, _names_by_id(dump)) for dump in dumps[rank])
+        return {names[i]: own[i][0] for own, names in pairs for i in own if i in names}
 
     for group in groups:
         entered = {rank: group.entered(rank) for rank in group.items}
@@ -170,7 +176,7 @@ def views_of(groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]]) -> di
             if position is None:
                 if all(dump.empty for dump in dumps[rank]):
                     continue
-                status = status_of(rank, group.name) if countable else None
+                status = enqueued_by_name(rank).get(group.name) if countable else None
                 if status is not None and status <= furthest:
                     position = max(status, 0)
                 elif waited_in is not None:

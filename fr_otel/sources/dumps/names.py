@@ -1,4 +1,4 @@
-"""Which rank and host a file belongs to. No dump says so, so it comes from the file's name."""
+"""Reads from a file's name which rank and host it belongs to, since no dump says so."""
 
 import re
 from collections import Counter
@@ -67,7 +67,7 @@ def _after_rank(name: str) -> int | None:
 
 
 def choose_rule(names: Sequence[str], fits: Callable[[int, int], bool]) -> Rule:
-    """The reading that gives the most files a rank of their own that `fits(index, rank)`."""
+    """Chooses the reading that gives the most files a rank of their own that `fits(index, rank)`."""
 
     def merit(rule: Rule) -> tuple[int, bool, int, int]:
         ranks = [r for index, name in enumerate(names) if (r := rule(name)) is not None and fits(index, r)]
@@ -91,7 +91,7 @@ def is_plain(rule: Rule, name: str) -> bool:
 
 
 def hosts(names: Mapping[int, str]) -> dict[int, str]:
-    """For each rank, the part of its file's name that is a host's, if one is."""
+    """Finds for each rank the part of its file's name that is a host's, if there is one."""
 
     def parts(rank: int, name: str) -> list[str]:
         folder, _, base = _bare(name).rpartition("/")
@@ -112,7 +112,7 @@ def hosts(names: Mapping[int, str]) -> dict[int, str]:
 
 
 def shape(name: str) -> str:
-    """What the names of one set of dumps have in common."""
+    """Returns what the names of one set of dumps have in common."""
     return _NUMBER.sub("#", _DECORATION.sub("", name.rpartition("/")[2][-400:]))
 
 

@@ -1,18 +1,19 @@
-"""Paces from dumps that time their ops, so that lost time and stragglers show in plain files too.
+"""Measures paces in dumps that time their ops, so that lost time and stragglers show in plain files.
 
 Dumps without durations cannot show them: they name neither host nor step, and a rank that is always late
 looks just like a clock that is ahead.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fr_otel.model.pace import Pace
-from fr_otel.model.record import Kind, Record, Status
+from fr_otel.model.record import Record, Status
+from fr_otel.recorder.entries import Entry
 from fr_otel.recorder.pace_tracker import PaceTracker
 from fr_otel.recorder.passes import LastOp, find_last_op
 from fr_otel.sources.dumps.groups import Group
-from fr_otel.sources.dumps.parse import Dump
+from fr_otel.sources.dumps.parse import Dumps, every_dump
 from fr_otel.sources.dumps.timeline import Timeline
 
 # Beyond this, only steps are added up. Blocks, which say who waits for whom and where, cost as much again.
@@ -20,8 +21,8 @@ _MOST_RANKS_WITH_BLOCKS = 256
 _SEQ, _START, _DURATION, _STEP = map(Record._fields.index, ("seq", "start_ns", "duration_ns", "step"))
 
 
-def paces_of(groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]]) -> dict[int, Pace | None]:
-    if any(item.status is not Status.DONE for own in dumps.values() for dump in own for item in dump.items):
+def paces_of(groups: Sequence[Group], dumps: Dumps) -> dict[int, Pace | None]:
+    if any(item.status is not Status.DONE for dump in every_dump(dumps) for item in dump.items):
         return {}
     by_id = {
         (id(group.dumps[rank]), items[0].entry.pg_id): group
@@ -37,12 +38,10 @@ def paces_of(groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]]) -> di
         dump = max(own, key=lambda dump: len(dump.timeline.numbers) if dump.timeline else 0)
         if dump.timeline is None:
             continue
-        kinds = list(
-            _kinds(
-                dump.timeline,
-                {entry.pg_id: by_id.get((id(dump), entry.pg_id)) for entry, *_ in dump.timeline.kinds},
-            )
-        )
+        kinds = [
+            _record(by_id.get((id(dump), entry.pg_id)), entry)._replace(source=source, site=site)
+            for entry, source, site in dump.timeline.kinds
+        ]
         last_op = next((last_ops[kind.group] for kind in kinds if kind.group in last_ops), None)
         if last_op is None and (last_op := find_last_op(list(_records(dump.timeline, kinds, None)), sizes)):
             last_ops[last_op.group] = last_op
@@ -54,18 +53,13 @@ def paces_of(groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]]) -> di
     return paces
 
 
-def _kinds(timeline: Timeline, groups: Mapping[int, Group | None]) -> Iterator[Record]:
-    for entry, source, site in timeline.kinds:
-        group = groups[entry.pg_id]
-        members, position = (group and group.members) or (), entry.peer_position
-        known = entry.kind is not Kind.COLLECTIVE and position is not None and position < len(members)
-        peer = members[position or 0] if known else None
-        record = Record(group.key if group else "", entry.op, 0, entry.kind, source=source, site=site)
-        yield record._replace(payload=entry.payload, backend=entry.backend, peer=peer)
+def _record(group: Group | None, entry: Entry) -> Record:
+    key, peer = (group.key, group.peer_in(entry)) if group else ("", None)
+    return Record(key, entry.op, 0, entry.kind, payload=entry.payload, backend=entry.backend, peer=peer)
 
 
 def _records(timeline: Timeline, kinds: Sequence[Record], last_op: LastOp | None) -> Iterator[Record]:
-    """With `last_op`, each has the number of its pass as its step."""
+    """Yields a record for each op. With `last_op`, each has the number of its pass as its step."""
     templates = [(list(kind), bool(last_op and last_op.pass_after(kind))) for kind in kinds]
     number = 0 if last_op else None
     for kind, seq, start_ns, duration_ns in timeline.ops():
@@ -77,7 +71,7 @@ def _records(timeline: Timeline, kinds: Sequence[Record], last_op: LastOp | None
 
 
 def _without_steps(pace: Pace | None) -> Pace | None:
-    """A pass need not be a step, so it is not reported as one."""
+    """Removes what would report a pass as a step, which it need not be."""
     return pace and replace(
         pace,
         step_s=None,

@@ -1,12 +1,11 @@
-"""One dump, of one recorder of one rank: what it says by itself, before it meets the other ranks' dumps."""
+"""Parses one dump, which is of one recorder of one rank, before it meets the other ranks' dumps."""
 
 from array import array
 from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.model.errors import InputError
 from fr_otel.model.record import DurationSource, Frame, Kind, Status
 from fr_otel.recorder import untrusted
@@ -14,7 +13,7 @@ from fr_otel.recorder.batches import fold_batches
 from fr_otel.recorder.entries import Entry, of_torchcomms
 from fr_otel.sources.dumps.batch_parse import Alike, checked_entries, checked_entry, summaries, summary
 from fr_otel.sources.dumps.thinning import thinned
-from fr_otel.sources.dumps.timeline import MEASURED, Timeline, timeline_of
+from fr_otel.sources.dumps.timeline import MEASURED, Timeline, site_of, timeline_of
 
 # The finished ops of each group that a diagnosis looks back on.
 _RECENT = 12
@@ -67,8 +66,21 @@ class Dump:
         return not (self.items or self.groups or self.statuses)
 
 
+# Each rank's dumps, one for each of its recorders.
+Dumps = Mapping[int, Sequence[Dump]]
+
+
+def every_dump(dumps: Dumps) -> Iterator[Dump]:
+    return (dump for own in dumps.values() for dump in own)
+
+
+def _lane(entry: Entry) -> tuple[object, ...]:
+    """Returns what an entry is counted in: its group and, for a send or recv, its direction and peer."""
+    return entry.pg_id, entry.group, entry.kind, entry.peer_position
+
+
 def parse_dump(data: bytes, history: bool = False, latest: int | None = None) -> Dump:
-    """With `history` and `latest`, only that many items are held besides those that a diagnosis needs."""
+    """Parses a dump. `history` keeps the items that a diagnosis does not need: all, or the `latest`."""
     top, total = (None if history else _decode_thinned(data)) or (untrusted.decode(data), None)
     raws = untrusted.entries(top)
     total = total or len(raws)
@@ -80,7 +92,7 @@ def parse_dump(data: bytes, history: bool = False, latest: int | None = None) ->
     early = untrusted.version(top) < (2, 2)
     # The history's items begin at this place.
     first = max(0, len(raws) - latest) if history and latest else 0 if history else len(raws)
-    chosen, skipped = (raws, []) if not first or torchcomms or early else _needed(raws, first)
+    chosen, skipped = (raws, []) if not first or torchcomms or early else _set_old_aside(raws, first)
     entries = checked_entries(chosen)
     if torchcomms:
         entries = list(map(of_torchcomms, entries))
@@ -100,16 +112,12 @@ def parse_dump(data: bytes, history: bool = False, latest: int | None = None) ->
     counts: Counter[object] = Counter()
     items = []
     for entry in entries:
-        lane = (entry.pg_id, entry.group, entry.kind, entry.peer_position)
-        counts[lane] += 1
-        if entry.kind is Kind.COLLECTIVE:
-            seq = counts[lane] if recounted else max(entry.seq, 0)
-        else:
-            seq = counts[lane] if whole else 0
-        items.append(Item(entry, _status(entry, fails), seq, None))
+        counts[lane := _lane(entry)] += 1
+        is_counted, own = (recounted, max(entry.seq, 0)) if entry.kind is Kind.COLLECTIVE else (whole, 0)
+        items.append(Item(entry, _status(entry, fails), counts[lane] if is_counted else own, None))
     earlier: Earlier = {}
     if first:
-        items, passed = _recent(items, raws[first].get("record_id") if first < len(raws) else None)
+        items, passed = _split_off_old(items, raws[first].get("record_id") if first < len(raws) else None)
         for item in passed if history else ():
             _add(earlier, summary([item.entry]), item.status)
         for alike in summaries(skipped) if history else ():
@@ -118,22 +126,15 @@ def parse_dump(data: bytes, history: bool = False, latest: int | None = None) ->
     gloo = not torchcomms and not completes and any(entry.backend == "gloo" for entry in ends)
     timed = 2 * sum(item.entry.duration()[1] in MEASURED for item in items) > len(items)
     paced = timed and not recounted and all(item.status is Status.DONE for item in items)
-    return Dump(
-        tuple(items),
-        groups,
-        statuses,
-        whole,
-        recounted,
-        "" in groups or (gloo and any(e.retired for e in entries)),
-        earlier,
-        timeline_of(raws if len(raws) == total else untrusted.entries(untrusted.decode(data)), checked_entry)
-        if paced
-        else None,
-    )
+    timeline = None
+    if paced:
+        timeline = timeline_of(raws if len(raws) == total else untrusted.entries(untrusted.decode(data)))
+    old_gloo = "" in groups or (gloo and any(entry.retired for entry in entries))
+    return Dump(tuple(items), groups, statuses, whole, recounted, old_gloo, earlier, timeline)
 
 
 def _decode_thinned(data: bytes) -> tuple[dict[str, Any], int] | None:
-    """The top level without entries that `_needed` would set aside, and how many there are with those."""
+    """Decodes a dump without its old entries, and counts all of them. None where that is not safe."""
     if (thin := thinned(data)) is None:
         return None
     try:
@@ -168,13 +169,8 @@ def _find_sites(items: list[Item], raw_of: dict[int, dict[str, Any]]) -> None:
         raw = raw_of[item.entry.record_id]
         if type(frames := raw.get("frames")) in (list, tuple) and frames:
             if (key := tuple(map(id, frames))) not in sites:
-                sites[key] = _site(tuple(untrusted.frames(raw)))
+                sites[key] = site_of(raw)
             items[index] = Item(*item[:-1], sites[key])
-
-
-@lru_cache(maxsize=256)
-def _site(stack: tuple[Frame, ...]) -> Frame | None:
-    return next(iter(users_frames(stack)), None) if stack else None
 
 
 def _add(earlier: Earlier, alike: Alike, status: Status) -> None:
@@ -184,15 +180,16 @@ def _add(earlier: Earlier, alike: Alike, status: Status) -> None:
     of_group = earlier.setdefault((sample.pg_id, sample.group), {})
     for source, count in counts.items():
         if count:
-            key = (sample.op, status, source)
-            sums = of_group.get(key) or of_group.setdefault(key, Sums())
+            sums = of_group.setdefault((sample.op, status, source), Sums())
             sums.ops += count
             sums.size_bytes += count * (sample.payload.size_bytes or 0)
             sums.durations_ns.extend(by_source.get(source, ()))
 
 
-def _needed(raws: list[dict[str, Any]], first: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Sets aside, unread, the collectives before `first` that finished long ago: they are most of a dump."""
+def _set_old_aside(
+    raws: list[dict[str, Any]], first: int
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Splits off, unread, the collectives before `first` that finished long ago. They are most of a dump."""
     kept: list[dict[str, Any]] = []
     skipped = []
     left: dict[object, int] = {}
@@ -216,15 +213,14 @@ def _needed(raws: list[dict[str, Any]], first: int) -> tuple[list[dict[str, Any]
     return kept[::-1], skipped
 
 
-def _recent(items: list[Item], from_id: int | None) -> tuple[list[Item], list[Item]]:
-    """The items that a diagnosis needs, with all from a record's id on; and the others."""
+def _split_off_old(items: list[Item], from_id: int | None) -> tuple[list[Item], list[Item]]:
+    """Returns the items that a diagnosis needs, with all from `from_id` on, and then the others."""
     kept: list[Item] = []
     passed: list[Item] = []
     counts: Counter[object] = Counter()
     for item in reversed(items):
         entry, done = item.entry, item.status is Status.DONE
-        lane = (entry.pg_id, entry.group, entry.kind, entry.peer_position)
-        counts[lane] += done
+        counts[lane := _lane(entry)] += done
         needed = not done or counts[lane] <= (_RECENT if entry.kind is Kind.COLLECTIVE else 2)
         (kept if needed or (from_id is not None and entry.record_id >= from_id) else passed).append(item)
     return kept[::-1], passed
@@ -233,9 +229,8 @@ def _recent(items: list[Item], from_id: int | None) -> tuple[list[Item], list[It
 def _p2p_takes_numbers(entries: list[Entry]) -> bool:
     last: dict[int, int] = {}
     for entry in entries:
-        if entry.kind is not Kind.COLLECTIVE and entry.seq != last.get(
-            entry.pg_id, entry.seq if entry.p2p_seq else 0
-        ):
+        before = last.get(entry.pg_id, entry.seq if entry.p2p_seq else 0)
+        if entry.kind is not Kind.COLLECTIVE and entry.seq != before:
             return True
         last[entry.pg_id] = entry.seq
     return False
@@ -250,7 +245,7 @@ def _status(entry: Entry, fails: bool) -> Status:
 
 
 def _without_finished_batches(entries: list[Entry], statuses: dict[int, tuple[int, int]]) -> list[Entry]:
-    """An active-only dump keeps the members of a finished batch, and drops the entry that closed it."""
+    """Marks as finished the batches whose closing entry a dump of active entries has dropped."""
 
     def batch(entry: Entry) -> tuple[int, bool, int]:
         collective = entry.kind is Kind.COLLECTIVE

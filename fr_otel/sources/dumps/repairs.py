@@ -1,14 +1,14 @@
-"""What only shows when dumps are laid side by side: stale files, and ops that cannot have succeeded."""
+"""Finds what shows only when dumps lie side by side: stale files, and ops that cannot have succeeded."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fr_otel.diagnosis.mismatch import disagree
 from fr_otel.diagnosis.ops import NEEDS_EVERYONE
 from fr_otel.diagnosis.walks import reach
 from fr_otel.model.record import Kind, Record, Status
 from fr_otel.sources.dumps.groups import DEFAULT, Group
-from fr_otel.sources.dumps.parse import Dump, Item
+from fr_otel.sources.dumps.parse import Dumps, Item, every_dump
 from fr_otel.text import rank_ranges
 
 # Far more than the clocks of one cluster differ.
@@ -17,8 +17,13 @@ _ANOTHER_TIME_NS = 600 * 10**9
 _AT_TIMEOUT_S = 30.0
 
 
-def earlier_runs(groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]]) -> list[int]:
-    """torch overwrites dumps in place, so a rank that wrote none this time leaves the last run's."""
+def _finished_by_all(items: Iterable[Item]) -> list[Item]:
+    """Returns the finished ops that no member can finish before every member has taken part."""
+    return [item for item in items if item.status is Status.DONE and item.entry.op in NEEDS_EVERYONE]
+
+
+def from_earlier_runs(groups: Sequence[Group], dumps: Dumps) -> list[int]:
+    """Finds the ranks that wrote no dump this time, so that their file is still an earlier run's."""
     newest = {
         rank: max(dump.items[-1].entry.start_ns for dump in own if dump.items)
         for rank, own in dumps.items()
@@ -33,15 +38,9 @@ def earlier_runs(groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]]) -
             continue
         furthest = max(map(group.entered, fresh))
         # Being old is not enough: so is the last op of a rank that has hung for an hour.
-        done_at = {
-            item.seq: item.entry.start_ns
-            for item in group.items[fresh[0]]
-            if item.status is Status.DONE and item.entry.op in NEEDS_EVERYONE
-        }
+        done_at = {item.seq: item.entry.start_ns for item in _finished_by_all(group.items[fresh[0]])}
         for rank in old & group.items.keys():
-            finished = [
-                i for i in group.items[rank] if i.status is Status.DONE and i.entry.op in NEEDS_EVERYONE
-            ]
+            finished = _finished_by_all(group.items[rank])
             ended_before_it_began = any(
                 item.entry.ended_ns and item.entry.ended_ns < done_at.get(item.seq, 0) - _ANOTHER_TIME_NS
                 for item in finished
@@ -51,33 +50,25 @@ def earlier_runs(groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]]) -
     return sorted(found)
 
 
-def outdated(groups: Sequence[Group]) -> set[int]:
-    """In a stuck job, the ranks whose peers finished ops that, by their dump, they never entered."""
+def dumped_too_early(groups: Sequence[Group]) -> set[int]:
+    """Finds the ranks of a stuck job whose peers finished ops that, by their dump, they never entered."""
     found = set()
     for group in groups:
         if group.first_unfinished() is None:
             continue
-        done = [
-            item.seq
-            for items in group.items.values()
-            for item in items
-            if item.status is Status.DONE and item.entry.op in NEEDS_EVERYONE
-        ]
         # One op of difference can be a timeout that was recorded as a success.
-        passed = max(done, default=0) - 1
+        passed = max((item.seq for item in _finished_by_all(group.all_items())), default=0) - 1
         found |= {rank for rank in group.items if group.entered(rank) < passed}
     return found
 
 
-def may_pipeline_unseen(groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]]) -> bool:
-    """Up to torch 2.14 a gloo group that only sends and receives leaves no trace but its having been made."""
-    every = [dump for own in dumps.values() for dump in own if dump.old_gloo]
+def may_pipeline_unseen(groups: Sequence[Group], dumps: Dumps) -> bool:
+    """Whether there may be a gloo group that only sends and receives. Up to 2.14 it has no entries."""
+    every = [dump for dump in every_dump(dumps) if dump.old_gloo]
     if all(dump.groups.get("", ("", "[]"))[1] != "[]" for dump in every):
         return False  # The world's list is overwritten when a second group is made.
-    if any(
-        dump.statuses and max(dump.statuses) >= len(dump.statuses) + (0 not in dump.statuses)
-        for dump in every
-    ):
+    tables = (dump.statuses for dump in every if dump.statuses)
+    if any(max(ids) >= len(ids) + (0 not in ids) for ids in tables):
         return True
     # The groups of a mesh join all its ranks. If the recorded ones do not, one dimension is unrecorded.
     links: dict[int | str, list[int | str]] = {}
@@ -90,7 +81,7 @@ def may_pipeline_unseen(groups: Sequence[Group], dumps: Mapping[int, Sequence[Du
 
 
 def align_by_open_ops(groups: Sequence[Group]) -> bool:
-    """Where entries had to be counted and the ring has lost some, the oldest open op is the only landmark."""
+    """Renumbers counted entries by the oldest open op, where a ring has lost some. True if it did."""
     estimated = False
     for group in groups:
         if not any(dump.recounted and not dump.whole for dump in group.dumps.values()):
@@ -108,11 +99,12 @@ def align_by_open_ops(groups: Sequence[Group]) -> bool:
     return estimated
 
 
-def mark_timeouts(
-    groups: Sequence[Group], dumps: Mapping[int, Sequence[Dump]], written_s: Mapping[int, float]
-) -> list[str]:
-    """Up to torch 2.14 gloo records a failed op as finished. Marks those that cannot be; returns notes."""
-    stuck = any(item.status is Status.OPEN for own in dumps.values() for dump in own for item in dump.items)
+def mark_timeouts(groups: Sequence[Group], dumps: Dumps, written_s: Mapping[int, float]) -> list[str]:
+    """Marks as failed the gloo ops that cannot have finished, and returns notes.
+
+    Up to torch 2.14 gloo records a failed op as finished.
+    """
+    stuck = any(item.status is Status.OPEN for dump in every_dump(dumps) for item in dump.items)
 
     def ran_out(rank: int, item: Item) -> bool:
         entry = item.entry
@@ -131,16 +123,11 @@ def mark_timeouts(
     disputed: dict[tuple[str, int], bool] = {}
     for group, _, item in last:
         if group.key not in slowest:
-            slowest[group.key] = min(
-                group.entered(r) if r in group.items else 0
-                for r in group.members or group.items
-                if r in dumps
-            )
+            present = (rank for rank in group.members or group.items if rank in dumps)
+            slowest[group.key] = min(group.entered(r) if r in group.items else 0 for r in present)
         if (group.key, item.seq) not in disputed:
             disputed[group.key, item.seq] = disagree(_row(group, item.seq))
-    incomplete = {
-        group.key for group in groups if not group.members or any(r not in dumps for r in group.members)
-    }
+    incomplete = {g.key for g in groups if not g.members or any(rank not in dumps for rank in g.members)}
 
     def impossible(group: Group, item: Item) -> bool:
         return slowest[group.key] < item.seq and item.entry.op in NEEDS_EVERYONE
@@ -152,11 +139,8 @@ def mark_timeouts(
     }
     behind = set()
     for group, rank, item in last:
-        if (
-            rank in timed_out
-            or disputed[group.key, item.seq]
-            or ((stuck or timed_out) and impossible(group, item))
-        ):
+        has_failed = rank in timed_out or disputed[group.key, item.seq]
+        if has_failed or ((stuck or timed_out) and impossible(group, item)):
             group.items[rank][-1] = item._replace(status=Status.FAILED)
         elif impossible(group, item):
             behind.add(group.key)

@@ -30,7 +30,7 @@ class Thinned(NamedTuple):
 
 
 def thinned(data: bytes) -> Thinned | None:
-    """None where there is little to gain, or the dump is not laid out as torch's."""
+    """Cuts out the old entries. None where there is little to gain, or the layout is not torch's."""
     if not data.startswith(b"\x80\x02"):
         return None
     record_id, pg_id, retired = (reference(data, key) for key in ("record_id", "pg_id", "retired"))

@@ -1,13 +1,15 @@
-"""Every op of a timed dump, in a few bytes each: a thousand ranks' records would not fit in memory."""
+"""Keeps every op of a timed dump in a few bytes, since a thousand ranks' records do not fit in memory."""
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.model.record import DurationSource, Frame, Kind
 from fr_otel.recorder import untrusted
 from fr_otel.recorder.entries import Entry
+from fr_otel.sources.dumps.batch_parse import checked_entry
 
 MEASURED = (DurationSource.HOST, DurationSource.GPU)
 _PER_OP = 4
@@ -24,15 +26,25 @@ class Timeline(NamedTuple):
         return zip(*[iter(self.numbers)] * _PER_OP, strict=True)
 
 
-def timeline_of(raws: Sequence[dict[str, Any]], parse: Callable[[dict[str, Any]], Entry]) -> Timeline | None:
-    """None if an entry is damaged. Only the first of each kind is parsed: that takes most of the time."""
+@lru_cache(maxsize=256)
+def _users_line(stack: tuple[Frame, ...]) -> Frame | None:
+    return next(iter(users_frames(stack)), None)
+
+
+def site_of(raw: dict[str, Any]) -> Frame | None:
+    """Returns the user's line that issued an entry."""
+    return _users_line(tuple(untrusted.frames(raw)))
+
+
+def timeline_of(raws: Sequence[dict[str, Any]]) -> Timeline | None:
+    """Packs the entries, of which only the first of each kind is parsed. None if one is damaged."""
     try:
-        return _timeline(raws, parse)
+        return _timeline(raws)
     except (TypeError, ValueError, OverflowError, KeyError):
         return None
 
 
-def _timeline(raws: Sequence[dict[str, Any]], parse: Callable[[dict[str, Any]], Entry]) -> Timeline:
+def _timeline(raws: Sequence[dict[str, Any]]) -> Timeline:
     kinds: list[tuple[Entry, DurationSource, Frame | None]] = []
     known: dict[object, list[tuple[object, int, Entry]]] = {}
     numbers: list[int] = []
@@ -49,9 +61,8 @@ def _timeline(raws: Sequence[dict[str, Any]], parse: Callable[[dict[str, Any]], 
             if its_sizes == sizes:
                 break
         else:
-            kind, entry = len(kinds), parse(raw)
-            site = next(iter(users_frames(tuple(untrusted.frames(raw)))), None)
-            kinds.append((entry, entry.duration()[1], site))
+            kind, entry = len(kinds), checked_entry(raw)
+            kinds.append((entry, entry.duration()[1], site_of(raw)))
             known[key] = [(sizes, kind, entry), *known.get(key, ())[:_SIZES_REMEMBERED]]
         seq, start_ns = get("collective_seq_id") or get("seq_id", 0), raw["time_created_ns"]
         took_ns = int(gpu_ms * 1e6) if gpu_ms is not None else ended_ns - start_ns if ended_ns else 0
@@ -64,7 +75,7 @@ def _timeline(raws: Sequence[dict[str, Any]], parse: Callable[[dict[str, Any]], 
                     break
             batch.clear()
         elif entry.retired or entry.completed:
-            numbers += kind, seq, start_ns, took_ns if took_ns > 0 else 0
+            numbers += kind, seq, start_ns, max(took_ns, 0)
         else:
             batch.append((kind, seq, start_ns))
     return Timeline(kinds, array("q", numbers))

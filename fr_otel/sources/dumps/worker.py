@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fr_otel.model.errors import InputError
+from fr_otel.sources.dumps.groups import ranks_in
 from fr_otel.sources.dumps.parse import Dump, parse_dump
 
 Tag = TypeVar("Tag")
@@ -33,7 +34,7 @@ _TOO_COSTLY = "takes far more time or memory to load than a dump of its size can
 
 
 def _limit(size: int) -> None:
-    """About twenty times the time, and three times the memory, that the densest real dump needs."""
+    """Limits this process to about 20 times the time and 3 times the memory of the densest real dump."""
     hard = resource.getrlimit(resource.RLIMIT_AS)[1]
     wanted = (384 << 20) + 64 * size
     with contextlib.suppress(ValueError, OSError):  # macOS has no such limit.
@@ -63,7 +64,21 @@ def serve() -> None:
         gc.collect(0)
 
 
+def _with_checked_ranks(dump: Dump) -> Dump | str:
+    """Returns the dump, or what is wrong with its lists of ranks. Each list is parsed and held only once."""
+    try:
+        for _, ranks in dump.groups.values():
+            ranks_in(ranks)
+    except InputError as error:
+        return str(error)
+    return replace(
+        dump, groups={key: (desc, sys.intern(ranks)) for key, (desc, ranks) in dump.groups.items()}
+    )
+
+
 class _Worker:
+    """Holds one child process, which parses one dump at a time."""
+
     def __init__(self) -> None:
         # Isolated, because the current folder may well be the one with the untrusted files.
         start = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve()"
@@ -82,7 +97,7 @@ class _Worker:
             self.process.stdin.flush()
 
     def receive(self) -> Dump | str | None:
-        """None if the process has died."""
+        """Waits for the dump, or for what is wrong with it. None if the process has died."""
         assert self.process.stdout and self.process.stderr
         try:
             answer: Dump | str = pickle.load(self.process.stdout)
@@ -91,11 +106,7 @@ class _Worker:
             if self.process.wait() > 0 and "MemoryError" not in last_words:
                 raise InputError(f"the process that reads dumps failed: {last_words}") from None
             return None
-        if isinstance(answer, Dump):
-            # Every rank lists the whole world, which would add up to the square of the ranks.
-            groups = {name: (desc, sys.intern(ranks)) for name, (desc, ranks) in answer.groups.items()}
-            return replace(answer, groups=groups)
-        return answer
+        return answer if isinstance(answer, str) else _with_checked_ranks(answer)
 
     def close(self) -> None:
         self.process.kill()
@@ -106,7 +117,7 @@ class _Worker:
 def parse_all(
     files: Iterable[tuple[Tag, bytes]], history: bool, latest: int | None = None
 ) -> Iterator[tuple[Tag, Dump | str]]:
-    """Each file's dump, or the end of a sentence that says why it has none."""
+    """Yields each file's dump, or the end of a sentence that says why it has none."""
     most = min(_MOST_WORKERS, os.cpu_count() or 1)
     busy: deque[tuple[Tag, _Worker]] = deque()
     total = deaths = 0
