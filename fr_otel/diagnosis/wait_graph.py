@@ -20,7 +20,7 @@ class RankWait(NamedTuple):
 
 
 def wait_graph(verdict: Verdict) -> dict[int, RankWait]:
-    """Return the wait of each waiting rank. Those in the op that is nearest to the cause come first."""
+    """Returns the wait of each waiting rank. Those in the op that is nearest to the cause come first."""
     stalls, next_ranks = verdict.stalls, dict(verdict.waits_for)
     culprits, ends = set(verdict.culprits), {*verdict.culprits, *verdict.awaited}
     holders = [frozenset(stall.holders) for stall in stalls]
@@ -71,7 +71,7 @@ class MissedOp(NamedTuple):
 
 
 def missed_ops(verdict: Verdict) -> dict[int, MissedOp]:
-    """Return for each rank the nearest stalled op that lacks it, or else one in which it has a part."""
+    """Returns for each rank the nearest stalled op that lacks it, or else one in which it has a part."""
     found: dict[int, MissedOp] = {}
     nearest_last = verdict.stalls[::-1]
     for stall in nearest_last:

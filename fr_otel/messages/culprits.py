@@ -41,7 +41,7 @@ def how_it_ended(ending: Ending | None) -> str:
 
 
 def _op_after(indexed: IndexedJob, verb: str, stall: Stall) -> str:
-    """Name a stalled op after a verb. A send or recv is named by the rank that waits in it."""
+    """Names a stalled op after a verb. A send or recv is named by the rank that waits in it."""
     record = stall.record
     if record.kind is Kind.COLLECTIVE:
         return f"{verb} {wording.op(indexed, record)}"
@@ -51,7 +51,7 @@ def _op_after(indexed: IndexedJob, verb: str, stall: Stall) -> str:
 
 
 def omission(indexed: IndexedJob, rank: int, missed: MissedOp | None, many: bool = False) -> str:
-    """Say what a rank has failed to do. With `many`, the words are for several ranks like it."""
+    """Says what a rank has failed to do. With `many`, the words are for several ranks like it."""
     snapshot = indexed.ranks.get(rank)
     if snapshot is None and missed and missed.stall.record.op == INIT:
         return "never entered init_process_group: nothing has come from there"
@@ -74,7 +74,7 @@ def omission(indexed: IndexedJob, rank: int, missed: MissedOp | None, many: bool
 
 
 def _deed(indexed: IndexedJob, rank: int, missed: MissedOp | None, many: bool = False) -> str:
-    """Say what a rank has failed to do, after its state where that adds something."""
+    """Says what a rank has failed to do, after its state where that adds something."""
     text, snapshot = omission(indexed, rank, missed, many), indexed.ranks.get(rank)
     if snapshot is None or indexed.computing(rank) or (missed is None and is_leaving(snapshot)):
         return text
@@ -86,7 +86,7 @@ def _deed(indexed: IndexedJob, rank: int, missed: MissedOp | None, many: bool = 
 
 
 def _place(snapshot: RankSnapshot | None, crashed: bool) -> str:
-    """Say where in its code a rank is, or where it raised."""
+    """Says where in its code a rank is, or where it raised."""
     if snapshot is None:
         return ""
     return wording.stack((snapshot.ending.traceback if crashed and snapshot.ending else ()) or snapshot.stack)
@@ -104,7 +104,7 @@ def _last_op(indexed: IndexedJob, snapshot: RankSnapshot) -> list[str]:
 
 
 def _details(indexed: IndexedJob, snapshot: RankSnapshot, crashed: bool, many: bool) -> list[str]:
-    """Say where a culprit is and what it does there."""
+    """Says where a culprit is and what it does there."""
     lines, place = [], _place(snapshot, crashed)
     head = indexed.head(snapshot.rank) if indexed.computing(snapshot.rank) and not crashed else None
     if place:
@@ -121,7 +121,7 @@ def _details(indexed: IndexedJob, snapshot: RankSnapshot, crashed: bool, many: b
 
 
 def failed_alike(indexed: IndexedJob, verdict: Verdict) -> list[str]:
-    """Describe ranks that all failed in the same way."""
+    """Describes ranks that all failed in the same way."""
     endings = [indexed.ranks[rank].ending for rank in verdict.failed_alike]
     ending = next((one for one in endings if one and one.exception), endings[0])
     unread = ending and ending.exception and any(one and one.text_missing for one in endings)
@@ -133,7 +133,7 @@ def failed_alike(indexed: IndexedJob, verdict: Verdict) -> list[str]:
 
 
 def describe(indexed: IndexedJob, verdict: Verdict) -> list[str]:
-    """Describe each culprit in a few lines. Those that did the same and have the same stack go together."""
+    """Describes each culprit in a few lines. Those that did the same and have the same stack go together."""
     crashed, missed = verdict.kind is VerdictKind.CRASHED, missed_ops(verdict)
 
     def deed(rank: int, many: bool = False) -> str:

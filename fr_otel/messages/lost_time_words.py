@@ -39,9 +39,14 @@ def advice(cause: LossCause) -> str:
     return _WORDS[cause][1]
 
 
+def _cause(part: Part) -> str:
+    if part.links:
+        return slow_links(part.links, part.ranks)
+    return _WORDS[part.cause][0].format(wording.ranks(part.ranks))
+
+
 def _part(part: Part) -> str:
-    what = _WORDS[part.cause][0].format(wording.ranks(part.ranks))
-    text = f"{part.share:.0%} to {slow_links(part.links, part.ranks) if part.links else what}"
+    text = f"{part.share:.0%} to {_cause(part)}"
     if part.share_if_removed and part.share_if_removed >= part.share + 0.01:
         text += f" ({part.share_if_removed:.0%} if its extra work can be dropped)"
     return text
@@ -67,10 +72,8 @@ def describe(lost: LostTime | None, advised: bool = False) -> list[str]:
 
 
 def largest_part(lost: LostTime) -> str:
-    """Name the largest loss, for the headline of a job that has no culprit."""
-    part = lost.parts[0]
-    what = _WORDS[part.cause][0].format(wording.ranks(part.ranks))
-    return f"an estimated {part.share:.0%} of the job's time is lost to {what}"
+    """Names the largest loss, for the headline of a job that has no culprit."""
+    return f"an estimated {lost.parts[0].share:.0%} of the job's time is lost to {_cause(lost.parts[0])}"
 
 
 def in_one_line(lost: LostTime) -> str:

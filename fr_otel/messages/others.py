@@ -28,7 +28,7 @@ def _subject(ranks: Iterable[int], one: str, many: str) -> str:
 
 
 def who_waits(indexed: IndexedJob, verdict: Verdict) -> list[str]:
-    """Say whom the ranks wait for, the nearest to the cause first. Those with the same wait go together."""
+    """Says whom the ranks wait for, the nearest to the cause first. Those with the same wait go together."""
     graph, ends = wait_graph(verdict), set(waits.described(verdict))
 
     def distance(targets: tuple[int, ...]) -> int:

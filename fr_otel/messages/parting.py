@@ -46,7 +46,7 @@ def _deed(parting: Parting, way: Way) -> str:
 
 
 def place(parting: Parting) -> str:
-    """Quote the conditions that can have decided it. Empty where none is known."""
+    """Quotes the conditions that can have decided it. Empty where none is known."""
     if not parting.branches:
         return ""
     counts = f", with {parting.passes + 1} passes against {parting.passes}" if parting.passes else ""
@@ -55,7 +55,7 @@ def place(parting: Parting) -> str:
 
 
 def way_taken(parting: Parting, way: Way) -> str:
-    """Say what one side did at the condition, and where that took it."""
+    """Says what one side did at the condition, and where that took it."""
     is_known = parting.branches and (len(parting.ways) == 2 or way.is_caller)
     return ", and ".join(filter(None, (_deed(parting, way) if is_known else "", _where_to(way))))
 

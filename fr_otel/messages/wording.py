@@ -18,7 +18,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    """Group the items that can be said together, in the order in which they first come."""
+    """Groups the items that can be said together, in the order in which they first come."""
     found: dict[Key, list[Item]] = {}
     for item in items:
         found.setdefault(key(item), []).append(item)
@@ -89,7 +89,7 @@ def frame(found: Frame) -> str:
 
 
 def from_site(site: Frame | None) -> str:
-    """Name the line that issued an op, to follow the op's name."""
+    """Names the line that issued an op, to follow the op's name."""
     return f", from {frame(site)}" if site else ""
 
 

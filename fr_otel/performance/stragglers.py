@@ -243,7 +243,7 @@ def _counterpart(slot: Slot, pace: Pace) -> Slot | None:
 def _who_waits_for_whom(
     indexed: IndexedJob, groups: Sequence[Peers], culprits: Sequence[int], share: float
 ) -> dict[int, int]:
-    """Return each waiting rank's next rank on the way to a culprit.
+    """Returns each waiting rank's next rank on the way to a culprit.
 
     The delay is followed along the culprits' pipelines, then through the groups in which the waits show,
     and then through any group.

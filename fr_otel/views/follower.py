@@ -11,6 +11,8 @@ from fr_otel.views.rates import Meter, from_prometheus
 
 
 class Follower:
+    """Holds the latest reading of a run as `view` and `rates`, which `read` replaces."""
+
     def __init__(
         self,
         target: str | Sequence[str],
@@ -58,6 +60,6 @@ class Follower:
 
     @property
     def awaits_rates(self) -> bool:
-        """The job moves, and another reading would tell how fast."""
+        """Whether the job moves, and another reading would tell how fast."""
         moving = Role.RUNNING in self.view.roles and not self.view.verdict.stalls
         return moving and not self.rates.collectives and not is_url(self._target)

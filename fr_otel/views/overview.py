@@ -1,4 +1,4 @@
-"""A job's verdict and its graph, arranged by rank. Every view is drawn from this, and judges nothing."""
+"""Arranges a job's verdict and its graph by rank. Every view is drawn from this, and judges nothing."""
 
 from collections import Counter
 from enum import Enum
@@ -92,7 +92,7 @@ class Overview:
         self.roles = self._roles()
 
     def own_record(self, rank: int, stall: Stall) -> Record:
-        """Find the rank's own record of a stalled op. The stall has only that of its first rank."""
+        """Finds the rank's own record of a stalled op. The stall has only that of its first rank."""
         theirs, first = stall.record, stall.waiting[0]
         wanted = theirs.kind, theirs.peer
         if rank != first and theirs.kind is not Kind.COLLECTIVE:
@@ -113,7 +113,7 @@ class Overview:
         return {VerdictKind.PAUSED: Tone.PAUSED, VerdictKind.STRAGGLER: Tone.SLOW}.get(kind, Tone.BAD)
 
     def _roles(self) -> list[Role]:
-        """Give each rank the part that the verdict names it for, or else the one that its state shows."""
+        """Gives each rank the part that the verdict names it for, or else the one that its state shows."""
         verdict, roles = self.verdict, [Role.MISSING] * self.indexed.world_size
         for rank in self.job.ranks:
             role = _BY_STATE[rank.state]
@@ -137,8 +137,10 @@ class Overview:
         return roles
 
     def label(self, role: Role) -> str:
-        """Name a role in the words that fit this verdict."""
+        """Names a role in the words that fit this verdict."""
         kind = self.verdict.kind
+        if self.verdict.links and role in (Role.CULPRIT, Role.SUSPECT):
+            return "cut off" if role is Role.CULPRIT else "at a dead link"
         if role is Role.CULPRIT:
             word = {VerdictKind.STRAGGLER: "slow", VerdictKind.HEALTHY: "out of step"}.get(kind, role.label)
             return word if self.verdict.confidence is Confidence.CERTAIN else f"likely {word}"
@@ -154,7 +156,7 @@ class Overview:
         return sorted(Counter(self.roles).items(), key=lambda item: ROLE_ORDER[item[0]])
 
     def by_interest(self) -> list[int]:
-        """Order all ranks by role. Among the waiting, one rank of each op comes first, the nearest first."""
+        """Orders all ranks by role. Among the waiting, one rank of each op comes first, the nearest first."""
         place = {
             rank: (wait.stall is not None and rank != wait.stall.waiting[0], index)
             for index, (rank, wait) in enumerate(self.waits.items())
@@ -162,25 +164,25 @@ class Overview:
         return sorted(range(len(self.roles)), key=lambda r: (ROLE_ORDER[self.roles[r]], place.get(r, ())))
 
     def awaits(self, rank: int) -> str:
-        """Say whom the rank waits for, such as `for rank 3`. Empty where the graph has nobody."""
+        """Says whom the rank waits for, such as `for rank 3`. Empty where the graph has nobody."""
         wait = self.waits.get(rank)
         if not (wait and wait.targets):
             return ""
         return f"for {wording.ranks(wait.targets)}" + " (inferred)" * wait.is_inferred
 
     def current_op(self, rank: int) -> Record | None:
-        """Return the op that the rank waits in or, in a job without a stall, the one that it has open."""
+        """Returns the op that the rank waits in or, in a job without a stall, the one that it has open."""
         if self.verdict.stalls or rank not in self.indexed.ranks:
             return self.waits_in.get(rank)
         return next((r for r in self.indexed.ranks[rank].records if r.status is Status.OPEN), None)
 
     def in_op(self, rank: int, record: Record) -> str:
-        """Say that the rank is in this op, and since when."""
+        """Says that the rank is in this op, and since when."""
         waited = waited_s(self.indexed.ranks[rank], record) or 0.0
         return f"in {wording.op(self.indexed, record)}" + f" for {duration(waited)}" * (waited >= 1)
 
     def omission(self, rank: int) -> str:
-        """Say what a rank of `missed` has not done. In a pause it may still do it."""
+        """Says what a rank of `missed` has not done. In a pause it may still do it."""
         missed = self.missed[rank]
         if self.verdict.kind is VerdictKind.PAUSED:
             op = wording.op(self.indexed, missed.stall.record._replace(peer=None))
@@ -188,7 +190,7 @@ class Overview:
         return culprits.omission(self.indexed, rank, missed)
 
     def doing(self, rank: int) -> str:
-        """Say in a few phrases where the rank is. Empty for one that is between two ops."""
+        """Says in a few phrases where the rank is. Empty for one that is between two ops."""
         snapshot = self.indexed.ranks.get(rank)
         if snapshot is None:
             return ""

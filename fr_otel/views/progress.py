@@ -1,4 +1,4 @@
-"""A progress bar on a terminal; in a log, a line now and then."""
+"""Shows a progress bar on a terminal, and in a log a line now and then."""
 
 import time
 from typing import TextIO

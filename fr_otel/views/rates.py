@@ -1,4 +1,4 @@
-"""How fast a job goes now: from successive readings of its folder, or from Prometheus."""
+"""Measures how fast a job goes now: from successive readings of its folder, or from Prometheus."""
 
 from collections import deque
 from statistics import median
@@ -26,7 +26,7 @@ class _Mark(NamedTuple):
 
 
 class Meter:
-    """Follows one member of each group, so that only one host's clock is involved."""
+    """Holds the latest ops of one member of each group, so that only one host's clock is involved."""
 
     def __init__(self) -> None:
         self._attempt: object = None
@@ -60,7 +60,7 @@ class Meter:
 
 
 def from_prometheus(url: str, job: Job) -> Rates:
-    """Between the last two scrapes."""
+    """Asks Prometheus for the rates between its last two scrapes."""
     from fr_otel.sources.prometheus.api import Prometheus, quoted
 
     if not any(rank.state is RankState.RUNNING for rank in job.ranks):

@@ -1,4 +1,4 @@
-"""The frame of `top` when a Prometheus has several live runs: one row for each."""
+"""Draws the frame of `top` when a Prometheus has several live runs: one row for each."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ _COLOURS = {"running": GREEN, "starting": "", "paused": YELLOW, "slow": YELLOW, 
 
 
 def run_list(runs: Sequence[LiveRun], width: int, height: int | None, colour: bool, corner: str) -> list[str]:
-    """The runs are in the order to show. Those beyond the height are counted in the last line."""
+    """Lists the runs in the given order. Those beyond the height are counted in the last line."""
     paint, width = painter(colour), max(width, NARROWEST)
     title = f"{len(runs)} live run{'s' * (len(runs) != 1)}; watch one with --run NAME  {corner}"
     shown = runs if height is None or len(runs) + 2 <= height else runs[: max(height - 3, 0)]

@@ -1,4 +1,4 @@
-"""Sums over a job's ranks, for the tables of the report and of `top`."""
+"""Adds up a job's ops and wait counters over its ranks, for the tables of the report and of `top`."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ def size(count: float) -> str:
 
 
 def precise(seconds: float) -> str:
-    """Three digits, where the verdict's `duration` gives one."""
+    """Gives a time to three digits, where the verdict's `duration` gives one."""
     for unit, scale in (("µs", 1e6), ("ms", 1e3)):
         if seconds * scale < 999.5:
             return f"{seconds * scale:.3g} {unit}"
@@ -29,7 +29,7 @@ def precise(seconds: float) -> str:
 
 
 def shared_name(indexed: IndexedJob, key: str) -> str:
-    """Return the name that a group shares with its siblings, such as `mesh_tp`."""
+    """Returns the name that a group shares with its siblings, such as `mesh_tp`."""
     return printable(group_name(indexed.view(key).desc, key), 60)
 
 
@@ -46,7 +46,7 @@ class CounterTally:
 
 
 def wait_counters(job: Job) -> list[CounterTally]:
-    """The longest active come first, then those that took the most time."""
+    """Sums up each counter. The longest active come first, then those that took the most time."""
     found: dict[str, CounterTally] = {}
     for rank in job.ranks:
         for counter in rank.counters:
@@ -73,7 +73,7 @@ class OpTally:
 
 
 def collectives(indexed: IndexedJob) -> list[OpTally]:
-    """Every rank's ops, by op and kind of group."""
+    """Sums up every rank's ops, by op and kind of group."""
     found: dict[tuple[str, str], OpTally] = {}
 
     @cache
@@ -101,7 +101,7 @@ def _timed(record: Record) -> bool:
 
 
 def share_in_ops(rank: RankSnapshot) -> float | None:
-    """The part of its recorded time that the rank spent in finished ops. Ops that overlap count once."""
+    """Returns the share of its recorded time that the rank spent in finished ops, overlaps counted once."""
     spans = sorted((r.start_ns, r.start_ns + (r.duration_ns or 0)) for r in rank.records if _timed(r))
     if len(spans) < 8:
         return None

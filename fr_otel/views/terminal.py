@@ -1,4 +1,4 @@
-"""Text that fits a terminal, and a full screen that is always given back."""
+"""Fits text to a terminal, and takes a full screen that is always given back."""
 
 import contextlib
 import os
@@ -51,7 +51,7 @@ def clip(text: str, width: int) -> str:
 
 
 def wrap(text: str, width: int, indent: int) -> list[str]:
-    """Breaks at spaces where it can. Lines after the first are indented."""
+    """Breaks text into lines, at spaces where it can. Lines after the first are indented."""
     lines = []
     while width_of(text) > width:
         head = _fitting(text, width + 1)
@@ -63,7 +63,7 @@ def wrap(text: str, width: int, indent: int) -> list[str]:
 
 
 def columns(rows: Sequence[Sequence[str]], width: int, longest: int = 28) -> list[str]:
-    """Aligned, under the heads in the first row. Empty columns are left out, and the last takes the rest."""
+    """Aligns rows under the heads in the first. Empty columns are left out, and the last takes the rest."""
     used = [index for index in range(len(rows[0])) if any(row[index] for row in rows[1:])]
     widths = {index: min(longest, max(width_of(row[index]) for row in rows)) for index in used[:-1]}
     lines = []

@@ -1,30 +1,16 @@
-"""One frame of `fr-otel top`. Its parts share the screen's height, so that each shows at any size of job."""
+"""Draws one frame of `fr-otel top`. Its parts share the screen's height, so each shows at any job size."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 
 from fr_otel.messages import wording
 from fr_otel.messages.message import LABEL_WIDTH
 from fr_otel.model.record import Kind, Record
 from fr_otel.text import duration, printable
-from fr_otel.views import tallies
+from fr_otel.views import tallies, terminal
 from fr_otel.views.overview import ROLE_ORDER, Overview, Role, Tone
 from fr_otel.views.rates import Rates
-from fr_otel.views.terminal import (
-    ALARM,
-    BLUE,
-    BOLD,
-    FAINT,
-    GREEN,
-    NARROWEST,
-    RED,
-    YELLOW,
-    clip,
-    columns,
-    painter,
-    wrap,
-)
+from fr_otel.views.terminal import BLUE, BOLD, FAINT, GREEN, RED, YELLOW, clip, columns, painter
 from fr_otel.views.wait_tree import wait_tree, walk
 
 Paint = Callable[[str, str], str]
@@ -34,39 +20,35 @@ _MOST_LINES = 24
 _MOST_GRID_LINES = 64
 _DEEPEST_INDENT = 8
 _COLOURS = {
-    Role.CULPRIT: ALARM,
-    Role.SUSPECT: RED,
-    Role.FAILED: RED,
-    Role.HALTED: RED,
-    Role.COSTLY: YELLOW,
-    Role.AWAITED: YELLOW,
-    Role.WAITING: YELLOW,
-    Role.EXCUSED: BLUE,
-    Role.STARTING: BLUE,
+    Role.CULPRIT: terminal.ALARM,
+    **dict.fromkeys((Role.SUSPECT, Role.FAILED, Role.HALTED), RED),
+    **dict.fromkeys((Role.COSTLY, Role.AWAITED, Role.WAITING), YELLOW),
+    **dict.fromkeys((Role.EXCUSED, Role.STARTING), BLUE),
     Role.RUNNING: GREEN,
     Role.ENDED: FAINT,
 }
-_TONES = {Tone.GOOD: GREEN, Tone.BAD: RED}
+# The message's rows that the screen has no room for, or shows in its other parts.
+_LEFT_OUT = ("others", "ranks", "next")
 
 
-def verdict_lines(view: Overview, width: int, paint: Paint, without: tuple[str, ...] = ()) -> list[str]:
-    """The verdict, wrapped. `without` names rows to leave out."""
-    lines = [paint(line, _TONES.get(view.tone, YELLOW)) for line in wrap(view.message.headline, width, 2)]
-    for row in view.message.rows:
-        for number, line in enumerate(() if row.label in without else row.labelled()):
-            tone = BOLD if row is view.message.rows[0] and not number and view.verdict.alarming else ""
-            lines += (paint(part, tone) for part in wrap(line, width, LABEL_WIDTH))
+def _verdict(view: Overview, width: int, paint: Paint) -> list[str]:
+    colour = {Tone.GOOD: GREEN, Tone.BAD: RED}.get(view.tone, YELLOW)
+    lines = [paint(line, colour) for line in terminal.wrap(view.message.headline, width, 2)]
+    rows = (row for row in view.message.rows if row.label not in _LEFT_OUT)
+    for number, line in enumerate(line for row in rows for line in row.labelled()):
+        weight = BOLD if not number and view.verdict.alarming else ""
+        lines += (paint(part, weight) for part in terminal.wrap(line, width, LABEL_WIDTH))
     return lines
 
 
 def _cells_a_line(view: Overview, width: int) -> int:
-    """A power of two, so that a line starts at a round rank. Cells stand in eights, as ranks do on nodes."""
+    """Returns how many cells fit a line: a power of two, so that each line starts at a round rank."""
     eights = (width - len(str(len(view.roles)))) // 9
     return 8 << int(math.log2(eights))
 
 
 def _grid(view: Overview, width: int, room: int, paint: Paint) -> list[str]:
-    """Where the lines are too few, a cell stands for several ranks and shows the most telling of them."""
+    """Draws a mark for each rank. With too few lines, a cell shows the most telling of several ranks."""
     roles, across, each = view.roles, _cells_a_line(view, width), 1
     while len(roles) > across * each * max(room, 1):
         each *= 2
@@ -86,11 +68,9 @@ def _ranks(view: Overview, width: int, most: int) -> list[str]:
     order = view.by_interest() if len(view.roles) > most else range(len(view.roles))
     for number in order[:most]:
         role, rank = view.roles[number], view.indexed.ranks.get(number)
-        host, step = (rank.host, rank.step) if rank else (None, None)
+        host, step = (rank.host or "", "" if rank.step is None else str(rank.step)) if rank else ("", "")
         where = view.doing(number) or f"{view.label(role)} {view.awaits(number)}"
-        rows.append(
-            [f"{number} {role.mark}", printable(host or ""), "" if step is None else str(step), where]
-        )
+        rows.append([f"{number} {role.mark}", printable(host), step, where])
     return columns(rows, width, longest=max(12, width // 6))
 
 
@@ -104,48 +84,36 @@ def _waits(view: Overview, width: int) -> list[str]:
     return ["WHO WAITS FOR WHOM", *lines] if lines else []
 
 
-def _current(view: Overview) -> dict[str, Record]:
-    """Each group's stalled op, or else its newest."""
-    found: dict[str, Record] = {}
-    for rank in view.indexed.ranks.values():
-        for record in rank.records:
-            known = found.get(record.group)
-            if known is None or (record.kind is Kind.COLLECTIVE, record.seq) > (
-                known.kind is Kind.COLLECTIVE,
-                known.seq,
-            ):
-                found[record.group] = record
-    return found | {stall.record.group: stall.record for stall in reversed(view.verdict.stalls)}
+def _newest_ops(view: Overview) -> dict[str, Record]:
+    """Returns each group's newest collective, or else its newest send or recv."""
+    records = wording.grouped(
+        (r for rank in view.indexed.ranks.values() for r in rank.records), lambda r: r.group
+    )
+    return {key: max(own, key=lambda r: (r.kind is Kind.COLLECTIVE, r.seq)) for key, own in records.items()}
 
 
 def _groups(view: Overview, rates: Rates, width: int) -> list[str]:
-    """Sibling groups share a line, which shows the one nearest to the cause, or else the furthest behind."""
-    indexed, current = view.indexed, _current(view)
-    stalls = {stall.record.group: stall for stall in reversed(view.verdict.stalls)}
+    """Lists the groups. Siblings share a line, for the one nearest to the cause or else furthest behind."""
+    indexed, newest = view.indexed, _newest_ops(view)
+    stalls = wording.grouped(view.verdict.stalls, lambda stall: stall.record.group)
     entered = {key: max(own.entered or 0 for own in views.values()) for key, views in indexed.views.items()}
-    nearest = dict.fromkeys(
-        stall.record.group for stall in view.verdict.stalls if stall.record.group in entered
-    )
-    used = sorted((key for key in entered if entered[key] or key in current), key=entered.__getitem__)
-    siblings = Counter(tallies.shared_name(indexed, key) for key in {*used, *nearest})
-    shown: dict[str, str] = {}
-    for key in (*nearest, *used):
-        shown.setdefault(tallies.shared_name(indexed, key), key)
+    used = sorted((key for key in entered if entered[key] or key in newest), key=entered.__getitem__)
+    keys = dict.fromkeys(key for key in (*stalls, *used) if key in entered)
     rows = [["GROUP", "SIZE", "OPS/S", "CURRENT OP"]]
-    for name, key in sorted(shown.items(), key=lambda item: 0 if item[1] in stalls else 1):
-        op = f"#{entered[key]}"
-        if (record := current.get(key)) and (key in stalls or record.seq >= entered[key]):
-            op = wording.op(indexed, record).partition(" on ")[0]
-        rate = rates.collectives.get(key)
-        if stall := stalls.get(key):
-            op += f": {len(stall.waiting)} waiting" + (
-                f", {len(stall.absent)} absent" if stall.absent else ""
-            )
-            rate = None if rate is None else 0.0
+    for name, (key, *siblings) in wording.grouped(
+        keys, lambda key: tallies.shared_name(indexed, key)
+    ).items():
+        op, rate = f"#{entered[key]}", rates.collectives.get(key)
+        if key in stalls:
+            stall, rate = stalls[key][0], rate and 0.0
+            op = f"{wording.op(indexed, stall.record).partition(' on ')[0]}: {len(stall.waiting)} waiting"
+            op += f", {len(stall.absent)} absent" if stall.absent else ""
+        elif key in newest and newest[key].seq >= entered[key]:
+            op = wording.op(indexed, newest[key]).partition(" on ")[0]
         size = str(len(indexed.members(key))) if indexed.knows_members(key) else "?"
-        size = f"{siblings[name]}×{size}" if siblings[name] > 1 else size
+        size = f"{len(siblings) + 1}×{size}" if siblings else size
         rows.append([name, size, "" if rate is None else f"{rate:.{0 if rate >= 100 else 1}f}", op])
-    return columns(rows, width) if shown else []
+    return columns(rows, width) if keys else []
 
 
 def _counters(view: Overview, width: int) -> list[str]:
@@ -170,8 +138,8 @@ def _status(view: Overview, rates: Rates) -> str:
     return ", ".join([*parts, *([f"data {max(ages):.0f} s old"] if ages else [])])
 
 
-def _share(wanted: list[int], room: int) -> list[int]:
-    """Deals out lines in turn. A part needs two: its head and one more."""
+def _deal_lines(wanted: list[int], room: int) -> list[int]:
+    """Deals out the lines to the parts in turn. A part needs two: its head and one more."""
     given = [0] * len(wanted)
     for level in range(2, max(wanted, default=0) + 1):
         for index, lines in enumerate(wanted):
@@ -191,11 +159,11 @@ def _cut(lines: list[str], room: int, total: int, width: int, paint: Paint) -> l
 def frame(
     view: Overview, rates: Rates, width: int, height: int | None, colour: bool, corner: str
 ) -> list[str]:
-    """`height` is None where there is no screen to fit. `corner` ends the first line."""
-    width, paint = max(width, NARROWEST), painter(colour)
+    """Returns the frame's lines. `height` is None where there is no screen. `corner` ends the first."""
+    width, paint = max(width, terminal.NARROWEST), painter(colour)
     status = clip(f"fr-otel top  {_status(view, rates)}", width - len(corner) - 2)
     top = [paint(f"{status:<{width - len(corner)}}{corner}", FAINT)]
-    top += verdict_lines(view, width, paint, without=("others", "ranks", "next"))
+    top += _verdict(view, width, paint)
     most = height or _MOST_LINES
     tables = [
         _waits(view, width),
@@ -210,12 +178,12 @@ def frame(
         top = top[: max(4, height // 2)]
         parts = sum(map(bool, wanted))
         spaced = height >= 36 or len(top) + sum(wanted) + parts <= height
-        given = _share(wanted, height - len(top) - (parts if spaced else 1))
+        given = _deal_lines(wanted, height - len(top) - (parts if spaced else 1))
     totals = [*(len(part) - 1 for part in tables[:-1]), len(view.roles)]
     blocks = [_grid(view, width, given[0] - 1, paint) if given[0] else []]
     # A grid shrinks by halves, and what it does not use goes to the others.
     if height is not None:
-        given[1:] = _share(wanted[1:], height - len(top) - (parts if spaced else 1) - len(blocks[0]))
+        given[1:] = _deal_lines(wanted[1:], height - len(top) - (parts if spaced else 1) - len(blocks[0]))
     if 1 < given[-1] < len(tables[-1]):
         tables[-1] = _ranks(view, width, given[-1] - 1)
     blocks += (_cut(*part, width, paint) for part in zip(tables, given[1:], totals, strict=True))

@@ -74,6 +74,8 @@ def _box_of_op(view: Overview, stall: Stall) -> Box:
     why = f"no data from {wording.ranks(stall.unseen)}" if stall.unseen else "no rank is seen to be absent"
     if view.verdict.mismatch:
         name, why = "one op", "the ranks disagree on it"
+    elif view.verdict.links:
+        why = "a dead link holds it up"
     return Box([], name, [*[f"on {group}"] * bool(group), why], None)
 
 
@@ -90,7 +92,7 @@ class _Forest:
         )
 
     def _alike(self, ranks: Iterable[int]) -> list[list[int]]:
-        """Group the ranks that have no box yet by role, op and the boxes that they wait for."""
+        """Groups the ranks that have no box yet by role, op and the boxes that they wait for."""
         view = self.view
         target_boxes: dict[int, frozenset[Box | None]] = {}
 
@@ -120,14 +122,14 @@ class _Forest:
             queue += box.behind
 
     def plant(self, ranks: Iterable[int], apart: bool = False) -> None:
-        """Make roots of these ranks, with all that waits behind them. `apart` gives each of a few its own."""
+        """Makes roots of these ranks, with all that waits behind them. With `apart`, a few get one each."""
         ranks = sorted(set(ranks) - self.box_of.keys())
         roots = self._add([[r] for r in ranks] if apart and len(ranks) <= _MOST_ROOTS else self._alike(ranks))
         self.roots += roots
         self._grow(roots)
 
     def plant_op(self, stall: Stall, ranks: list[int]) -> None:
-        """Make a root of an op that nobody is seen to hold up, with these ranks waiting in it."""
+        """Makes a root of an op that nobody is seen to hold up, with these ranks waiting in it."""
         if waiting := self._add(self._alike(ranks)):
             self.roots.append(root := _box_of_op(self.view, stall))
             root.behind = waiting
@@ -137,11 +139,11 @@ class _Forest:
 
 
 def wait_tree(view: Overview) -> tuple[list[Box], list[int]]:
-    """Return the roots, and the waiting ranks for which there was no room."""
+    """Returns the roots, and the waiting ranks for which there was no room."""
     verdict, waits, forest = view.verdict, view.waits, _Forest(view)
     if verdict.kind is VerdictKind.DEADLOCK:
         forest.plant((*verdict.culprits, *verdict.awaited))
-    forest.plant(verdict.culprits, apart=True)
+    forest.plant(verdict.culprits, apart=not verdict.links)
     awaited = set[int]().union(*_distinct_targets(view, list(waits)))
     forest.plant(awaited - waits.keys(), apart=True)
     without_target = (rank for rank, wait in waits.items() if not wait.targets)
@@ -159,7 +161,7 @@ def wait_tree(view: Overview) -> tuple[list[Box], list[int]]:
 
 
 def walk(boxes: list[Box], depth: int = 0) -> Iterator[tuple[Box, int]]:
-    """Yield each box with its depth, and then those behind it."""
+    """Yields each box with its depth, and then those behind it."""
     for box in boxes:
         yield box, depth
         yield from walk(box.behind, depth + 1)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+from fr_otel.model.network import PROVING_TRIES, Address, Network, Route
 from fr_otel.model.record import Frame
 from fr_otel.model.snapshot import WaitCounter
 from tests.harness.jobs import clean_environ
@@ -77,3 +78,17 @@ def hostile():
 def live(case, folder, at_s):
     """A drawn case as its first node's agent sees it at that time."""
     return case.live(folder).run(at_s).agents[0].job
+
+
+def dead_links(*pairs):
+    """Eight ranks on four hosts are all in one op, and TCP gets no answer between these pairs of hosts."""
+    job = Simulated(Layout(dp=8), (Fault("network", 0),)).job()
+
+    def on_its_host(rank):
+        host, is_second = divmod(rank.rank, 2)
+        peers = [other for pair in pairs if host in pair for other in pair if other != host]
+        routes = tuple(Route(f"10.0.0.{host}", f"10.0.0.{peer}", tries=PROVING_TRIES) for peer in peers)
+        network = None if is_second else Network((Address(f"10.0.0.{host}", "eth1"),), routes, now=45.0)
+        return replace(rank, host=f"node-{host}", node=str(host), network=network)
+
+    return replace(job, ranks=tuple(map(on_its_host, job.ranks)))

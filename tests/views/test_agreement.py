@@ -171,3 +171,23 @@ def test_the_views_of_a_slow_job_agree(layout):
     verdict = check(scenes.paced(paces.Run(layout, 8, 20, extra=paces.adds(0.5, 5, where="compute"))))
     assert (verdict.kind, verdict.culprits) == (VerdictKind.STRAGGLER, (5,))
     assert set(verdict.waiting) == set(range(8)) - {5}
+
+
+@pytest.mark.parametrize(
+    ("pairs", "red", "words"),
+    [
+        ([(1, 0), (1, 2)], ["node-1"] * 2, "2 cut off"),
+        ([(1, 2)], [], "4 at a dead link"),
+        ([(0, 2), (0, 3), (1, 2), (1, 3)], [], "ranks 4-7"),
+    ],
+    ids=["host", "pair", "sides"],
+)
+def test_dead_links_are_drawn_and_only_a_host_at_fault_is_red(pairs, red, words):
+    view = Overview(job := scenes.dead_links(*pairs))
+    assert check(job).links.count == len(pairs)
+    page = Page(view)
+    assert [wire.text for wire in page.all("links", "span[@class='wire']")].count("dead for 45 s") == len(
+        pairs
+    )
+    assert [end[0].text for end in page.all("links", "span[@class='end culprit']")] == red
+    assert words in render(view) and "no rank is seen to be absent" not in render(view)

@@ -10,7 +10,7 @@ from fr_otel.views.report.goodput import Attempts
 
 
 def time_of_attempts(job: Job) -> Attempts:
-    """Return what `fr-otel runs` shows of each attempt's time. Of a packed run, only this attempt is read."""
+    """Returns what `fr-otel runs` shows of each attempt's time. Of a packed run it reads one attempt."""
     if job.account is None:
         return {}
     folder = Path(job.location or "")

@@ -34,7 +34,7 @@ def _figure(parts: Mapping[Part, float]) -> str:
 
 
 def summary(attempts: Attempts) -> str:
-    """Give the run's goodput in one line. Empty where no step was seen."""
+    """Gives the run's goodput in one line. Empty where no step was seen."""
     if goodput(total := _total(attempts)) is None:
         return ""
     over = f", over the run's {len(attempts)} attempts" * (len(attempts) > 1)
@@ -61,7 +61,7 @@ def _bar(name: str, parts: Mapping[Part, float]) -> Markup:
 
 
 def section(attempts: Attempts, own: str | None) -> Markup | None:
-    """Draw a bar for the run, and for its latest attempts. `own` is the attempt that the report is about."""
+    """Draws a bar for the run, and for its latest attempts. `own` is the attempt that the report is about."""
     timed = [attempt for attempt, parts in attempts.items() if sum(parts.values()) > 0]
     if not timed:
         return None

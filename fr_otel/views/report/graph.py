@@ -28,7 +28,7 @@ def _as_list(boxes: list[Box]) -> Markup:
 
 
 def _lay_out(boxes: list[Box], row: int, row_of: dict[Box, float]) -> int:
-    """Give each leaf a row, centre each box on what is behind it, and return the next free row."""
+    """Gives each leaf a row, centres each box on what is behind it, and returns the next free row."""
     for box in boxes:
         after = max(_lay_out(box.behind, row, row_of), row + 1)
         row_of[box] = (row + after - 1) / 2
@@ -51,7 +51,7 @@ def _shape(box: Box, at: _Point) -> Markup:
 
 
 def _path(source: _Point, target: _Point, is_parent: bool) -> str | None:
-    """Route an arrow between two boxes. None where it would cross others, so that the box's text must do."""
+    """Routes an arrow between two boxes. None where it would cross others, so that the box's text must do."""
     (x, y), (to_x, to_y) = source, target
     if x == to_x:
         # The arrows up and down between two boxes must not lie on each other.

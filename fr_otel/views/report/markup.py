@@ -1,4 +1,4 @@
-"""HTML in which every string is escaped, unless `tag` made it."""
+"""Builds HTML in which every string is escaped, unless `tag` made it."""
 
 import html
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ def join(parts: Iterable[object]) -> Markup:
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
-    """`class_="a"` gives `class="a"`, `data_x` gives `data-x`, and None leaves a child or attribute out."""
+    """Makes an element. `class_` gives `class`, `data_x` gives `data-x`, and None leaves anything out."""
     shown = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
         for key, value in attributes.items()
@@ -40,9 +40,10 @@ def table(
     ranks: Sequence[Iterable[int]] | None = None,
     total: int | None = None,
 ) -> Markup:
-    """A head that starts with `#` is that of a column of numbers. Columns that are empty are left out.
+    """Makes a table, with a filter if it is long. Columns that are empty are left out.
 
-    `ranks` has for each row the ranks that it is about, for the filter. `total` counts rows not given too.
+    A head that starts with `#` is that of a column of numbers. `ranks` has for each row the ranks that it is
+    about, for the filter. `total` also counts the rows that are not given.
     """
     shown, total = rows[:MOST_ROWS], total or len(rows)
     used = [i for i in range(len(heads)) if any(row[i] not in (None, "") for row in shown)]

@@ -1,4 +1,4 @@
-"""The report's tables of ops: those that are stalled, and the totals of all that are on record."""
+"""Makes the report's tables of ops: those that are stalled, and the totals of all that are on record."""
 
 from collections import Counter
 from dataclasses import replace
@@ -41,7 +41,7 @@ _TOTAL_HEADS = [
 
 
 def _variants(view: Overview, stall: Stall) -> list[tuple[Stall, str]]:
-    """Split a stall by what its ranks issued, and name each part's tensors. The culprits come first."""
+    """Splits a stall by what its ranks issued, and names each part's tensors. The culprits come first."""
     own = {
         rank: view.waits_in[rank] if view.waits[rank].stall is stall else view.own_record(rank, stall)
         for rank in stall.waiting
@@ -76,7 +76,7 @@ def _stall_row(view: Overview, stall: Stall, tensors: str) -> tuple[str | None, 
 
 
 def _stalled(view: Overview) -> Markup:
-    """List the stalled ops. Messages without numbers can look the same, and then share a row."""
+    """Lists the stalled ops. Messages without numbers can look the same, and then share a row."""
     about, times = {}, Counter[tuple[str | None, ...]]()
     for stall in view.verdict.stalls:
         for part, tensors in _variants(view, stall):
@@ -94,7 +94,7 @@ def _stalled(view: Overview) -> Markup:
 
 
 def _durations(tally: tallies.OpTally) -> list[str | None]:
-    """Return the median, the longest, and their source. Measured durations outrank upper bounds."""
+    """Returns the median, the longest, and their source. Measured durations outrank upper bounds."""
     for source in (*tallies.MEASURED, DurationSource.UPPER_BOUND):
         if found := sorted(tally.durations_ns.get(source, ())):
             sign = "≤ " if source is DurationSource.UPPER_BOUND else ""

@@ -9,7 +9,7 @@ from fr_otel.messages import wording
 from fr_otel.messages.message import Row
 from fr_otel.text import printable
 from fr_otel.views.overview import Overview, Role, Tone
-from fr_otel.views.report import goodput, graph, heat_map, op_tables, parting, stacks, tables, timeline
+from fr_otel.views.report import goodput, graph, heat_map, links, op_tables, parting, stacks, tables, timeline
 from fr_otel.views.report.markup import Markup, hint, join, tag
 
 _MOST_CELLS = 16_384
@@ -47,7 +47,7 @@ def _verdict(view: Overview, attempts: goodput.Attempts) -> Markup:
 
 
 def _legend(view: Overview, role: Role, count: int, numbered: bool) -> Markup:
-    """Count the ranks of one role. Where the cells have no numbers, name them unless they are most."""
+    """Counts the ranks of one role. Where the cells have no numbers, names them unless they are most."""
     text = f" {count:,} {view.label(role)}"
     if not numbered and 2 * count < len(view.roles):
         text += f": {wording.ranks(rank for rank, own in enumerate(view.roles) if own is role)}"
@@ -75,9 +75,10 @@ def _grid(view: Overview) -> Markup:
 
 
 def _sections(view: Overview, attempts: goodput.Attempts) -> list[tuple[str, str, Markup]]:
-    """Return the id, title and content of each section that has something to show."""
+    """Returns the id, title and content of each section that has something to show."""
     sections = [
         ("parted", "Where the ranks parted", parting.section(view)),
+        ("links", "Links", links.section(view)),
         ("timeline", "Timeline", timeline.section(view)),
         ("work", "Work by rank", heat_map.section(view)),
         ("graph", "Who waits for whom", graph.section(view)),
@@ -92,7 +93,7 @@ def _sections(view: Overview, attempts: goodput.Attempts) -> list[tuple[str, str
 
 
 def render(view: Overview, attempts: goodput.Attempts | None = None) -> str:
-    """Return the whole page. `attempts` says where the time of the job's run went."""
+    """Returns the whole page. `attempts` says where the time of the job's run went."""
     script = join([_asset("timeline.js"), _asset("filter.js"), _asset("grid.js")])
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # Should escaping ever fail, the browser still runs no other script and fetches nothing.

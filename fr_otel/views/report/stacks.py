@@ -1,4 +1,4 @@
-"""The report's stacks: each distinct one once, with the ranks that have it."""
+"""Shows each distinct stack once, with the ranks that have it."""
 
 from fr_otel.diagnosis.stacks import users_frames, without_ours
 from fr_otel.messages import wording

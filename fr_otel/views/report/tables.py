@@ -1,4 +1,4 @@
-"""The report's tables of ranks, of groups and of wait counters."""
+"""Makes the report's tables of ranks, of groups and of wait counters."""
 
 from fr_otel.messages import wording
 from fr_otel.model.record import Status
@@ -48,7 +48,7 @@ def _last_op(view: Overview, rank: RankSnapshot) -> str:
 
 
 def without_records(view: Overview) -> Markup | None:
-    """Say which ranks recorded no op, and which left no data at all."""
+    """Says which ranks recorded no op, and which left no data at all."""
     empty = [rank.rank for rank in view.job.ranks if not rank.records]
     unseen = [rank for rank in range(len(view.roles)) if rank not in view.indexed.ranks]
     parts = [f"No op is on record for {wording.ranks(empty)}."] if empty else []
@@ -80,7 +80,7 @@ def ranks(view: Overview) -> Markup:
 
 
 def _places(view: Overview, key: str) -> str:
-    """Say which collective each member has entered last, those furthest behind first."""
+    """Says which collective each member has entered last, those furthest behind first."""
     at: dict[int, list[int]] = {}
     for rank in view.indexed.views[key]:
         if (entered := view.indexed.progress(rank, key)[0]) is not None:
@@ -98,7 +98,7 @@ def _places(view: Overview, key: str) -> str:
 
 
 def groups(view: Overview) -> Markup | None:
-    """List the groups, first those that have a stalled op."""
+    """Lists the groups, first those that have a stalled op."""
     indexed = view.indexed
     stalls_in = wording.grouped(view.verdict.stalls, lambda stall: stall.record.group)
     by_number = sorted(indexed.views, key=lambda key: (len(key), key))

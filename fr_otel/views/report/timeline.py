@@ -48,7 +48,7 @@ class _Data:
         return sorted((record for record in kept if record.start_ns > 0), key=lambda record: record.start_ns)
 
     def _lateness(self) -> dict[int, dict[tuple[str, int], float]]:
-        """Measure how late the verdict's slow ranks came to each collective. No two clocks are mixed."""
+        """Measures how late the verdict's slow ranks came to each collective. No two clocks are mixed."""
         lags = self._view.verdict.lags
         found: dict[int, dict[tuple[str, int], float]] = {lag.rank: {} for lag in lags}
         ops: dict[Hashable, list[tuple[int, Record]]] = {}
@@ -70,7 +70,7 @@ class _Data:
         return (at_ns - (self.origin_ns or 0)) // 1000
 
     def _kind(self, rank: int, record: Record) -> int:
-        """Return the index of the op's kind, which holds the text that many ops share."""
+        """Returns the index of the op's kind, which holds the text that many ops share."""
         if record is self._view.waits_in.get(rank):
             state = "stuck"
         elif record.status is Status.DONE:
@@ -129,7 +129,7 @@ class _Data:
         return row | self._marked_ops(number) | self._caption(number)
 
     def _marked_ops(self, number: int) -> dict[str, Any]:
-        """Find the row's ops that a slow rank came late to, and its first op after the ranks parted."""
+        """Finds the row's ops that a slow rank came late to, and its first op after the ranks parted."""
         found: dict[str, Any] = {}
         late_s, parted_at = self._late_s.get(number, {}), self._parted_at.get(number)
         for index, record in enumerate(self._kept.get(number, ()) if late_s or parted_at else ()):
@@ -141,7 +141,7 @@ class _Data:
         return found
 
     def _caption(self, number: int) -> dict[str, Any]:
-        """Say what the rank waits in, or what it holds up. A dashed box begins at the time `absent`."""
+        """Says what the rank waits in, or what it holds up. A dashed box begins at the time `absent`."""
         view, kept = self._view, self._kept.get(number)
         if record := view.waits_in.get(number):
             return {"says": f"waiting {view.in_op(number, record)}"}
