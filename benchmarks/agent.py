@@ -29,7 +29,7 @@ class Load:
         self.job, self.dumped = job, 0
         self.hooks = [SimulatedHook(rank, backend=backend) for rank in range(RANKS)]
         with mock.patch.dict(os.environ, job.env, clear=True), _as_a_rank_of(job):
-            spawner = Spawner("benchmark", None, {})
+            spawner = Spawner("benchmark", "", None, {})
             self.connections = [spawner() for _ in self.hooks]
         for connection in self.connections:
             connection.setblocking(True)

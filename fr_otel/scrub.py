@@ -84,15 +84,18 @@ def scrub(text: str) -> str:
     return _without_known_shapes(text)
 
 
+def names_a_secret(variable: str) -> bool:
+    return bool(re.search(rf"{_SECRET_NAME}$", variable, re.I))
+
+
 @functools.cache
 def _secret_variables() -> list[str]:
     """The values of this process's secret-looking variables, longest first. An agent has its ranks'."""
-    named = re.compile(rf"{_SECRET_NAME}$", re.I)
     values = {
         value.strip()
         for name, value in os.environ.items()
         # GOOGLE_APPLICATION_CREDENTIALS and its like name a file.
-        if named.search(name) and not (name.endswith("CREDENTIALS") and value.startswith("/"))
+        if names_a_secret(name) and not (name.endswith("CREDENTIALS") and value.startswith("/"))
     }
     return sorted((value for value in values if len(value) >= _SHORTEST_VARIABLE), key=len, reverse=True)
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 # The largest world that any input may describe.
 MOST_RANKS = 1 << 20
 _LONGEST_LIST = 60
+# In a group's key, it comes before the number of the attempt's default group, from the second on.
+REMAKE = "~"
 
 
 def printable(text: str, limit: int = 500) -> str:
@@ -36,9 +38,14 @@ def utc(time_ns: int, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
     return time.strftime(form, time.gmtime(min(max(time_ns, 0) // 10**9, 1 << 33)))
 
 
+def without_remake(key: str) -> str:
+    """A group's key as it was in the attempt's first world. Series go by that, and so continue."""
+    return re.sub(rf"{REMAKE}\d+", "", key, count=1) if REMAKE in key else key
+
+
 def group_name(description: str, key: str) -> str:
     """What the log, the traces, the alerts and the dashboards all call a process group."""
-    return description if description not in ("", "undefined") else f"group {key}"
+    return description if description not in ("", "undefined") else f"group {without_remake(key)}"
 
 
 def duration(seconds: float) -> str:

@@ -22,6 +22,8 @@ From the agent:
     stacks     send the rings with their stacks
     ask        something that `fr-otel inspect` wants
     ptracer    the agent's pid, which the rank is to allow to read it
+    named      the run and attempt that have gone out before the ranks have agreed, for them to keep
+    dismissed  the agent was started before init_process_group, and is not the node's after all
     ack        the rank need not wait any longer
 """
 
@@ -41,7 +43,10 @@ NO_BACKWARD = -2
 # monotonic clock, its site and its elements (-1 if unknown); then a line: its group's key, name and dtype.
 # The two lists of an all_to_all's splits may follow it.
 LAST_OP = struct.Struct("Bqqqq255p")
-IN_AN_OP, BETWEEN_OPS = 1, 2
+IN_AN_OP, BETWEEN_OPS, DESTROYED = 1, 2, 3
+
+# The reason of a bye from a process that has not reached init_process_group, and is no rank of this agent's.
+WITHDRAW = "withdraw"
 
 # A lane counts collectives of a group that the recorder does not number: its splits, or those in replays.
 LANES = SPLIT_LANE, GRAPH_LANE = "split", "graph"

@@ -76,7 +76,7 @@ class Accountant:
                 self._ledger.begin_step(int(number), min(now, float(began_at)))
         elif message["type"] == "report" and ("stack" in message or "expected" in message):
             self._doing[tracker.rank] = part_of(tracker.latest_stack, tracker.excuses.declared)
-            doing = {part for rank, part in self._doing.items() if not self._ranks.trackers[rank].departure}
+            doing = {self._doing.get(rank) for rank, one in self._ranks.trackers.items() if not one.departure}
             self._ledger.see(next((part for part in _PRECEDENCE if part in doing), None), tracker.reported_at)
 
     def follow(

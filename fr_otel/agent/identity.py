@@ -1,7 +1,7 @@
 """The names that a node exports under, and when they can be trusted.
 
 Until the ranks have agreed on the attempt's id they have only a provisional one. Nothing goes out under it
-unless agreeing takes long, as it does when the job hangs in `init_process_group`.
+unless agreeing takes long, as it does when the start is slow.
 """
 
 import os
@@ -24,9 +24,12 @@ class Identity:
         self._hold_until = outside.now() + min(_HOLD_S, settings.stall_seconds)
         self._agreed: dict[int, tuple[str, str]] = {}
         self.provisional = first.run, first.attempt
-        # It is a hash of where the ranks meet, so the next launch would have it too. No other node needs it.
-        if len(first.local_ranks) == first.world_size and not in_process:
-            self.provisional = first.run, f"{first.attempt.partition('-')[0]}-{os.urandom(4).hex()}"
+        # It is a hash of where the ranks meet, so the next launch would have it too. Where no other node
+        # needs it, it is made unique, and the ranks then keep it.
+        self.is_unique = len(first.local_ranks) == first.world_size and not in_process
+        if self.is_unique:
+            run = first.run if first.is_named else f"run-{os.urandom(4).hex()}"
+            self.provisional = run, f"{first.attempt.partition('-')[0]}-{os.urandom(4).hex()}"
         # In a pod the host's name is the pod's, and what one drains is the Kubernetes node.
         known = dict(first.attributes)
         given = make_resource("", "", {**known, names.HOST: known.get("k8s.node.name", first.host)})

@@ -44,8 +44,7 @@ def serve(path: str, listener: Listener, lock_fd: int, restarted: bool) -> None:
     node = server.node
     server.run(lambda: node is None or node.ranks.all_left)
     # The next attempt on this node may have the same key, and gets an agent of its own.
-    for suffix in (".sock", ".lock"):
-        Path(path + suffix).unlink(missing_ok=True)
+    _remove_files(path)
     server.closed = True
     listener.stop_accepting()
     os.close(lock_fd)
@@ -55,6 +54,15 @@ def serve(path: str, listener: Listener, lock_fd: int, restarted: bool) -> None:
         server.run(lambda: node.shutdown.phase is Phase.DONE)
         node.close()
     _sweep(Path(path).parent)
+
+
+def _remove_files(path: str) -> None:
+    """An agent that was started before init_process_group may have become the node's, through a link."""
+    node = Path(path).with_name(Path(path).name.partition("-")[0])
+    is_linked = os.path.realpath(f"{node}.sock") == os.path.realpath(f"{path}.sock")
+    for name in (node, path) if is_linked and str(node) != path else (path,):
+        for suffix in (".sock", ".lock"):
+            Path(f"{name}{suffix}").unlink(missing_ok=True)
 
 
 def _keep_quiet(strict: bool) -> None:
@@ -74,10 +82,10 @@ def _sweep(folder: Path) -> None:
             if path.suffix in (".rank", ".sock", ".yield", ".ask") and age_s > 60:
                 try:
                     probe.connect(str(path))
-                except ConnectionRefusedError:
+                except (ConnectionRefusedError, FileNotFoundError):
                     path.unlink()
             elif (path.suffix == ".card" and age_s > 60 and not path.with_suffix(".ask").exists()) or (
-                path.suffix in (".lock", ".trace")
+                path.suffix in (".lock", ".trace", ".start")
                 and age_s > 86_400
                 and not path.with_suffix(".sock").exists()
             ):

@@ -32,7 +32,7 @@ from fr_otel.model.snapshot import Job, Limits, RankState
 from fr_otel.runfolder.last_attempt import Learned, learned_limits
 from fr_otel.runfolder.layout import NodeReport
 from fr_otel.runfolder.writer import attempt_folder, run_folder
-from fr_otel.wire import Message
+from fr_otel.wire import WITHDRAW, Message
 
 _FRESH_S = 1.0
 
@@ -92,11 +92,18 @@ class Node:
         if process and not self.ranks.trackers:
             with self._failures.guard("metrics"):
                 self._accountant.start_from(process.born_at)
+        if self._identity.is_unique:
+            send({"type": "named", **dict(zip(("run", "attempt"), self._identity.provisional, strict=True))})
         return self.ranks.join(hello, send, process, self._outside.now())
 
     def receive(self, tracker: RankTracker, message: Message, blob: bytes) -> None:
         now = self._outside.now()
-        if message["type"] == "identity":
+        if self.ranks.trackers.get(tracker.rank) is not tracker:
+            if message["type"] == "bye":
+                tracker.release()
+        elif message["type"] == "bye" and message["reason"] == WITHDRAW:
+            self.ranks.withdraw(tracker, now)
+        elif message["type"] == "identity":
             self._identity.hear(tracker.rank, message["run"], message["attempt"])
         elif message["type"] == "answer":
             self._inspector.hear(tracker, message, blob)
@@ -160,6 +167,9 @@ class Node:
         """This node's ranks as they are now. None while the run has no name yet."""
         with self._failures.guard("ranks"):
             self.ranks.observe(now)
+        if self.job is None and self.ranks.had_no_rank:
+            self.shutdown.phase = Phase.DONE
+            return None
         name = self._identity.current(now, urgent=self.ranks.any_left)
         if name is None:
             return None
@@ -212,12 +222,16 @@ class Node:
 
     def _post(self, turn: _Turn, now: float) -> None:
         job = turn.report.job
+        self._others.follow(self.ranks.point, max((rank.inits for rank in job.ranks), default=0))
         self._posted = not job.partial or (self._others.posted and not (turn.changed or turn.news))
         stacks = {number: tracker.latest_stack for number, tracker in self.ranks.trackers.items()}
         alarmed, agreed = turn.findings.local.is_hang_or_crash, self._identity.is_agreed
         # After its last post the leader still collects the others'.
         if job.ranks and (turn.goes_out or self._posted):
-            self._others.update(Update(turn.report, stacks, alarmed, turn.settled, turn.last, agreed), now)
+            self._others.update(
+                Update(turn.report, stacks, alarmed, turn.settled, turn.last, agreed, self._first.is_restart),
+                now,
+            )
 
     def _account(self, turn: _Turn, now: float) -> None:
         verdict, told, trace_of = turn.findings.verdict, self._incidents.told, self._telemetry.trace_of
@@ -367,4 +381,4 @@ class Node:
         self._telemetry.close()
         self._others.close()
         self._notifier.close()
-        self._saver.evidence.close()
+        self._saver.evidence.close(withdraws=self.ranks.had_no_rank and self._incidents.latest is None)

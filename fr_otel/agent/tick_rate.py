@@ -1,6 +1,6 @@
 """How long the agent waits between two ticks. Pure."""
 
-from fr_otel.diagnosis.indexed_job import STARTING
+from fr_otel.diagnosis.indexed_job import is_starting
 from fr_otel.model.record import Status
 from fr_otel.model.snapshot import Job
 
@@ -16,5 +16,5 @@ def is_near_threshold(job: Job) -> bool:
     stall_s, init_s = job.limits.stall_s, job.limits.init_s
     live = [rank for rank in job.ranks if not rank.ending]
     marks = [(r.age_s or 0.0, stall_s) for rank in live for r in rank.records if r.status is Status.OPEN]
-    marks += ((rank.quiet_s or 0, init_s if rank.state in STARTING else stall_s) for rank in live)
+    marks += ((rank.quiet_s or 0, init_s if is_starting(rank) else stall_s) for rank in live)
     return any(max(limit - _BEFORE_S, limit / 2) <= age <= limit + _AFTER_S for age, limit in marks)

@@ -283,6 +283,8 @@ def _unknown(indexed: IndexedJob, verdict: Verdict) -> Cause:
         return Cause(evidence=evidence, advice=_STILL_WORKS)
     if ranks and verdict.kind is VerdictKind.ABSENT and (advice := _advice_on_its_wait(ranks[0])):
         return Cause(evidence=evidence, advice=advice)
+    if verdict.kind is VerdictKind.ALL_STUCK and not any(rank.inits for rank in indexed.ranks.values()):
+        return Cause(advice="find what they wait for; if that is by design, raise FR_OTEL_INIT_SECONDS")
     early = (
         verdict.kind is VerdictKind.ABSENT and verdict.stalls and verdict.stalls[0].record.kind is Kind.RECV
     )

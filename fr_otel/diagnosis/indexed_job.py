@@ -22,6 +22,11 @@ def last_state(rank: RankSnapshot) -> RankState:
     return rank.state
 
 
+def is_starting(rank: RankSnapshot) -> bool:
+    """Whether it has yet to come out of its first init_process_group."""
+    return rank.state in STARTING and rank.inits <= 1
+
+
 def waited_s(rank: RankSnapshot, record: Record) -> float | None:
     """How long the rank sat in an unfinished op. The clock stops when the op fails or the rank ends."""
     if record.status is not Status.OPEN and record.duration_ns is not None:
@@ -47,6 +52,7 @@ class IndexedJob:
         self.on_record = job.source is Source.RECORDS
         self.skew_s = min(_SKEW_S, job.limits.stall_s / 2)
         self.world_size = max(job.world_size or 0, max(self.ranks, default=-1) + 1)
+        self._revive_between_worlds()
         self.remembered = self._revive_last_reports()
         self.missing = tuple(rank for rank in range(self.world_size) if not self.seen(rank))
 
@@ -62,6 +68,13 @@ class IndexedJob:
         self._heads: dict[int, Record | None] = {}
         self._idle: dict[str, bool] = {}
         self._progress: dict[int, dict[str, tuple[int, int | None]]] = {}
+
+    def _revive_between_worlds(self) -> None:
+        """A rank that has destroyed its default group and lives has not ended, if others make the next."""
+        inits = max((rank.inits for rank in self.ranks.values()), default=1)
+        for rank in list(self.ranks.values()) if inits > 1 else ():
+            if rank.exiting and rank.inits < inits:
+                self.ranks[rank.rank] = replace(rank, state=RankState.RUNNING, ending=None, exiting=False)
 
     def _revive_last_reports(self) -> bool:
         """When the whole job has gone silent, its last reports still show what it was doing."""
@@ -160,9 +173,11 @@ class IndexedJob:
     def threshold_s(self) -> float:
         """How long a wait may last: longer at the start, when ranks are still importing or loading."""
         limits = self.job.limits
-        starting = any(rank.state in STARTING for rank in self.ranks.values())
+        starting = any(map(is_starting, self.ranks.values()))
         first_op = len(self.ranks) < self.world_size and all(
-            (view.entered or 0) <= 1 and all(r.status is not Status.DONE or not r.seq for r in rank.records)
+            rank.inits <= 1
+            and (view.entered or 0) <= 1
+            and all(r.status is not Status.DONE or not r.seq for r in rank.records)
             for rank in self.ranks.values()
             for view in rank.groups
         )

@@ -66,10 +66,17 @@ def judge(indexed: IndexedJob, finding: Verdict) -> Verdict:
         ranks = _seen(indexed, verdict.culprits) or [r for r in indexed.ranks.values() if r.state not in DEAD]
         activity = Activity.STILL if verdict.culprits else None
         still_s = min(map(_still_s, ranks), default=None)
+        is_short = _has_not_begun(indexed) and (still_s or 0.0) < indexed.job.limits.pause_s
+        severity = Severity.WARNING if is_short else Severity.CRITICAL
         verdict = replace(
-            verdict, awaited=verdict.culprits, activity=activity, severity=Severity.CRITICAL, still_s=still_s
+            verdict, awaited=verdict.culprits, activity=activity, severity=severity, still_s=still_s
         )
     return replace(verdict, abort_in_s=_abort_in_s(indexed, verdict))
+
+
+def _has_not_begun(indexed: IndexedJob) -> bool:
+    """Whether no rank has reached init_process_group, so that these may be scripts that never will."""
+    return all(rank.state is RankState.NOT_STARTED for rank in indexed.ranks.values())
 
 
 def _seen(indexed: IndexedJob, numbers: tuple[int, ...]) -> list[RankSnapshot]:
@@ -209,7 +216,7 @@ def place_of(indexed: IndexedJob, verdict: Verdict) -> str:
 def _abort_in_s(indexed: IndexedJob, verdict: Verdict) -> float | None:
     job, limits = indexed.job, indexed.job.limits
     at_exit = bool(verdict.culprits) and not verdict.stalls
-    if limits.abort_s is None or (job.partial and not at_exit):
+    if limits.abort_s is None or (job.partial and not at_exit) or _has_not_begun(indexed):
         return None
     if verdict.proof:
         waits = any(rank.state not in DEAD for rank in _seen(indexed, (*verdict.waiting, *verdict.awaited)))

@@ -78,6 +78,12 @@ def _standing_still(waits: Waits, whole: bool) -> Verdict | None:
     # A rank may still list an op that its peers have just finished. Its report is late, and it is not stuck.
     unfinished = (r for rank in ranks if not rank.ending for r in rank.records if r.status is Status.OPEN)
     in_an_op = bool(waits.of) or not all(indexed.idle(record.group) for record in unfinished)
+    if ranks and all(rank.state is RankState.NOT_STARTED for rank in ranks):
+        if not all(stands_for(rank, max(limits.init_s, limits.stall_s)) for rank in ranks):
+            return None
+        # A rank that is out of sight may be building what these wait for.
+        kind = VerdictKind.PAUSED if indexed.missing else VerdictKind.ALL_STUCK
+        return Verdict(kind, confidence, missing=indexed.missing)
     if in_an_op or not ranks or any(last_state(rank) in STARTING for rank in ranks):
         return None
     if not all(stands_for(rank, limits.stall_s) for rank in ranks):

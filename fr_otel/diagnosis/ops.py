@@ -47,9 +47,10 @@ class Ops:
         if record.kind is Kind.COLLECTIVE:
             # Without a number, an op cannot be matched with any other rank's.
             matched = record.seq or record.op in (INIT, NEW_GROUP, CONNECT)
-            key = (record.group, record.seq) if matched else (record.group, None, rank)
+            inits = self._indexed.ranks[rank].inits if record.op == INIT else 0
+            key = (record.group, record.seq, inits) if matched else (record.group, None, rank)
             if key not in self._ops:
-                self._ops[key] = self._collective(record) if matched else self._alone(rank)
+                self._ops[key] = self._collective(record, inits) if matched else self._alone(rank)
             return self._ops[key]
         peer = self.peer(rank, record)
         ends = (rank, peer) if record.kind is Kind.SEND else (peer, rank)
@@ -65,7 +66,7 @@ class Ops:
     def _alone(rank: int) -> Op:
         return Op((), inside=[rank], open_ended=True)
 
-    def _collective(self, record: Record) -> Op:
+    def _collective(self, record: Record, inits: int) -> Op:
         indexed = self._indexed
         if record.op == INIT:
             op = Op(tuple(range(indexed.world_size)))
@@ -73,17 +74,30 @@ class Ops:
             known = indexed.knows_members(record.group)
             op = Op(indexed.members(record.group), open_ended=not known)
         for member in op.members:
-            self._place(op, member, record).append(member)
+            (self._place_in_init(op, member, inits) if inits else self._place(op, member, record)).append(
+                member
+            )
         return op
+
+    def _place_in_init(self, op: Op, member: int, inits: int) -> list[int]:
+        """`inits` says which of the attempt's calls of init_process_group this is."""
+        rank = self._indexed.ranks.get(member)
+        if rank is None or rank.state is RankState.LOST:
+            return op.unseen
+        state = last_state(rank)
+        if state is RankState.NOT_STARTED:
+            return op.absent
+        if rank.inits < inits:
+            # One that has left without exiting may have begun a new attempt in this very call.
+            has_left = rank.state is RankState.ENDED and rank.ending and rank.ending.exit_code is None
+            return op.finished if has_left else op.absent
+        return op.inside if state is RankState.INITIALIZING and rank.inits == inits else op.finished
 
     def _place(self, op: Op, member: int, record: Record) -> list[int]:
         indexed = self._indexed
         if member not in indexed.ranks:
             return op.unseen
         state = last_state(indexed.ranks[member])
-        if record.op == INIT:
-            places = {RankState.NOT_STARTED: op.absent, RankState.INITIALIZING: op.inside}
-            return op.unseen if state is RankState.LOST else places.get(state, op.finished)
         if record.op == CONNECT and state is not RankState.LOST:
             # Any first op on the group takes part.
             stages = {other.stage for other in indexed.ranks[member].records if other.group == record.group}

@@ -207,7 +207,9 @@ class Waits:
             return []
         failed = raised_by_an_op(rank)
         if last_state(rank) is RankState.INITIALIZING:
-            record = Record("", INIT, 0, status=Status.OPEN, age_s=rank.quiet_s)
+            record = Record(
+                "", INIT, 0, status=Status.OPEN, timeout_s=rank.init_timeout_s, age_s=rank.quiet_s
+            )
             op = self.ops.of(rank.rank, record)
             return [self._wait(rank, op, record)] if op.absent or op.unseen or self._all_starting else []
         if failed and rank.records and rank.records[-1].duration_ns is None:

@@ -41,7 +41,6 @@ class Answers:
     def __init__(self, session: "Session") -> None:
         self.ready: deque[Answer] = deque()
         self._session = session
-        self._training_thread = threading.get_ident()
         self._connecting = threading.Lock()
 
     def ask(self, question: Message) -> None:
@@ -75,7 +74,11 @@ class Answers:
     def _stacks(self) -> Answer:
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         running = list(sys._current_frames())
-        candidates = (self._session.sites.thread, self._training_thread, threading.main_thread().ident)
+        candidates = (
+            self._session.sites.thread,
+            self._session.reporter.first_thread,
+            threading.main_thread().ident,
+        )
         trainer = next((ident for ident in candidates if ident in running), None)
         threads = [
             {"name": name, "training": ident == trainer, "frames": sites.stack_of(ident)}
@@ -86,7 +89,7 @@ class Answers:
 
     def _keys_by_new_connection(self) -> Answer:
         """The job's own client may be held in a wait."""
-        where = urlsplit(self._session.hello["point"])
+        where = urlsplit(self._session.reporter.world.point)
         if where.scheme != "tcp":
             store = tables().pg_map.get(tables().default_pg, (None, None))[1]
             return _refusal("it has no store yet") if store is None else _keys_of(store.clone())
@@ -100,7 +103,9 @@ class Answers:
             self._connecting.release()
 
     def _profile(self, question: Message) -> Answer:
-        if (self._session.sites.thread or self._training_thread) != threading.main_thread().ident:
+        if (
+            self._session.sites.thread or self._session.reporter.first_thread
+        ) != threading.main_thread().ident:
             return _refusal("it trains on another thread than the main one, which cannot be profiled safely")
         from fr_otel.hook.torch import profiler
 

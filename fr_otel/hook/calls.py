@@ -179,6 +179,13 @@ class Calls:
         self.failures.append((call.before_ns, call.after_ns, call.before_ns, "the call raised an exception"))
         cuda.has_orphans |= call.device >= 0
 
+    def forget_groups(self) -> None:
+        """All groups have been destroyed. A call that has raised must not keep its tensors."""
+        self.targets.clear()
+        self.last_work = None
+        for call in list(self.latest.values()):
+            call.arguments = None
+
     def mark_backward(self) -> None:
         """Where DDP's own ops cannot have marks, one is put at the start of the backward pass."""
         call = self.latest.get(_get_ident())

@@ -1,13 +1,16 @@
 """The process groups of this rank, from Python's own tables: the recorder's `pg_config` is unreliable."""
 
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from fr_otel.hook.torch.state import tables
-from fr_otel.text import rank_ranges
+from fr_otel.text import REMAKE, rank_ranges, without_remake
 from fr_otel.wire import Message
+
+_MOST_UNSENT = 20_000
 
 
 def backends_of(config: str) -> tuple[str, ...]:
@@ -43,6 +46,38 @@ class Groups:
         self._creating: dict[str, Message] = {}
         self._news: list[Message] = []
         self._table_size = 0
+        # How many groups have been destroyed.
+        self.destroyed = 0
+        # The number of the attempt's default group, or None while there is none; and when a later one began.
+        self._world: int | None = None
+        self._world_ns = 0
+        self._scanning = threading.RLock()
+
+    def begin_world(self, number: int) -> None:
+        """torch's names start again with each default group, so the keys of later ones carry its number."""
+        self._world, self._world_ns, self._uses = number, time.time_ns() if number > 1 else 0, {}
+
+    def destroy_all(self) -> None:
+        """torch is about to empty its tables."""
+        with self._scanning:
+            self.scan()
+            self._world, self._table_size = None, 0
+            for name in list(self.live):
+                self._remove(name)
+            del self._news[:-_MOST_UNSENT]
+
+    def begin_attempt(self, renames: bool) -> None:
+        """Forgets what the last agent was not told. With `renames`, the present world is the first."""
+        with self._scanning:
+            self._news[:] = [] if renames else [row for row in self._news if row["name"] in self._creating]
+            for name, group in list(self.live.items()) if renames else ():
+                self.live[name] = {**group, "key": without_remake(group["key"]), "world": 1}
+            self._world = 1 if renames else self._world
+
+    def _remove(self, name: str) -> None:
+        self.destroyed += 1
+        self.nccl_destroyed += is_nccl(self.live[name]["backends"])
+        self._news.append({**self.live.pop(name), "event": "destroyed"})
 
     def creating(
         self, name: str, desc: str, ranks: Sequence[int], timeout_s: float | None, splits: bool
@@ -66,10 +101,11 @@ class Groups:
         self, name: str, desc: str, ranks: Sequence[int], timeout_s: float | None, since_ns: int
     ) -> Message:
         self._uses[name] = uses = self._uses.get(name, 0) + 1
-        in_order = list(ranks) == sorted(ranks)
+        in_order, world = list(ranks) == sorted(ranks), self._world or 1
         return {
             "name": name,
-            "key": name if uses == 1 else f"{name}#{uses}",
+            "key": name + (f"{REMAKE}{world}" if world > 1 else "") + (f"#{uses}" if uses > 1 else ""),
+            "world": world,
             "desc": desc,
             "ranks": rank_ranges(ranks) if in_order else list(ranks),
             "timeout_s": timeout_s,
@@ -85,6 +121,11 @@ class Groups:
 
     def scan(self) -> None:
         """Find groups that came or went by other ways: `split_group`, or before the hook started."""
+        with self._scanning:
+            if self._world:
+                self._scan()
+
+    def _scan(self) -> None:
         world = tables()
         if len(world.pg_group_ranks) == self._table_size == len(self.live) or self._creating:
             return
@@ -92,13 +133,12 @@ class Groups:
         known = dict(self.live)
         names = dict(world.pg_names)
         for name in known.keys() - set(names.values()):
-            self.nccl_destroyed += is_nccl(known[name]["backends"])
-            self._news.append({**self.live.pop(name), "event": "destroyed"})
+            self._remove(name)
         for group, name in names.items():
             positions = world.pg_group_ranks.get(group)
             if positions and name not in self._creating and name not in self.live:
                 ranks = sorted(positions, key=positions.get)
-                described = self._describe(name, group.group_desc, ranks, None, 0)
+                described = self._describe(name, group.group_desc, ranks, None, self._world_ns)
                 if _shares_its_name(name, group):
                     described["key"] += f"@{min(ranks)}"
                 self._add(described, group)

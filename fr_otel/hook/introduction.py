@@ -27,7 +27,8 @@ def meeting_point(init_method: str | None, store: Any = None) -> str:
             return f"tcp://{store.host}:{store.port}"
         return f"file://{store.path}" if hasattr(store, "path") else f"parent://{os.getppid()}"
     if init_method is None or init_method.startswith("env:"):
-        return f"tcp://{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+        host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+        return f"tcp://{host}:{port}" if host and port else ""
     return init_method.partition("?")[0]
 
 
@@ -37,7 +38,7 @@ def _host_of(point: str) -> str:
     return ""
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
@@ -58,13 +59,15 @@ def _nccl_version() -> str:
 
 
 def introduce(place: Place, point: str, run: str | None, generation: int) -> Message:
-    """The hello, but for what the session adds."""
+    """The hello, with only the hash of its provisional attempt. The attempt and the session add to it."""
     host = socket.gethostname()
     one_host = _host_of(point) in ("localhost", "::1") or _host_of(point).startswith("127.")
     # Slurm and Open MPI give each rank the node's number or none; containers can share /tmp and a name.
     network = os.stat("/proc/self/ns/net").st_ino if os.path.exists("/proc/self/ns/net") else 0
     where = point.replace("localhost", "127.0.0.1") if place.world_size != 1 else os.getpid()
-    job = _digest(where, run, place.world_size, generation, place.restarts)
+    # Until the script says where they meet, only a scheduler's id or a common parent joins the ranks.
+    where = where or place.job_id or os.getppid()
+    job = digest(where, run, place.world_size, generation, place.restarts, place.job_id)
     local_ranks = place.local_ranks
     if local_ranks is None and one_host and place.node_rank is None:
         local_ranks = range(place.world_size or 0)
@@ -74,7 +77,7 @@ def introduce(place: Place, point: str, run: str | None, generation: int) -> Mes
         "local_rank": place.local_rank,
         "local_ranks": rank_ranges(local_ranks or ()),
         "node_rank": place.node_rank,
-        "node_key": _digest(job, host, network, place.node_rank)[:16],
+        "node_key": digest(job, host, network, place.node_rank)[:16],
         "point": point,
         "error_file": os.environ.get("TORCHELASTIC_ERROR_FILE"),
         "one_host": one_host,
@@ -85,7 +88,9 @@ def introduce(place: Place, point: str, run: str | None, generation: int) -> Mes
         "torch": str(sys.modules["torch"].__version__),
         "nccl": _nccl_version(),
         "run": run or f"run-{job[:8]}",
-        "attempt": f"{place.restarts + generation + 1}-{job[8:16]}",
+        "attempt": job[8:16],
+        "is_named": run is not None,
+        "is_restart": bool(place.restarts or generation),
         "records_p2p": recorders.has_recorder_per_backend(),
         "ring_size": recorders.ring_size(),
     }

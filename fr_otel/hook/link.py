@@ -13,9 +13,16 @@ from fr_otel import wire
 Connector = Callable[[], socket.socket | None]
 
 
+def _peer_of(connection: socket.socket | None) -> str | None:
+    with contextlib.suppress(OSError):
+        return connection.getpeername() if connection else None
+    return None
+
+
 class Link:
-    def __init__(self, connector: Connector) -> None:
-        self._connector = connector
+    def __init__(self) -> None:
+        # The connection to an agent that may be given up, and what to tell that agent if so.
+        self._former: tuple[socket.socket, wire.Message] | None = None
         self._socket: socket.socket | None = None
         self._decoder = wire.Decoder()
         self._outbox: deque[memoryview] = deque()
@@ -31,10 +38,24 @@ class Link:
         """The agent has not taken what it was sent. The caller sends no more, which bounds the outbox."""
         return bool(self._outbox)
 
-    def connect(self) -> bool:
-        self._socket = self._connector()
-        self._decoder = wire.Decoder()
-        return self.connected
+    @property
+    def agent(self) -> str | None:
+        """The path of the agent's socket."""
+        return _peer_of(self._socket)
+
+    def set_aside(self, bye: wire.Message | None) -> None:
+        """Gives the connection up. The agent is told `bye` unless the next connection leads to it again."""
+        if bye and self._socket and not self._outbox:
+            self._former, self._socket = (self._socket, bye), None
+        self.disconnect()
+
+    def take(self, connection: socket.socket | None) -> None:
+        self._socket, self._decoder = connection, wire.Decoder()
+        former, self._former = self._former, None
+        if former:
+            with former[0] as old, contextlib.suppress(OSError):
+                if _peer_of(old) != _peer_of(connection):
+                    old.send(wire.encode(former[1]), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
     def attach(self, descriptor: int) -> None:
         """Only on a new connection, whose empty buffer takes the frame whole."""
@@ -97,5 +118,7 @@ class Link:
 
     def close(self) -> None:
         self.disconnect()
+        if self._former:
+            self._former[0].close()
         self._wake_socket.close()
         self._wake_peer.close()

@@ -8,6 +8,7 @@ from typing import Any
 
 from fr_otel.config import Settings
 from fr_otel.hook import expected, in_hand, sites, standstill, steps
+from fr_otel.hook.attempt import World
 from fr_otel.hook.calls import Calls
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.guard import guarded
@@ -27,6 +28,8 @@ _STILL_AFTER_S = 0.5
 _COUNTERS_EVERY_S = 2.0
 # Encoding holds the GIL, so a backlog goes out in pieces.
 _ROWS_A_MESSAGE = 400
+# The agent remembers only so many destroyed groups, so their entries must not wait for long.
+_GROUPS_A_DUMP = 300
 
 
 def _take(rows: deque[Any]) -> list[Any]:
@@ -41,10 +44,11 @@ class Reporter:
         call_sites: sites.Sites,
         calls: Calls,
         unrecorded: Unrecorded,
-        settings: Settings,
     ) -> None:
         self.probe: Probe | None = None
-        self.initialized_at: float | None = None
+        self.world = World()
+        # The thread that imported torch, and from then on the one that began the attempt.
+        self.first_thread = threading.get_ident()
         # Entries from before this instant were sent to an earlier agent.
         self.sent_until_ns = 0
         self._link = link
@@ -53,19 +57,26 @@ class Reporter:
         self._calls = calls
         self._unrecorded = unrecorded
         self._blocked: list[Message] = []
-        self._first_thread = threading.get_ident()
-        self._began_at = time.monotonic()
         self._read_counters = control_plane.counter_reader()
-        self._sources = Sources(groups, calls, settings)
+        self._sources = Sources(groups, calls)
         self._pollers = self._sources.pollers
         self._sent: Message = {}
-        self._sites_sent = 0
+        self._sites_sent = self._destroyed_at_dump = 0
         self._random = RandomUse()
         self._reported_at = self._counters_at = self._stack_at = self._progress_at = 0.0
 
     @property
     def has_counters(self) -> bool:
         return self._read_counters is not None
+
+    def begin(self, world: World, settings: Settings) -> None:
+        self.world, self._sources.settings = world, settings
+
+    def drop_unsent(self) -> None:
+        """What no agent has taken of one attempt must not be laid to the next one's ops."""
+        if self.probe:
+            self.probe.stamps.clear()
+            self.probe.own_ops.clear()
 
     def restart(self) -> None:
         """A new agent knows nothing."""
@@ -110,7 +121,7 @@ class Reporter:
         self._groups.scan()
         # While NCCL connects, the recorder gets an entry and its status does not change.
         blocked, self._blocked = self._blocked, self._unrecorded.blocked(now)
-        if self._blocked != blocked:
+        if self._blocked != blocked or self._groups.destroyed - self._destroyed_at_dump > _GROUPS_A_DUMP:
             self.refresh()
         dumps = self._sources.read(now)
         # Not `taken_ns`: a dump also holds the ops that were issued while it was being taken.
@@ -119,6 +130,7 @@ class Reporter:
             self.refresh()
         # What explains a dump's entries is gathered after it and sent before it.
         if dumps:
+            self._destroyed_at_dump = self._groups.destroyed
             self._groups.scan()
             # Only with a dump, which has just queried events too: CUDA may block a query in a hang.
             if (timed := self._calls.timed_marks) and timed.has_pending:
@@ -166,10 +178,10 @@ class Reporter:
 
     def _send_state(self, now: float, dumped: bool) -> None:
         pollers = self._pollers.values()
-        probe = self.probe
+        probe, world = self.probe, self.world
         self._progress_at = max(
             self._progress_at,
-            self.initialized_at or self._began_at,
+            world.changed_at,
             probe.active_at / 1e9 if probe else 0.0,
             self._sources.changed_at,
             self._unrecorded.changed_at,
@@ -180,7 +192,11 @@ class Reporter:
         every_s = 2 * _HEARTBEAT_S if idle else _HEARTBEAT_S
         state: Message = {
             "every_s": every_s,
-            "initialized": self.initialized_at is not None,
+            "initialized": world.is_ready,
+            "inits": world.inits,
+            "destroyed_ns": world.destroyed_ns,
+            "point": world.point,
+            "init_timeout_s": world.timeout_s,
             **self._sources.state(),
             **unrecorded,
             "probe": probe is not None,
@@ -214,7 +230,7 @@ class Reporter:
         issuers = [alive[one] for one in (self._sites.thread, *self._sites.threads) if one in alive]
         # Another thread may issue ops beside the one that trains, as a heartbeat or a saver does.
         issuers.sort(key=lambda thread: (thread.ident != steps.thread, thread.daemon))
-        known = (*issuers, alive.get(self._first_thread))
+        known = (*issuers, alive.get(self.first_thread))
         training = next(filter(None, known), threading.main_thread())
         still = now - self._progress_at >= _STILL_AFTER_S
         return {

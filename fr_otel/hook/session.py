@@ -1,128 +1,158 @@
-"""One rank's part in one attempt: the hook's thread, from `init_process_group` until the rank leaves."""
+"""The hook's thread. It belongs to the process, and reports to the agent of whichever attempt that is in."""
 
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from typing import Any
 
-from fr_otel.config import Settings
-from fr_otel.hook import graphs, ptracer, sites
+from fr_otel.hook import graphs, ptracer, sites, spawn
 from fr_otel.hook.answers import Answers
+from fr_otel.hook.attempt import Attempt
 from fr_otel.hook.calls import Calls
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.guard import swallow
-from fr_otel.hook.link import Connector, Link
+from fr_otel.hook.link import Link
 from fr_otel.hook.reporter import Reporter
-from fr_otel.hook.spawn import AgentUnavailable, Spawner
-from fr_otel.hook.store import Agreement, Identity, Proposal, propose
+from fr_otel.hook.store import Identity
 from fr_otel.hook.torch import intercepts
 from fr_otel.hook.torch.probe import kernels
 from fr_otel.hook.torch.probe.last_op import LastOp
 from fr_otel.hook.unrecorded import Unrecorded
-from fr_otel.wire import Message
+from fr_otel.wire import EXIT_BUDGET_S, WITHDRAW, Message
 
 # How long the thread stays for the agent's ack, where the process itself stays.
 _ACK_S = 15.0
-_AGREEMENT_S = 1.0
+_JOIN_S = 1.0
+_STOP_S = 2.9
 _REPORT_NOW_S = 0.2
+# Before init_process_group, the pause between two looks at what the process seems to be.
+_LOOK_S = 0.5
+# A destroy waits for a last report unless that would take more than this share of the rank's time.
+_FLUSH_SHARE = 0.005
 
 
 class Session:
-    def __init__(self, connector: Connector, hello: Message, proposal: Proposal, settings: Settings) -> None:
-        self.link = Link(connector)
+    """Holds what follows the rank's ops, and the attempt that is reported. Other threads give it orders."""
+
+    def __init__(self, has_agent: bool) -> None:
+        self.link = Link()
         self.groups = Groups()
         self.sites = sites.Sites()
-        self.calls = Calls(self.sites if settings.call_sites else None)
-        self.calls.samples_all = settings.sample_ratio is not None or settings.step_traces
+        self.calls = Calls(None)
         self.graphs = graphs.Graphs(self.calls)
         self.unrecorded = Unrecorded(self.groups, self.calls, self.graphs)
-        self.reporter = Reporter(self.link, self.groups, self.sites, self.calls, self.unrecorded, settings)
-        self._agreement: Agreement | None = None
+        self.reporter = Reporter(self.link, self.groups, self.sites, self.calls, self.unrecorded)
         self.answers = Answers(self)
         self.last_op: LastOp | None = None
-        if isinstance(connector, Spawner):
+        if has_agent:
             with contextlib.suppress(OSError):
                 self.last_op = LastOp()
-        self.proposal = proposal
-        self.hello = hello
-        self._connector = connector
-        self._own_identity: Identity | None = None
-        self._identity_sent: Identity | None = None
-        self._byes: list[Message] = []
-        self._acked = False
-        self._watched = isinstance(connector, Spawner)
+        # Before init_process_group: gives the attempt that the process now seems to be in.
+        self.foresee: Callable[[], Attempt | None] | None = None
+        # Called at each turn.
+        self.on_turn: Callable[[], None] = lambda: None
         # The thread has ended or is about to: nothing that the training thread notes would be collected.
         self.over = False
+        self._attempt: Attempt | None = None
+        self._identity_sent: Identity | None = None
+        self._has_left = self._acked = self._ending = self._stays_watched = False
         self._commands: dict[str, Callable[[Message], None]] = {
             "refresh": lambda _: self._refresh(),
             "stacks": lambda _: self._send_stacks(),
             "ptracer": lambda message: ptracer.allow(message["pid"]),
             "ask": self.answers.ask,
-            "ack": lambda _: setattr(self, "_acked", True),
+            "named": self._take_name,
+            "dismissed": lambda _: self._be_dismissed(),
         }
-        self._due_at = 0.0
-        self._introduced = threading.Event()
-        self._flushed = threading.Event()
-        # Clear while the training thread wants a report.
-        self._reported = threading.Event()
-        self._reported.set()
+        self._orders: deque[tuple[Callable[[], None], threading.Event]] = deque()
+        self._due_at = self._flush_at = 0.0
+        self._look_at = time.monotonic() + _LOOK_S
         self._thread = threading.Thread(target=self._run, name="fr-otel-hook", daemon=True)
-
-    @property
-    def identity(self) -> Identity | None:
-        return (
-            self._agreement.identity if self._agreement and self._agreement.identity else self._own_identity
-        )
-
-    @property
-    def was_skipped(self) -> bool:
-        """No agent has heard of it, because those of earlier attempts are still at work."""
-        return isinstance(self._connector, Spawner) and self._connector.waits_for_slot
-
-    def start(self) -> None:
-        """Returns once the agent's socket knows the rank, which may hold the GIL from then on."""
         self._thread.start()
-        self._introduced.wait(1.0)
 
-    def initialized(self, store: Any, identity: Identity | None) -> None:
-        """`identity` is that of an earlier session of the same attempt."""
-        if identity or self.proposal.world_size == 1:
-            self._own_identity = identity or propose(self.proposal)
-        elif store is not None:
-            self._agreement = Agreement(store, self.proposal, self.link.wake)
-            # A client serves one call at a time, and the job's next may wait there for as long as it hangs.
-            self._agreement.settled.wait(_AGREEMENT_S)
-        self.reporter.initialized_at = time.monotonic()
+    def _order(self, work: Callable[[], None], timeout_s: float) -> None:
+        """Has the hook's thread do it, and waits for that."""
+        self._orders.append((work, done := threading.Event()))
+        self.link.wake()
+        if not self.over and threading.current_thread() is not self._thread:
+            done.wait(timeout_s)
+
+    def enter(self, attempt: Attempt, renames_groups: bool) -> None:
+        """Returns once the agent's socket knows the rank, which may hold the GIL from then on.
+
+        With `renames_groups` the attempt begins in a world that the earlier one has seen made.
+        """
+
+        def move() -> None:
+            self.foresee = None
+            if self._attempt and self._attempt.world.inits and not self._has_left:
+                self._leave({"reason": "destroy", "at_ns": time.time_ns()})
+            if not self.link.connected:
+                self.reporter.drop_unsent()
+            self.groups.begin_attempt(renames_groups)
+            self._move_to(attempt)
+            deadline = time.monotonic() + _JOIN_S
+            while not (self._connect() or attempt.is_skipped) and time.monotonic() < deadline:
+                self._take_commands(0.02)
+
+        self._order(move, _JOIN_S)
+
+    def trains_on(self, thread: int) -> None:
+        self.reporter.first_thread = self.unrecorded.training_thread = thread
+
+    def report_soon(self) -> None:
         self._due_at = 0.0
         self.link.wake()
-        if self.over:
-            self._stop_collecting()
 
     def report_now(self) -> None:
         """Before a call that keeps the GIL. It does not wait again for a hook that has yet to answer."""
-        if self._reported.is_set():
-            self._reported.clear()
-            self.link.wake()
-            self._reported.wait(_REPORT_NOW_S)
+        if not self._orders:
+            self._order(lambda: self._report(self.reporter.tick), _REPORT_NOW_S)
+
+    def flush(self) -> None:
+        """After a destroy, since the process may now end without a word."""
+        if (began := time.monotonic()) >= self._flush_at:
+            self._order(lambda: self._report(lambda: self.reporter.last_tick(clean=True)), EXIT_BUDGET_S)
+            self._flush_at = began + (time.monotonic() - began) / _FLUSH_SHARE
+
+    def leave(self, bye: Message) -> None:
+        """The attempt is over for this rank. The process may begin another."""
+        self._order(lambda: self._leave(bye), EXIT_BUDGET_S)
+
+    def end(self, bye: Message) -> None:
+        """At an exit the connection stays open, and the agent looks out for a hang on the way out."""
+        exits = bye["reason"] == "exit"
+
+        def finish() -> None:
+            self._ending, self._stays_watched = True, exits
+            spawn.let_go()
+            if self.foresee and "exception" in bye:
+                self._follow_start()
+                self._connect()
+            self._leave(bye)
+            has_begun = "exception" in bye or (self._attempt and self._attempt.world.inits)
+            deadline = time.monotonic() + _ACK_S
+            while has_begun and self.link.connected and not self._acked and time.monotonic() < deadline:
+                self._take_commands(deadline - time.monotonic())
+
+        self.unrecorded.backlog.close()
+        self.over = True
+        self._order(finish, 0.0)
+        # Whoever calls stop() wants the data, and a pipeline in this process has it only with the ack.
+        self._thread.join(EXIT_BUDGET_S if exits else _STOP_S)
 
     def close_descriptors(self) -> None:
         self.link.close()
-        if isinstance(self._connector, Spawner):
-            self._connector.let_go()
+        spawn.let_go()
 
-    def end_watch(self) -> None:
-        """The process is not on its way out after all."""
-        self._watched = False
-        if self._acked:
-            self._thread.join(1.0)
-            self.close_descriptors()
+    @property
+    def finished(self) -> bool:
+        return not self._thread.is_alive()
 
-    def _stop_collecting(self) -> None:
+    def stop_collecting(self) -> None:
         self.over = True
         self.unrecorded.backlog.close()
-        if self._agreement:
-            self._agreement.close()
         if intercepts.watching is self.calls:
             intercepts.watching = graphs.watching = None
         if probe := self.reporter.probe:
@@ -130,91 +160,97 @@ class Session:
                 kernels.active = None
             probe.stop()
 
-    def leave(self, bye: Message) -> None:
-        self.unrecorded.backlog.close()
-        self._byes.append(bye)
-        self.link.wake()
-
-    def wait_until_flushed(self, timeout_s: float) -> None:
-        self._flushed.wait(timeout_s)
-
-    def join(self, deadline: float) -> None:
-        self._thread.join(max(0.0, deadline - time.monotonic()))
-        if self._agreement:
-            self._agreement.join(max(0.0, deadline - time.monotonic()))
-
-    @property
-    def finished(self) -> bool:
-        return not self._thread.is_alive()
-
-    def _refresh(self) -> None:
-        self.reporter.refresh()
-        self._due_at = 0.0
-
-    def _send_stacks(self) -> None:
-        """After a report that is due, which matters more where the launcher is about to end the rank."""
-        if not self._byes:
-            if not self._due_at:
-                self.reporter.tick()
-            self.reporter.send_stacks()
-
     def _run(self) -> None:
         try:
-            while not self._byes:
-                self._turn()
-            self._send_last_report()
-        except AgentUnavailable:
+            while not self._ending:
+                if self._orders:
+                    work, done = self._orders[0]
+                    work()
+                    self._orders.popleft()
+                    done.set()
+                else:
+                    self._turn()
+        except spawn.AgentUnavailable:
             pass
         except Exception as error:
             swallow("the hook", error)
         finally:
-            self._stop_collecting()
-            # While it is open, the agent watches the process for a hang on its way out.
-            if not (self._acked and self._watched):
+            self.stop_collecting()
+            if not self._stays_watched:
                 self.close_descriptors()
             if self.last_op:
                 self.last_op.close()
-            self._introduced.set()
-            self._flushed.set()
+            while self._orders:
+                self._orders.popleft()[1].set()
 
     def _turn(self) -> None:
+        if self.foresee and time.monotonic() >= self._look_at:
+            self._follow_start()
+        self.on_turn()
         # Even while no agent takes reports, since an op that is not let go of keeps its tensors alive.
-        if self.reporter.probe and (self.link.backed_up or not self.link.connected):
+        if self.reporter.probe and (self.link.backed_up or not self.link.connected or self._has_left):
             self.reporter.probe.sweep()
-        if not self._connect():
-            self._take_commands(0.02 if not self._introduced.is_set() else 0.25)
+        if self._has_left or not self._connect():
+            self._take_commands(_LOOK_S / 2)
             return
         self._send_answers()
-        if self.link.backed_up:
-            self._take_commands(0.25)
-            return
-        wanted = not self._reported.is_set()
-        if wanted or time.monotonic() >= self._due_at:
+        if not self.link.backed_up and time.monotonic() >= self._due_at:
+            self._due_at = time.monotonic() + _LOOK_S
             self.reporter.tick()
-            if wanted:
-                self._reported.set()
-            self._due_at = time.monotonic() + self.reporter.next_tick_s()
-            if isinstance(self._connector, Spawner):
-                self._connector.reap()
-        self._take_commands(self._due_at - time.monotonic())
+            self._due_at = self._due_at and time.monotonic() + self.reporter.next_tick_s()
+            spawn.reap()
+        self._take_commands(0.25 if self.link.backed_up else self._due_at - time.monotonic())
+
+    def _report(self, tick: Callable[[], None]) -> None:
+        if self.link.connected and not (self.link.backed_up or self._has_left):
+            self._send_answers()
+            tick()
+
+    def _follow_start(self) -> None:
+        """Until init_process_group the script may change its settings, or turn out to be a launcher."""
+        self._look_at = time.monotonic() + _LOOK_S
+        attempt = self.foresee() if self.foresee else None
+        spawner = attempt and attempt.spawner
+        if attempt is not self._attempt or (spawner and spawner.has_other_agent(self.link.agent)):
+            self._move_to(attempt)
+
+    def _move_to(self, attempt: Attempt | None) -> None:
+        was_early = self._attempt is not None and not self._attempt.world.inits
+        self.link.set_aside(
+            {"type": "bye", "reason": WITHDRAW, "at_ns": time.time_ns()} if was_early else None
+        )
+        self._attempt, self._has_left, self._acked = attempt, False, False
+        if attempt:
+            self.reporter.begin(attempt.world, attempt.settings)
+        else:
+            self.link.take(None)
+
+    def _be_dismissed(self) -> None:
+        """An agent that was started before init_process_group has turned out not to be the node's."""
+        self.link.disconnect()
+        if self._attempt and (spawner := self._attempt.spawner):
+            spawner.may_start = not spawner.is_early
+
+    def _take_name(self, message: Message) -> None:
+        if attempt := self._attempt:
+            name = Identity(message["run"], message["attempt"])
+            attempt.proposal = attempt.proposal._replace(in_use=name)
 
     def _connect(self) -> bool:
-        if self.link.connected:
-            return True
-        if not self.link.connect():
-            if self.was_skipped:
-                self._introduced.set()
+        if self.link.connected or self._attempt is None:
+            return self.link.connected
+        if (connection := self._attempt.connector()) is None:
             return False
+        self.link.take(connection)
         if self.last_op:
             self.link.attach(self.last_op.fileno())
-        self.link.send({**self.hello, "type": "hello", "sent_until_ns": self.reporter.sent_until_ns})
-        self._identity_sent = None
+        self.link.send({**self._attempt.hello, "type": "hello", "sent_until_ns": self.reporter.sent_until_ns})
+        self._identity_sent, self._due_at = None, 0.0
         self.reporter.restart()
-        self._introduced.set()
         return True
 
     def _send_answers(self) -> None:
-        identity = self.identity
+        identity = self._attempt and self._attempt.identity
         if identity and identity != self._identity_sent:
             self._identity_sent = identity
             self.link.send({"type": "identity", **identity._asdict()})
@@ -223,29 +259,36 @@ class Session:
 
     def _take_commands(self, timeout_s: float) -> None:
         for message in self.link.wait(timeout_s):
-            self._commands[message["type"]](message)
+            if message["type"] == "ack":
+                self._acked = True
+            elif not self._has_left:
+                self._commands[message["type"]](message)
 
-    def _send_last_report(self) -> None:
-        if isinstance(self._connector, Spawner):
-            self._connector.let_go()
-        if self._agreement:
-            self._agreement.settled.wait(_AGREEMENT_S)
-            self._agreement.close()
+    def _refresh(self) -> None:
+        self.reporter.refresh()
+        self._due_at = 0.0
+
+    def _send_stacks(self) -> None:
+        """After a report that is due, which matters more where the launcher is about to end the rank."""
+        if not self._orders:
+            if not self._due_at:
+                self.reporter.tick()
+            self.reporter.send_stacks()
+
+    def _leave(self, bye: Message) -> None:
+        """The first call sends the last report. A second tells whether an exception has ended the process."""
+        is_first, self._has_left, raised = not self._has_left, True, "exception" in bye
         if self.reporter.probe:
-            self.reporter.probe.stop()
+            self.reporter.probe.let_go()
         if not self.link.connected:
             return
-        self._send_answers()
-        raised = "exception" in self._byes[0]
-        self.reporter.last_tick(clean=not raised)
-        if raised and self.calls.sites:
-            # The launcher may end this rank at any moment, and its exception matters more.
-            self.link.send({**self._byes.pop(0), "type": "bye"})
+        if is_first:
+            self._send_answers()
+            self.reporter.last_tick(clean=not raised)
+        self.link.send({**bye, "type": "bye"})
+        # Only now: the launcher may end this rank at any moment, and its exception matters more.
+        if is_first and raised and self.calls.sites:
             self.reporter.send_stacks()
-        deadline = time.monotonic() + _ACK_S
-        while self.link.connected and not self._acked and time.monotonic() < deadline:
-            while self._byes:
-                self.link.send({**self._byes.pop(0), "type": "bye"})
-            if not self.link.backed_up:
-                self._flushed.set()
+        deadline = time.monotonic() + EXIT_BUDGET_S
+        while self.link.backed_up and time.monotonic() < deadline:
             self._take_commands(deadline - time.monotonic())

@@ -18,12 +18,12 @@ _LOOK_S = 0.02
 
 
 class Sources:
-    def __init__(self, groups: Groups, calls: Calls, settings: Settings) -> None:
+    def __init__(self, groups: Groups, calls: Calls) -> None:
         self.pollers: dict[str, Poller] = {}
         self._groups = groups
         self._calls = calls
         self._nccl_destroyed = 0
-        self._settings = settings
+        self.settings = Settings()
         # The name of each back end's recorder.
         self._names: dict[str, str | None] = {}
         self._tried_torchcomms = False
@@ -109,7 +109,7 @@ class Sources:
 
     def _find(self) -> None:
         for backend in sorted(self._groups.backends - self._names.keys()):
-            recorder = recorders.find(backend, self._settings.full_dumps)
+            recorder = recorders.find(backend, self.settings.full_dumps)
             self._names[backend] = recorder.name if recorder else None
             if recorder is None:
                 version = sys.modules["torch"].__version__
@@ -132,5 +132,5 @@ class Sources:
                 self._poll(recorder)
 
     def _poll(self, recorder: Recorder) -> None:
-        longest_s = min(_RAREST_DUMP_S, self._settings.stall_seconds / 6)
+        longest_s = min(_RAREST_DUMP_S, self.settings.stall_seconds / 6)
         self.pollers.setdefault(recorder.name, Poller(recorder, recorders.ring_size(), longest_s))

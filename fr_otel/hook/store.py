@@ -19,6 +19,9 @@ from fr_otel.hook.torch.state import without_prefix
 # After these pauses, look again whether the other ranks have moved on to a later attempt.
 _RECHECKS_S = (0.2, 0.8, 2.0, 7.0, 20.0)
 _JOB_ID_S = 10.0
+# The id of the latest attempt, or a word from a rank that is beginning another.
+_ATTEMPT = "fr_otel/attempt"
+_CLOSING_S = 0.5
 _TOKEN = re.compile(rb"[0-9a-f]{8}")
 # A world's size, an attempt's id and a run's name.
 _OFFER = re.compile(rb"(\d{1,10}) (\d{1,10}-[0-9a-f]{8}) (.{1,1000})", re.S)
@@ -33,14 +36,23 @@ class Proposal(NamedTuple):
     run: str | None
     rank: int
     world_size: int
-    # How often this process called init_process_group before, and how often its launcher restarted it.
+    # How many attempts this process has been in before, and how many the run had before this process.
     generation: int
     restarts: int
+    # The names that the agent has given out already, where no other launch can have them.
+    in_use: Identity | None = None
+
+    @property
+    def number(self) -> int:
+        return self.restarts + self.generation + 1
 
 
 def propose(proposal: Proposal, epoch: int = 0) -> Identity:
     number = max(proposal.restarts, epoch) + proposal.generation + 1
-    return Identity(proposal.run or f"run-{os.urandom(4).hex()}", f"{number}-{os.urandom(4).hex()}")
+    attempt = f"{number}-{os.urandom(4).hex()}"
+    if proposal.in_use and proposal.in_use.attempt.startswith(f"{number}-"):
+        attempt = proposal.in_use.attempt
+    return Identity(proposal.run or f"run-{os.urandom(4).hex()}", attempt)
 
 
 def _key(proposal: Proposal, epoch: int, leaf: str) -> str:
@@ -99,7 +111,8 @@ def agree(store: Any, proposal: Proposal, epoch: int = 0) -> tuple[Identity, int
     torchrun's store can outlive a restart, and nodes disagree on the count of restarts. So attempts take
     numbered slots, and a slot is a past attempt's if this rank has claimed it before.
     """
-    run = proposal.run or f"run-{_first_token(store, 'fr_otel/run', _new_token()).decode()}"
+    token = proposal.in_use.run.removeprefix("run-").encode() if proposal.in_use else _new_token()
+    run = proposal.run or f"run-{_first_token(store, 'fr_otel/run', token).decode()}"
     while True:
         if not store.check([_key(proposal, epoch + 1, "id")]):
             mine = f"{proposal.world_size} {propose(proposal, epoch).attempt} {run[:200]}"
@@ -109,11 +122,56 @@ def agree(store: Any, proposal: Proposal, epoch: int = 0) -> tuple[Identity, int
             if offer and is_new and int(offer[1]) == proposal.world_size:
                 if epoch:
                     store.delete_key(_key(proposal, epoch - 1, f"rank/{proposal.rank}"))
+                store.set(_ATTEMPT, offer[2])
                 return Identity(offer[3].decode(errors="replace"), offer[2].decode()), epoch
         epoch += 1
 
 
-class Agreement:
+def announce_new_attempt(store: Any) -> None:
+    """Tells the ranks that would take this world for a remake. It comes before they can finish making it."""
+    with contextlib.suppress(Exception):
+        store.set(_ATTEMPT, b"new")
+
+
+def has_new_attempt(store: Any, own: Identity | None) -> bool:
+    """Whether another rank has begun one. A key that is missing stays so, and reads as expected."""
+    with contextlib.suppress(Exception):
+        return (
+            own is not None and store.compare_set(_ATTEMPT, own.attempt, own.attempt) != own.attempt.encode()
+        )
+    return False
+
+
+class _Asker:
+    """A thread that uses the job's store until it is closed."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=work, name="fr-otel-store", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """A daemon thread that comes back from torch's C++ while Python shuts down aborts the process."""
+        self._closed.set()
+        self._thread.join(_CLOSING_S)
+
+
+class Follower(_Asker):
+    """For some minutes after a remake, looks out for a rank that comes late and begins a new attempt."""
+
+    def __init__(self, store: Any, own: Identity | None, follow: Callable[[], None]) -> None:
+        def ask() -> None:
+            for pause_s in (*_RECHECKS_S, *_RECHECKS_S[-1:] * 15):
+                if self._closed.wait(pause_s):
+                    return
+                if has_new_attempt(store, own):
+                    follow()
+                    return
+
+        super().__init__(ask)
+
+
+class Agreement(_Asker):
     """Holds the id once it is agreed. Only its own thread sets that."""
 
     def __init__(self, store: Any, proposal: Proposal, wake: Callable[[], None]) -> None:
@@ -121,16 +179,7 @@ class Agreement:
         self.settled = threading.Event()
         self._proposal = proposal
         self._wake = wake
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(store,), name="fr-otel-store", daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._closed.set()
-
-    def join(self, timeout_s: float) -> None:
-        """A daemon thread that comes back from torch's C++ while Python shuts down aborts the process."""
-        self._thread.join(timeout_s)
+        super().__init__(lambda: self._run(store))
 
     def _run(self, store: Any) -> None:
         try:

@@ -39,7 +39,7 @@ class Unrecorded:
         # The rank is in a split that keeps the GIL, so the hook will be silent until that ends.
         self.keeps_gil = False
         self.backlog = Backlog()
-        self._training_thread = threading.get_ident()
+        self.training_thread = threading.get_ident()
         self._groups = groups
         self._calls = calls
         self._graphs = graphs
@@ -64,6 +64,12 @@ class Unrecorded:
 
     def split_ends(self) -> None:
         self._splitting, self.keeps_gil, self.changed_at = None, False, time.monotonic()
+
+    def forget_groups(self) -> None:
+        """All groups have been destroyed, and their names will be used again."""
+        self._splits, self._graphs.launched, self._graphs.captured_until = {}, {}, {}
+        self._graphs.replays.clear()
+        self.backlog.look_away()
 
     def may_split(self, parent: str) -> None:
         """A rank that never comes to the first split must be seen to be behind."""
@@ -165,10 +171,10 @@ class Unrecorded:
     def _watch_backlog(self, now: float, replay: Replay | None) -> None:
         """While the training thread stands still. Another thread's ops, such as a heartbeat, do not count."""
         calls = self._calls
-        call, step = calls.latest.get(self._training_thread), steps.latest
+        call, step = calls.latest.get(self.training_thread), steps.latest
         since_call_s = abs(time.time_ns() - call.before_ns) / 1e9 if call else _STILL_S
         still_s = min(since_call_s, now - max(step[2] if step else 0.0, replay.at if replay else 0.0))
-        if calls.marks and calls.device >= 0 and still_s >= _STILL_S:
+        if calls.marks and calls.device >= 0 and self._groups.live and still_s >= _STILL_S:
             self.backlog.look(calls.device, calls.marks.own_stream(calls.device))
         else:
             self.backlog.look_away()

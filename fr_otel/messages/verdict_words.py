@@ -203,6 +203,8 @@ def _standstill(indexed: IndexedJob, verdict: Verdict) -> str:
     lasted = duration(min(map(still_s, ranks), default=0.0))
     if all(rank.exiting for rank in ranks):
         return f"the job has been ending for {lasted}"
+    if all(rank.state is RankState.NOT_STARTED for rank in ranks):
+        return f"no progress for {lasted}, and no rank has reached init_process_group"
     if all(rank.state in DEAD for rank in ranks):
         return f"every rank stood still for {lasted}" + (
             "" if indexed.job.aftermath else ", and was then killed"

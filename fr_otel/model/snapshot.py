@@ -19,7 +19,7 @@ from fr_otel.model.verdict import Excuse, Verdict
 
 
 class RankState(str, Enum):
-    NOT_STARTED = "not_started"  # its launcher should have started it; it never reached init_process_group
+    NOT_STARTED = "not_started"  # it has yet to reach init_process_group
     INITIALIZING = "initializing"  # inside init_process_group
     RUNNING = "running"  # its hook answers
     SILENT = "silent"  # the process lives and its hook does not answer: the GIL is held
@@ -216,6 +216,9 @@ class RankSnapshot:
     samples: tuple[LineSamples, ...] = ()
     # Only on the first rank of each node, in a job of several hosts.
     network: Network | None = None
+    # How often it has entered init_process_group in this attempt, and the timeout of the last such call.
+    inits: int = 1
+    init_timeout_s: float | None = None
 
     @property
     def longest_wait_s(self) -> float:
@@ -268,7 +271,7 @@ class Job:
     ranks: tuple[RankSnapshot, ...]
     world_size: int | None = None
     run: str | None = None
-    # Unique to one init_process_group of one launch: the attempt's number, a dash and a random part.
+    # Unique to one attempt of one launch: the attempt's number, a dash and a random part.
     attempt: str | None = None
     limits: Limits = Limits()
     # True where ranks without a snapshot are only out of sight (nodes that cannot be reached), so that

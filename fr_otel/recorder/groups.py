@@ -1,6 +1,7 @@
 """One rank's process groups, as its hook described them, and how far it has come in each."""
 
 import sys
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -48,8 +49,8 @@ class Group:
     lanes: dict[str, "Group"] = field(default_factory=dict)
     # Why torch's watchdog has given it up.
     error: str | None = None
-    # The group that had this name before.
-    earlier: "Group | None" = None
+    # The number of the attempt's default group that it belongs to.
+    world: int = 1
     collectives: deque[Record] = field(default_factory=lambda: deque(maxlen=_RECENT))
     transfers: deque[Record] = field(default_factory=lambda: deque(maxlen=_RECENT))
     # Sends and recvs seen for each (direction, peer); None once some may have been missed.
@@ -79,7 +80,11 @@ class Group:
 class GroupTable:
     def __init__(self, idle_patterns: Sequence[str]) -> None:
         self._idle_patterns = idle_patterns
-        self._by_name: dict[str, Group] = {}
+        # The groups that have had each name, the latest last.
+        self._by_name: dict[str, list[Group]] = {}
+        # The number of the latest default group, and the first group of that world.
+        self.world = 1
+        self.first: Group | None = None
         self._destroyed: deque[Group] = deque()
         self.by_key: dict[str, Group] = {}
         self.creating: dict[str, Group] = {}
@@ -91,7 +96,9 @@ class GroupTable:
         name, key, kind = str(event["name"]), printable(event["key"], 200), event["event"]
         group = self.by_key.get(key)
         if group is None or group.ranks is None:
-            ranks = event["ranks"]
+            ranks, world = event["ranks"], int(event.get("world", self.world))
+            if world > self.world:
+                self.world, self.first = world, None
             group = self._add(name, key, event["desc"])
             group.ranks = _members(ranks) if isinstance(ranks, str) else tuple(map(int, ranks))
             group.timeout_s = float(event["timeout_s"]) if event["timeout_s"] else None
@@ -113,7 +120,7 @@ class GroupTable:
 
     def _part_of(self, group: Group, suffix: str, backend: str) -> Group:
         part = Group(group.name, f"{group.key}:{suffix}", group.desc, group.ranks, backend, group.timeout_s)
-        part.since_ns, part.idle = group.since_ns, group.idle
+        part.since_ns, part.idle, part.world = group.since_ns, group.idle, group.world
         part.channels = {} if self.paired else None
         self.by_key[part.key] = part
         self.touch(part)
@@ -137,12 +144,11 @@ class GroupTable:
         idle = any(fnmatchcase(text, pattern) for pattern in self._idle_patterns for text in (name, desc))
         # The node's ranks then share one string, which is quicker to compare.
         key = sys.intern(key)
-        group = Group(name, key, scrubbed(desc, 200), idle=idle, earlier=self._by_name.get(name))
-        if group.earlier and group.earlier.earlier:
-            group.earlier.earlier.earlier = None
+        group = Group(name, key, scrubbed(desc, 200), idle=idle, world=self.world)
         if not self.paired:
             group.channels = None
-        self._by_name[name] = self.by_key[key] = group
+        self._by_name.setdefault(name, []).append(group)
+        self.by_key[key], self.first = group, self.first or group
         self.touch(group)
         return group
 
@@ -153,23 +159,26 @@ class GroupTable:
             gone = self._destroyed.popleft()
             self.by_key.pop(gone.key, None)
             self.recent.pop(gone.key, None)
-            if self._by_name.get(gone.name) is gone:
-                del self._by_name[gone.name]
+            if gone in (named := self._by_name.get(gone.name, [])):
+                named.remove(gone)
+                if not named:
+                    del self._by_name[gone.name]
 
     def resolve(self, name: str, desc: str, start_ns: int, backend: str) -> Group:
         """The group that had this name when an entry was made. One outside torch's tables has no ranks."""
-        group = self._by_name.get(name)
-        if group is None:
+        named = self._by_name.get(name)
+        if named is None:
             return self._add(name, printable(name, 200) or "unnamed", desc)
-        while group.earlier and start_ns < group.since_ns:
-            group = group.earlier
+        group = named[max(0, bisect_right(named, start_ns, key=attrgetter("since_ns")) - 1)]
         return group.gloo_half if group.gloo_half and backend == "gloo" else group
 
     def resolve_all(self, entries: Sequence[Entry]) -> list[Group]:
         """Each entry's group. They count as used, in this order."""
         names = list(map(attrgetter("group"), entries))
         # Nearly always a name has stood for one group only.
-        plain = {n: g for n in set(names) if (g := self._by_name.get(n)) and not (g.earlier or g.gloo_half)}
+        plain = {
+            n: g[0] for n in set(names) if len(g := self._by_name.get(n, [])) == 1 and not g[0].gloo_half
+        }
         groups = [
             plain.get(name) or self.resolve(name, entry.desc, entry.start_ns, entry.backend)
             for name, entry in zip(names, entries, strict=True)

@@ -133,7 +133,9 @@ class OpLog(Ledger):
             uncounted = group.recounted and not (self.groups.paired and group.ranks)
             return unrecorded is not None and group.backend not in unrecorded and not uncounted
 
-        latest = list(islice(reversed(self.groups.recent.values()), _GROUPS_SHOWN))
+        # A peer may still wait in the world before this rank's present one.
+        recent = islice(reversed(self.groups.recent.values()), _GROUPS_SHOWN)
+        latest = [group for group in recent if group.world >= self.groups.world - 1]
         busy = [group for _, group in open_records if group is not NO_GROUP]
         records = [record for record, _ in open_records]
         for group in dict.fromkeys((*busy, *latest[:_GROUPS_WITH_RECORDS])):
@@ -141,6 +143,6 @@ class OpLog(Ledger):
         records += [record for record, _ in self.ended[-64:]]
         for ring in self._rings.values():
             records += ring.finished_records()
-        shown = {*islice(self.groups.by_key.values(), 1), *busy, *latest}
+        shown = {*filter(None, [self.groups.first]), *busy, *latest}
         groups = sorted(shown, key=lambda group: (group.since_ns, len(group.key), group.key))
         return tuple(group.view(is_seen(group)) for group in groups), tuple(sorted(records, key=_by_start))

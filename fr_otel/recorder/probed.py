@@ -48,7 +48,7 @@ def _source(duration_ns: int | None, exact: bool) -> DurationSource:
 
 
 class Stamps:
-    """Stamps by (group name, op_id), until their entries come. One that two dumps leave is dropped."""
+    """Stamps by (group's key, op_id), until their entries come. One that two dumps leave is dropped."""
 
     def __init__(self) -> None:
         self._new: dict[tuple[str, int], Stamp] = {}

@@ -157,7 +157,7 @@ class Ring:
                 group.entered = seq
             if first_dump and retired and entry.start_ns < self._log.sent_until_ns:
                 continue
-            if stamped and (stamp := self._log.stamps.take(entry.group, entry.op_id)):
+            if stamped and (stamp := self._log.stamps.take(group.key, entry.op_id)):
                 end((record_of(entry, group, context, seq, _DONE, stamp), group))
             elif retired and (
                 (entry.completed and not entry.timed)
@@ -219,7 +219,7 @@ class Ring:
     def take_stamps(self) -> None:
         """Ends the entries whose stamps have come."""
         for record_id, held in list(self.unsettled.items()):
-            if stamp := self._log.stamps.take(held.entry.group, held.entry.op_id):
+            if stamp := self._log.stamps.take(held.group.key, held.entry.op_id):
                 del self.unsettled[record_id]
                 record = record_of(held.entry, held.group, self._log.context, held.seq, _DONE, stamp)
                 self._log.ended.append((record, held.group))

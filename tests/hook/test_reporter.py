@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import torch.distributed  # noqa: F401
 
-from fr_otel.config import Settings
 from fr_otel.hook.calls import Calls
 from fr_otel.hook.graphs import Graphs
 from fr_otel.hook.groups import Groups
@@ -27,6 +26,6 @@ def test_an_op_that_was_issued_during_a_dump_counts_as_sent(monkeypatch):
     monkeypatch.setattr(Sources, "read", read)
     groups, calls = Groups(), Calls(None)
     unrecorded = Unrecorded(groups, calls, Graphs(calls))
-    reporter = Reporter(SimpleNamespace(send=lambda *_: None), groups, Sites(), calls, unrecorded, Settings())
+    reporter = Reporter(SimpleNamespace(send=lambda *_: None), groups, Sites(), calls, unrecorded)
     reporter.tick()
     assert reporter.sent_until_ns >= issued_ns[0]

@@ -175,7 +175,7 @@ class Exchange:
         closed = link and not on_store and link.closed_as_the_job_stopped(own, now, update.report.written_ns)
         reach = Reach(
             # The nodes of a restarted job may give it different provisional ids, and so different boards.
-            all_nodes=on_store and (update.agreed or (own.attempt or "").startswith("1-")),
+            all_nodes=on_store and (update.agreed or not update.is_restart),
             trusted_s=now - link.trusted_from if link else math.inf,
             lost=self._store_ranks if closed else (),
         )

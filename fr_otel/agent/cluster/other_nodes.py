@@ -37,6 +37,7 @@ class OtherNodes:
         self._link = StoreLink(point, timeout_s(settings.stall_seconds), loop.outside) if use_store else None
         self._exchange = Exchange(node, self._link, self._on_garbage, loop.outside)
         self._update: Update | None = None
+        self._world = self._followed = point, 1
         self._told: Told | None = None
         self._busy = self._closed = self._aloud = False
         self._watch_until = 0.0
@@ -86,6 +87,10 @@ class OtherNodes:
             self._update = update
             self._start_turn()
 
+    def follow(self, point: str, inits: int) -> None:
+        """Takes where the ranks of the latest world meet, and that world's number."""
+        self._world = point, inits
+
     def tell(self, told: Told) -> None:
         self._told = told
 
@@ -127,6 +132,10 @@ class OtherNodes:
             self._exchange.withdraw()
             self._exchange.over = True
             return
+        if (world := self._world) != self._followed and world[1] > 1:
+            self._followed, self._failing_since = world, None
+            if self._link and world[0].startswith("tcp://"):
+                self._link.follow(world[0])
         self._aloud = is_among_first_nodes(job)
         folder = attempt_folder(self._settings.evidence_dir, job.run or "", job.attempt or "")
         self._exchange.turn(update, self._told, now < self._watch_until, folder)

@@ -38,6 +38,8 @@ class Update(NamedTuple):
     last: bool = False
     # The ranks have agreed on the attempt's id.
     agreed: bool = True
+    # The nodes may count restarts differently, and so have different provisional ids.
+    is_restart: bool = False
 
     @property
     def troubled(self) -> bool:

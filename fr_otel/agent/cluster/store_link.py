@@ -9,6 +9,7 @@ from fr_otel.agent.cluster.boards import StoreBoard, clear
 from fr_otel.agent.cluster.posts import HEAD, periods_of
 from fr_otel.agent.cluster.tcp_store import TcpStore
 from fr_otel.agent.outside import Outside
+from fr_otel.diagnosis.indexed_job import last_state
 from fr_otel.model.snapshot import Job, RankState
 from fr_otel.text import printable
 
@@ -50,6 +51,13 @@ class StoreLink:
         self._board: StoreBoard | None = None
         self._pointed_at: str | None = None
 
+    def follow(self, point: str) -> None:
+        """The job has remade its default group, and may have closed its store or moved it for that."""
+        if point != self._point:
+            self.close()
+            self._point, self.address = point, urlsplit(point).netloc
+        self._retry_at, self._pause_s, self._closed_at, self._pointed_at = 0.0, 0.5, None, None
+
     def board(self, job: Job, agreed: bool, node: int, now: float) -> StoreBoard | None:
         """The same object for as long as neither the connection nor the attempt changes."""
         self._asked_at = now if self._asked_at is None else self._asked_at
@@ -58,7 +66,8 @@ class StoreLink:
             self.store = self._outside.call(TcpStore, where.hostname or "", where.port or 0, self._timeout_s)
         if self.store is None or self.store.is_silent():
             return None
-        attempt = job.attempt or ""
+        # Each node numbers a provisional id by its own folder.
+        attempt = job.attempt or "" if agreed else f"0-{(job.attempt or '').partition('-')[2]}"
         # A rank can be held in init_process_group while others are through it, and have agreed on an id.
         if not agreed and (current := self._current(job)):
             theirs = StoreBoard(self.store, current)
@@ -125,6 +134,9 @@ class StoreLink:
         """
         closed_at = self._closed_at
         if closed_at is None or any(r.ending and r.state is not RankState.CRASHED for r in own.ranks):
+            return False
+        # Between two default groups, a job closes the store itself.
+        if any(rank.inits > 1 and last_state(rank) is RankState.INITIALIZING for rank in own.ranks):
             return False
         crashed_at = [now - (now_ns - rank.ending.at_ns) / 1e9 for rank in own.ranks if rank.ending]
         moved_at = max(crashed_at or [now - (rank.quiet_s or 0.0) for rank in own.ranks])

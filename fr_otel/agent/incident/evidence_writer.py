@@ -40,7 +40,7 @@ class EvidenceWriter:
         self._update: Update | None = None
         self._tasks: dict[object, Task] = {}
         self._busy_since: float | None = None
-        self._closed = False
+        self._closed = self._withdraws = False
         self._losses = 0
         self._failures = failures
         # Tasks that have failed, and when they are tried again.
@@ -52,7 +52,8 @@ class EvidenceWriter:
         self.failing = False
         self._name: tuple[str, str] | None = None
         self._writer: RunWriter | None = None
-        threading.Thread(target=self._run, name="fr-otel-evidence", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="fr-otel-evidence", daemon=True)
+        self._thread.start()
 
     @property
     def idle(self) -> bool:
@@ -72,10 +73,12 @@ class EvidenceWriter:
         with self._changed:
             self._tasks[key] = task
 
-    def close(self) -> None:
+    def close(self, withdraws: bool = False) -> None:
+        """With `withdraws`, what was written is removed, since there has been no attempt."""
         with self._changed:
-            self._closed = True
+            self._closed, self._withdraws = True, withdraws
             self._changed.notify()
+        self._thread.join(_RETRY_S if withdraws else 0.0)
 
     def samples(self) -> Iterator[Sample]:
         yield Sample(activity.EXPORT_FAILURES, (self.agent, "evidence"), self._losses)
@@ -94,7 +97,7 @@ class EvidenceWriter:
                 self._changed.wait_for(lambda: self._update or self._closed)
                 update, self._update = self._update, None
                 if update is None:
-                    return
+                    break
                 tasks, self._tasks = self._tasks, {}
                 self._busy_since = now = time.monotonic()
             self._failed = {key: task for key, task in self._failed.items() if key not in tasks}
@@ -107,6 +110,8 @@ class EvidenceWriter:
                 self._failed.pop(key, None)
                 (self._done if done else self._failed)[key] = task
             self._busy_since = None
+        if self._withdraws and self._writer:
+            self._try(self._writer.withdraw)
 
     def _try(self, work: Callable[[], None]) -> bool:
         """Does the work. Returns False if the file system has refused, which may pass."""

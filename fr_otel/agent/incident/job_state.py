@@ -11,7 +11,7 @@ from fr_otel.agent.cluster.posts import Culprit, Told, located
 from fr_otel.catalog import state as gauges
 from fr_otel.catalog.metric import Sample
 from fr_otel.catalog.state import JobState
-from fr_otel.diagnosis.indexed_job import DEAD, STARTING
+from fr_otel.diagnosis.indexed_job import DEAD, is_starting
 from fr_otel.export.metrics.open_ops import label
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.model.verdict import OutOfStep, Verdict, VerdictKind
@@ -120,7 +120,7 @@ def _standing(own: Job, verdict: Verdict, told: Told | None, before: JobState) -
     if own.ranks and all(map(_is_gone, own.ranks)):
         well = all(rank.state is RankState.ENDED for rank in own.ranks)
         return _Standing(JobState.ENDED if well else JobState.CANCELLED)
-    if any(rank.state in STARTING for rank in own.ranks) and not verdict.severity:
+    if any(map(is_starting, own.ranks)) and not verdict.severity:
         return _Standing(JobState.STARTING, verdict)
     if verdict.kind is VerdictKind.PAUSED:
         step = min((rank.step for rank in own.ranks if rank.step is not None), default=None)

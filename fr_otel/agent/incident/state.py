@@ -90,7 +90,7 @@ def step(state: State, findings: Findings, now: float, last: bool) -> tuple[Stat
         return state, effects
     if (
         told.hangs
-        and verdict.stalls
+        and (verdict.stalls or verdict.hangs)
         and verdict.severity != told.severity
         and now - state.candidate_since >= STEADY_S
     ):

@@ -37,6 +37,11 @@ class Hello:
     sent_until_ns: int = 0
     # How many attempts of this process no agent has heard of.
     skipped_attempts: int = 0
+    # The process has yet to enter init_process_group.
+    before_init: bool = False
+    # The user or the scheduler has named the run, and the launcher or the process has had an earlier attempt.
+    is_named: bool = True
+    is_restart: bool = False
     notes: tuple[str, ...] = ()
 
     @property

@@ -20,7 +20,7 @@ from fr_otel.config import Settings
 from fr_otel.host.cores import Cores
 from fr_otel.host.processes import Process, children_by_rank, kill
 from fr_otel.host.worker_server import remove_socket
-from fr_otel.model.snapshot import RankSnapshot
+from fr_otel.model.snapshot import RankSnapshot, RankState
 from fr_otel.model.step_time import StepTime
 from fr_otel.performance.step_times import mean_of
 from fr_otel.wire import Message
@@ -68,6 +68,19 @@ class LocalRanks:
         )
 
     @property
+    def _most_inits(self) -> int:
+        return max((tracker.presence.inits for tracker in self.trackers.values()), default=0)
+
+    @property
+    def had_no_rank(self) -> bool:
+        return all(tracker.was_no_rank for tracker in self.trackers.values())
+
+    @property
+    def point(self) -> str:
+        """Where the ranks of the latest world meet."""
+        return max(self.trackers.values(), key=lambda tracker: tracker.presence.inits).point
+
+    @property
     def any_left(self) -> bool:
         return any(tracker.departure for tracker in self.trackers.values())
 
@@ -100,16 +113,41 @@ class LocalRanks:
     ) -> RankTracker:
         tracker = RankTracker(hello, self._settings, send, process, now, self._outside)
         if earlier := self.trackers.get(hello.rank):
+            # Another process with the rank's variables, such as a monitor that a wrapper has started.
+            if hello.before_init and earlier.connected and earlier.hello.pid != hello.pid:
+                return tracker
             tracker.take_over_from(earlier)
         self.trackers[hello.rank] = tracker
         return tracker
 
     def take_deaths(self, now: float) -> None:
-        for tracker in self.trackers.values():
-            if tracker.take_death(now):
+        inits = self._most_inits
+        for tracker in list(self.trackers.values()):
+            if tracker.take_death(now, inits):
                 self._on_death()
                 if tracker.hello.worker_socket:
                     self._outside.call(remove_socket, tracker.hello.worker_socket)
+            if tracker.was_no_rank:
+                self._drop(tracker)
+
+    def withdraw(self, tracker: RankTracker, now: float) -> None:
+        """A process that was watched before init_process_group belongs to another agent, or to none.
+
+        Unless some rank here has entered that call, the others' start was foreseen as wrongly as this one's.
+        """
+        for one in [tracker] if self._most_inits else list(self.trackers.values()):
+            if not one.departure:
+                one.leave(RankState.ENDED, now, self._outside.now_ns()).reason = "stop"
+                one.send({"type": "dismissed"})
+                self._drop(one)
+
+    def _drop(self, tracker: RankTracker) -> None:
+        """The last one stays, so that the node has a rank to end with."""
+        if len(self.trackers) > 1:
+            del self.trackers[tracker.rank]
+        elif tracker.departure:
+            tracker.departure.state, tracker.departure.reason = RankState.ENDED, "stop"
+            self.expected = ()
 
     def observe(self, now: float) -> None:
         since, self._observed_at = self._observed_at, now
@@ -177,11 +215,12 @@ class LocalRanks:
         """The ranks, and whether some are left out because they run on without fr-otel."""
         found: list[RankSnapshot] = []
         all_left = self.all_left
+        goes_on = self._most_inits > 1 and not self.any_left
         for tracker in self.trackers.values():
             with self._guard("ranks"):
                 tracker.collect(now)
                 if all_left or not (tracker.departure and tracker.departure.reason == "stop"):
-                    snapshot = tracker.snapshot(host, agent, now)
+                    snapshot = tracker.snapshot(host, agent, now, goes_on)
                     # What RAS says is about the whole job, so one rank carries it.
                     health = self.health.health_of(tracker) + (() if found else self.nccl_status.signals)
                     found.append(replace(snapshot, health=health) if health else snapshot)

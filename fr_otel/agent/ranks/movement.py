@@ -67,7 +67,7 @@ class Movement:
         self.thread_state: ThreadState | None = None
         self._stall_s = stall_s
         # NCCL's monitor asks the job's store something every second, whatever the rank does.
-        self._store_port = store_port
+        self.store_port = store_port
         self._began_at = began_at
         self._steps = False
         self._trained_share = 1.0
@@ -109,7 +109,7 @@ class Movement:
             work=work,
             thread_state=self.thread_state,
             peer=self._peer(),
-            waits_in_store=self._peer().endswith(f":{self._store_port}"),
+            waits_in_store=self._peer().endswith(f":{self.store_port}"),
         )
 
     def _peer(self) -> str:
@@ -212,7 +212,7 @@ class Movement:
             then = (last.usage.connections or {}).get(name) or now._replace(sent_bytes=0, received_bytes=0)
             # The kernel counts a connection's opening as one byte.
             moved = max(0, now.sent_bytes - max(1, then.sent_bytes)), now.received_bytes - then.received_bytes
-            if any(moved) and now.peer_port != self._store_port:
+            if any(moved) and now.peer_port != self.store_port:
                 connections[name] = moved
         return Used(tasks, connections)
 

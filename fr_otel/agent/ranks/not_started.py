@@ -1,4 +1,4 @@
-"""The node's ranks that have yet to reach init_process_group, and so have no hook to speak for them."""
+"""The node's ranks that have no hook to speak for them, as they have yet to import torch or to be placed."""
 
 from collections.abc import Callable
 

@@ -15,8 +15,11 @@ _OLD_S = 3.0
 class Presence:
     """Holds when one rank was last heard, and when it was suspended. Its tracker feeds it."""
 
-    def __init__(self, stall_s: float, now: float) -> None:
-        self.state = RankState.INITIALIZING
+    def __init__(self, stall_s: float, now: float, before_init: bool = False) -> None:
+        # What it last said of its default group.
+        self.inits, self.destroyed_ns, self._initialized = int(not before_init), 0, False
+        self.init_timeout_s: float | None = None
+        self.state = self._own_state
         self.heard_at = now
         self.reported_at = 0.0
         self.pauses = Pauses()
@@ -28,7 +31,17 @@ class Presence:
         self._listening_since = now
         self._stopped_at = -math.inf
         self._reports_at: deque[float] = deque(maxlen=64)
-        self._initialized = False
+
+    @property
+    def _own_state(self) -> RankState:
+        if not self.inits:
+            return RankState.NOT_STARTED
+        return RankState.RUNNING if self._initialized else RankState.INITIALIZING
+
+    @property
+    def shown_state(self) -> RankState:
+        """Before init_process_group a rank holds the GIL whenever it loads a library, which says nothing."""
+        return self.state if self.inits else RankState.NOT_STARTED
 
     @property
     def unheard(self) -> bool:
@@ -44,7 +57,10 @@ class Presence:
         self.reported_at = min(now, float(report["at"]))
         self._reports_at.append(self.reported_at)
         self._initialized = bool(report.get("initialized", self._initialized))
-        self.state = RankState.RUNNING if self._initialized else RankState.INITIALIZING
+        self.inits = int(report.get("inits", self.inits))
+        self.destroyed_ns = int(report.get("destroyed_ns", self.destroyed_ns))
+        self.init_timeout_s = float(report.get("init_timeout_s", self.init_timeout_s) or 0) or None
+        self.state = self._own_state
         self.keeps_gil = bool(report.get("keeps_gil", self.keeps_gil))
         if "every_s" in report:
             self.silent_s = max(self._least_silent_s, min(_OLD_S, 2 * float(report["every_s"]) + 0.05))
@@ -79,4 +95,4 @@ class Presence:
         elif is_stopped and silence_s > self.silent_s:
             self.state = RankState.SILENT
         else:
-            self.state = RankState.RUNNING if self._initialized else RankState.INITIALIZING
+            self.state = self._own_state

@@ -10,7 +10,7 @@ from fr_otel.agent.ranks.starvation import Starvation
 from fr_otel.config import Settings
 from fr_otel.host.processes import Process
 from fr_otel.model.pace import Pace
-from fr_otel.model.record import Frame, Record
+from fr_otel.model.record import Frame, Kind, Record
 from fr_otel.model.snapshot import (
     GroupView,
 )
@@ -25,11 +25,12 @@ from fr_otel.recorder.line_samples import LineSampler
 from fr_otel.recorder.op_log import OpLog
 from fr_otel.recorder.pace_tracker import PaceTracker
 from fr_otel.scrub import scrubbed
-from fr_otel.text import group_name
+from fr_otel.text import group_name, without_remake
 from fr_otel.wire import GRAPH_LANE, TORCHCOMMS, Message
 
 # After its recorder has been fetched, a silent rank's records count as current for this long.
 _FETCH_HOLDS_S = 5.0
+_MOST_CONTINUED = 256
 
 
 class LastDump(NamedTuple):
@@ -59,6 +60,8 @@ class RankRecords:
         self._hello = hello
         self.lines = LineSampler()
         self._in_order = InOrder()
+        # By a group's first key: its latest one, and its collectives before that and under it.
+        self._numbered: dict[str, tuple[str, int, int]] = {}
         self._measured: Pace | None = None
         self._starvation = Starvation()
         self.step_watch = StepWatch(settings.stall_seconds)
@@ -163,8 +166,23 @@ class RankRecords:
         until_ns = math.inf if final else self.op_log.released_until_ns
         in_order = self._in_order.take(ended, until_ns)
         for record, group in in_order:
-            self._pace.add(record, len(group.ranks or ()))
+            self._pace.add(self._continued(record), len(group.ranks or ()))
         self.lines.add(record for record, _ in in_order)
+
+    def _continued(self, record: Record) -> Record:
+        """For its pace, a group that was remade is the same one, and its collectives are numbered on."""
+        if self.op_log.groups.world == 1:
+            return record
+        name = without_remake(record.group)
+        if name not in self._numbered and len(self._numbered) < _MOST_CONTINUED:
+            first = self.op_log.groups.by_key.get(name)
+            self._numbered[name] = name, 0, first.entered if first else 0
+        key, before, last = self._numbered.get(name, (record.group, 0, 0))
+        before, last = (before, last) if key == record.group else (before + last, 0)
+        if record.kind is Kind.COLLECTIVE and name in self._numbered:
+            self._numbered[name] = record.group, before, max(last, record.seq)
+            return record._replace(group=name, seq=record.seq and before + record.seq)
+        return record._replace(group=name)
 
     def see_running(self, stack: tuple[Frame, ...], now: float) -> None:
         """Takes the stack of a rank that makes progress, as a sample of where its time goes."""

@@ -26,7 +26,7 @@ from fr_otel.recorder.groups import Group
 from fr_otel.recorder.probed import splits_in
 from fr_otel.scrub import scrubbed
 from fr_otel.text import printable
-from fr_otel.wire import IN_AN_OP, Message
+from fr_otel.wire import DESTROYED, IN_AN_OP, Message
 
 # A hook that has dropped its connection for this long, in a process that lives on, has given up.
 _GAVE_UP_S = 5.0
@@ -54,12 +54,14 @@ class RankTracker:
         self.process = process
         self.records = RankRecords(hello, settings)
         self.op_log = self.records.op_log
-        self.presence = Presence(settings.stall_seconds, now)
+        self.presence = Presence(settings.stall_seconds, now, hello.before_init)
         self.counters = Counters()
         self.call_paths = CallPaths(hello.rank, settings.stall_seconds)
         self.excuses = Excuses(hello.rank, settings)
         began_at = now - max(0.0, (outside.now_ns() - hello.since_ns) / 1e9) if hello.since_ns else now
         movement = Movement(settings.stall_seconds, hello.store_port, began_at)
+        # Where the ranks of its latest world meet.
+        self.point = hello.point
         self.standstill = Standstill(hello.pid, movement)
         self.gpu: str | None = None
         self._settings = settings
@@ -68,6 +70,8 @@ class RankTracker:
         self.notes = hello.notes
         self._stack_note: str | None = None
         self.connected = True
+        # Its script has ended before init_process_group, with no exception.
+        self._is_done = False
         # What its probe had noted when its connection closed.
         self._last_op = b""
         self._died_in_an_op: bool | None = None
@@ -96,6 +100,9 @@ class RankTracker:
             self.records.hear_dump(message, blob)
         elif kind == "stacks":
             self.call_paths.take(message, blob, self._stack, now)
+        elif kind == "bye" and not (self.presence.inits or "exception" in message):
+            # Its exit status will say whether a start has failed, or a script that was no rank is done.
+            self._is_done = True
         elif kind == "bye":
             # The last report shows the rank on its way out, which says nothing.
             if self.departure is None and now - self._stack_since < 0.5:
@@ -108,6 +115,9 @@ class RankTracker:
         self.presence.hear_report(report, now)
         self.progress_at = min(now, float(report["progress_at"]))
         self.records.hear_report(report, self.reported_at, now, self._outside.now_ns())
+        if "point" in report:
+            self.point = str(report["point"])
+            self.standstill.movement.store_port = replace(self.hello, point=self.point).store_port
         if "notes" in report:
             self.notes = (*self.hello.notes, *(scrubbed(note, 300) for note in report["notes"][:8]))
         if "expected" in report:
@@ -136,7 +146,7 @@ class RankTracker:
 
     def leave(self, state: RankState, now: float, at_ns: int) -> Departure:
         if self.departure is None:
-            self.departure = Departure(state, Ending(at_ns, state_before=self.presence.state), now)
+            self.departure = Departure(state, Ending(at_ns, state_before=self.presence.shown_state), now)
         return self.departure
 
     def see_stack_from_outside(self, found: tuple[Frame, ...] | str, now: float) -> None:
@@ -152,8 +162,16 @@ class RankTracker:
         self.released = True
         self.send({"type": "ack"})
 
-    def take_death(self, now: float) -> bool:
-        """Returns whether its process has newly been found dead."""
+    @property
+    def was_no_rank(self) -> bool:
+        """Whether it has ended well, or gone on as another program, without reaching init_process_group."""
+        left = self.departure
+        if left is None or self.presence.inits or left.ending.exception:
+            return False
+        return left.state is RankState.ENDED or (self._is_done and not left.status_known)
+
+    def take_death(self, now: float, inits: int = 0) -> bool:
+        """Returns whether its process has newly been found dead. `inits` is the most of any rank here."""
         death = self.process.death if self.process else None
         # What it sent before it died is read first.
         if death is None or (self.connected and now - max(death.at, self.heard_at) < 0.5):
@@ -161,7 +179,13 @@ class RankTracker:
         process, self.process = self.process, None
         if self.departure is None:
             self.op_log.lost += self.records.unread
-            if state := next(iter(self._last_op), 0):
+            state = next(iter(self._last_op), 0)
+            # Launchers kill ranks that have finished. It had not, if another has begun the next world.
+            if (
+                state == DESTROYED if self._last_op else self.presence.destroyed_ns
+            ) and self.presence.inits >= inits:
+                self.leave(RankState.ENDED, death.at, death.at_ns).reason = "destroy"
+            elif state:
                 self._died_in_an_op = state == IN_AN_OP
                 self.op_log.own.add_last_op(
                     self._last_op, self._outside.now_ns() - int(self._outside.now() * 1e9), death.at
@@ -210,7 +234,7 @@ class RankTracker:
         self.open = [
             (self.call_paths.with_site(self._without_pauses(record)), group)
             for record, group in found
-            if self.departure or not group.destroyed
+            if not group.destroyed or (self.departure and group.world == self.op_log.groups.world)
         ]
         # The end of its own long wait is movement, and must count before the next sample shows it.
         if self.waited_s < sample_after_s(self._settings.stall_seconds) <= waited_s and not self.departure:
@@ -234,7 +258,7 @@ class RankTracker:
     @property
     def state(self) -> RankState:
         if self.departure is None:
-            return self.presence.state
+            return self.presence.shown_state
         return RankState.CANCELLED if self.is_aborted else self.departure.state
 
     @property
@@ -279,7 +303,8 @@ class RankTracker:
             return still and (bool(self.open) or self.state is RankState.CANCELLED)
         return True
 
-    def snapshot(self, host: str, agent: str, now: float) -> RankSnapshot:
+    def snapshot(self, host: str, agent: str, now: float, goes_on: bool = False) -> RankSnapshot:
+        """`goes_on`: a rank that has destroyed its default group is expected to make another."""
         op_log, departure = self.op_log, self.departure
         until = departure.at if departure else now
         groups, records = op_log.view(self.open, self.records.unrecorded)
@@ -326,6 +351,8 @@ class RankTracker:
             handling=departure.in_hand if departure and departure.state is RankState.ENDED else None,
             splits=splits_in(self._last_op) if departure else None,
             samples=self.records.lines.samples,
+            inits=self.presence.inits,
+            init_timeout_s=self.presence.init_timeout_s,
         )
         if departure and self.exiting and now - departure.at >= _EXIT_S:
             exiting = self._as_exiting(snapshot, now - departure.at, now)
@@ -338,6 +365,9 @@ class RankTracker:
             if departure
             else self.excuses.current(self.counters, snapshot, self.progress_at, waited_s, now)
         )
+        if self.presence.destroyed_ns and not (departure or goes_on):
+            ending = Ending(self.presence.destroyed_ns)
+            snapshot = replace(snapshot, state=RankState.ENDED, ending=ending, exiting=True)
         return replace(snapshot, excuse=excuse) if excuse else snapshot
 
     def _as_exiting(self, snapshot: RankSnapshot, for_s: float, now: float) -> RankSnapshot:

@@ -12,7 +12,7 @@ from fr_otel.diagnosis.indexed_job import DEAD, waited_s
 from fr_otel.diagnosis.waits import Wait, Waits
 from fr_otel.model.record import Kind, Record, Status
 from fr_otel.model.snapshot import RankSnapshot
-from fr_otel.text import printable
+from fr_otel.text import printable, without_remake
 
 # A bound on the series of one rank.
 MOST_WAITS = 48
@@ -57,7 +57,7 @@ def _wait(
     peer = None if collective else waits.ops.peer(rank, record)
     op = (
         str(rank),
-        label(record.group),
+        label(without_remake(record.group)),
         label(record.op) or "unknown",
         "" if collective else label(peer) or gauges.ANY_PEER,
         _route(rank, record.kind, peer),

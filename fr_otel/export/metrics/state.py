@@ -12,7 +12,7 @@ from fr_otel.export.metrics.open_ops import BRIEF_S, TraceIdOf, label, wait_samp
 from fr_otel.model.record import Stage, Status
 from fr_otel.model.snapshot import GroupView, Job, RankSnapshot
 from fr_otel.model.verdict import Excuse, Verdict
-from fr_otel.text import rank_ranges
+from fr_otel.text import rank_ranges, without_remake
 
 # Bounds on the series of one rank, and (the last) of one node.
 MOST_GROUPS = 32
@@ -124,7 +124,10 @@ def _chosen_groups(snapshot: RankSnapshot) -> dict[str, GroupView]:
         dict.fromkeys(group.key for group in (*snapshot.groups[:1], *snapshot.groups[::-1][:MOST_GROUPS]))
     )
     keys.pop("", None)
-    return {key: views.get(key) or GroupView(key) for key in list(keys)[:MOST_GROUPS]}
+    # A group that was remade has one series, and the latest stands for it.
+    latest = {without_remake(key): key for key in views}
+    chosen = [key for key in keys if latest.get(without_remake(key), key) == key]
+    return {key: views.get(key) or GroupView(key) for key in chosen[:MOST_GROUPS]}
 
 
 @lru_cache(maxsize=256)
@@ -140,7 +143,7 @@ def _groups(snapshot: RankSnapshot, groups: dict[str, GroupView], connects: bool
             if record.status is Status.OPEN:
                 oldest_s[record.group] = max(oldest_s.get(record.group, 0), record.age_s or 0)
     for key, group in groups.items():
-        where = (str(snapshot.rank), label(key))
+        where = (str(snapshot.rank), label(without_remake(key)))
         about = (label(group.desc), label(group.backend), _members(group.ranks), label(group.idle))
         yield Sample(gauges.GROUP, (*where, *about), 1)
         yield Sample(gauges.PENDING, where, oldest_s.get(key, 0))

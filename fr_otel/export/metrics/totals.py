@@ -11,6 +11,7 @@ from fr_otel.export.traces import bandwidth
 from fr_otel.export.traces.spans import Span
 from fr_otel.model.record import DurationSource, Kind, Record, Status
 from fr_otel.model.snapshot import WaitCounter
+from fr_otel.text import REMAKE, without_remake
 
 BOUNDS_S = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 60.0)
 # Beyond these, further (group, op) pairs are added up under OVERFLOW.
@@ -70,6 +71,8 @@ class Totals:
                 step, _, _, _, _,
             ) = record  # fmt: skip
             name = called or op
+            if REMAKE in group:
+                group = without_remake(group)
             ops = known.get((group, name))
             if ops is None:
                 key = (group, name) if len(known) < MOST_OPS_A_RANK else (OVERFLOW, OVERFLOW)
@@ -121,7 +124,7 @@ class Totals:
         record = span.record
         if record and span.member and record.duration_ns is not None:
             seconds = record.duration_ns / 1e9
-            exemplars = self._histogram(record.group, record.name, record.source).exemplars
+            exemplars = self._histogram(without_remake(record.group), record.name, record.source).exemplars
             exemplars[bisect_left(BOUNDS_S, seconds)] = Exemplar(
                 seconds, span.end_ns, span.trace_id, span.span_id
             )

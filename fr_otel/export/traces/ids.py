@@ -1,17 +1,22 @@
 """Trace and span IDs, and sampling. Every rank derives the same ones by hashing, so none need be sent."""
 
+import re
 from collections.abc import Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
 from fr_otel.model.record import Kind, Record
 from fr_otel.sampling import FIRST_OF_OTHERS, FIRST_OPS, first_traced, is_traced
+from fr_otel.text import REMAKE
 
 # By default a job's first steps are all traced, and then a sample.
 _FIRST_STEPS = 100
 _LATER_RATIO = 0.01
 # A node also traces this many early ops that no other node has a part in.
 _FIRST_LOCAL_OPS = 1000
+# Every op of a job that keeps remaking its default group is among the first of its group.
+_FIRST_WORLDS = 20
+_REMADE = re.compile(rf"{REMAKE}(\d{{1,18}})")
 # OpenTelemetry's consistent sampling reads the last 7 bytes of a trace ID as a random number.
 _RANDOM_RANGE = 1 << 56
 
@@ -61,7 +66,8 @@ class Ids:
 
     def samples_op(self, key: OpKey, is_local: bool) -> bool:
         """`is_local`: all who take part are on this node, so no other node needs to make the same choice."""
-        if self._ratio is not None or key.seq <= 0:
+        remade = _REMADE.search(key.group)
+        if self._ratio is not None or key.seq <= 0 or (remade and int(remade[1]) > _FIRST_WORLDS):
             return self._is_drawn(self.trace(key))
         if key.channel:
             # Each tag counts from 1, and a job may use a new one for every message.

@@ -37,3 +37,10 @@ def apart(dump: Callable[[], T]) -> T:
         while time.monotonic() < max(_adding.copy().values(), default=0.0) + _PATIENCE_S:
             time.sleep(0.002)
         return dump()
+
+
+def after_fork() -> None:
+    """In the child, which lacks the thread that may have held the lock."""
+    global _dumping
+    _dumping = threading.Lock()
+    _adding.clear()

@@ -178,7 +178,7 @@ class Probe:
             text = f"{type(error).__name__}: {str(error)[:400]}"
         duration = None if now is None else now - op.start
         if op.own is None:
-            self.stamps.append((op.track.name, op.before, op.last, duration, exact, op.call, op.site, text))
+            self.stamps.append((op.track.key, op.before, op.last, duration, exact, op.call, op.site, text))
         else:
             self.own_ops.append({**self._row(op), "duration_ns": duration, "exact": exact, "error": text})
             self.active_at = now or self.active_at
@@ -210,8 +210,8 @@ class Probe:
             elif index < excess or (op.ref and op.ref() is None and age > 60_000 * _MS):
                 self.finish(op, None, False)
         if len(self._tracks) > len(self._live):
-            for name in self._tracks.keys() - self._live.keys():
-                del self._tracks[name]
+            for name in self._tracks.copy().keys() - self._live.copy().keys():
+                self._tracks.pop(name, None)
 
     def _work_died(self, key: int, _ref: object) -> None:
         """Forgets a Work that has been freed, since its id may be another's from now on."""
@@ -249,6 +249,10 @@ class Probe:
         self._stopped = True
         self._ring()
         self._thread.join(0.2)
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Lets go of every op's Work, which keeps its group's sockets open."""
         for op in list(self.unfinished.values()):
             work = op.work
             if work is not None and op.call is None and work.is_completed():
@@ -256,6 +260,9 @@ class Probe:
             elif op.own and not op.waited_since:
                 self.finish(op, None, False)
             op.work = None
+            if not op.waited_since:
+                self.unfinished.pop(op.key, None)
+            self._watched.pop(op, None)
 
 
 def _failure_of(work: Any) -> Exception | None:

@@ -11,7 +11,6 @@ TAG_BUCKETS = 1024
 class Track:
     def __init__(self, group: Message) -> None:
         self.group = group
-        self.name: str = group["name"]
         self.key: str = group["key"]
         self.on_gloo = group["backends"] == ("gloo",)
         # Whether its collectives' numbers follow from their op ids: not if it is older than the probe.

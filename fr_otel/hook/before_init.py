@@ -1,0 +1,71 @@
+"""Whether a process that has yet to call init_process_group is a rank.
+
+A rank's children inherit its variables, and so does a launcher that a scheduler has started as a rank.
+"""
+
+import contextlib
+import os
+import re
+import sys
+
+from fr_otel import runtime
+from fr_otel.launchers import Place, find_place
+
+# The pid of the nearest ancestor that was taken for a rank, and its place.
+_ANCESTOR = "_FR_OTEL_RANK"
+_LAUNCHER = re.compile(
+    r"(.*/)?(torchrun|deepspeed|accelerate(-launch)?|ft_launcher|ray|fr-otel|torch/distributed/(run|launch)\.py)"
+    r"|torch\.distributed\.(run|launch)|(deepspeed\.launcher|accelerate\.commands|fr_otel\.commands)\..*"
+)
+
+
+def _seat(place: Place) -> str:
+    return f"{place.rank}/{place.world_size}/{place.local_rank}"
+
+
+def _ancestor() -> tuple[str, str]:
+    pid, _, seat = os.environ.get(_ANCESTOR, "").partition(" ")
+    return (pid, seat) if pid.isdecimal() and int(pid) != os.getpid() else ("", "")
+
+
+def _claim_path(pid: object) -> str:
+    return os.path.join(runtime.socket_folder(), f"{pid}.start")
+
+
+def _is_launcher() -> bool:
+    """By the script or the module that Python was given. The arguments after that are the script's."""
+    programs = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    return any(map(_LAUNCHER.fullmatch, programs))
+
+
+def _is_child_of_python(place: Place) -> bool:
+    """A wrapper in the shell passes its place on to the rank. A Python that has it is the rank itself."""
+    with contextlib.suppress(OSError), open(f"/proc/{os.getppid()}/environ", errors="replace") as file:
+        theirs = find_place(dict(pair.partition("=")[::2] for pair in file.read().split("\0")))
+        is_python = os.path.samefile(f"/proc/{os.getppid()}/exe", "/proc/self/exe")
+        return is_python and _seat(theirs) == _seat(place)
+    return False
+
+
+def claim() -> str | None:
+    """If this process seems to be one of several ranks: a file that exists until a child shows otherwise."""
+    place = find_place(os.environ)
+    if place.rank is None or place.rank >= (place.world_size or 0) or place.world_size == 1:
+        return None
+    if _is_launcher() or _ancestor()[1] == _seat(place) or _is_child_of_python(place):
+        return None
+    dismiss_ancestor()
+    os.environ[_ANCESTOR] = f"{os.getpid()} {_seat(place)}"
+    os.close(os.open(path := _claim_path(os.getpid()), os.O_WRONLY | os.O_CREAT, 0o600))
+    return path
+
+
+def give_up(claimed: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(claimed)
+
+
+def dismiss_ancestor() -> None:
+    """This process is a rank, so an ancestor that has not called init_process_group is its launcher."""
+    if pid := _ancestor()[0]:
+        give_up(_claim_path(pid))
