@@ -119,6 +119,7 @@ def test_under_mpirun_ranks_share_an_agent_and_know_their_place(launch, receiver
     assert sum(line.startswith("run ") for line in job.said) == 1
 
 
+@pytest.mark.extended
 def test_forty_quick_attempts_stay_within_a_few_agents_and_descriptors_and_a_hang_is_still_named(launch):
     code = """
         import resource
@@ -132,7 +133,10 @@ def test_forty_quick_attempts_stay_within_a_few_agents_and_descriptors_and_a_han
                 show("descriptors", max(counts) - counts[0])
                 rank and wait_for("release")
             dist.all_reduce(torch.ones(1))
-            dist.destroy_process_group()
+            try:
+                raise ValueError("bad batch")
+            except ValueError:
+                dist.destroy_process_group()
             counts.append(len(os.listdir("/proc/self/fd")))
     """
     job, agents = launch(script="script.py", args=[code], ranks=2, env={"FR_OTEL_INIT_SECONDS": 120}), []

@@ -73,7 +73,9 @@ def where_they_are(indexed: IndexedJob, verdict: Verdict) -> list[str]:
             same.setdefault(rank.stack, []).append(rank.rank)
     places: dict[str, list[int]] = {}
     for stack, ranks in same.items():
-        places.setdefault(wording.stack(stack, callers=2 * (verdict.kind is VerdictKind.ALL_STUCK)), []).extend(ranks)
+        places.setdefault(
+            wording.stack(stack, callers=2 * (verdict.kind is VerdictKind.ALL_STUCK)), []
+        ).extend(ranks)
     # A place that few ranks share says the most.
     order = sorted(places.items(), key=lambda item: len(item[1]))
     shown = order if len(order) <= _MOST_SHOWN else [*order[: _MOST_SHOWN - 1], order[-1]]
