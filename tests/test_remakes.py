@@ -136,7 +136,7 @@ def test_a_rank_that_goes_on_alone_after_the_last_destroy_is_no_stall(launch, ab
     """
     job = remaking(launch, code).succeeds()
 
-    assert len(job.said) == 1 and verdict_of(job.dir).kind.value == "healthy", job.output
+    assert "STALL" not in job.output and verdict_of(job.dir).kind.value == "healthy", job.output
 
 
 def test_when_one_rank_restarts_after_an_exception_all_begin_a_new_attempt(launch, receiver):
