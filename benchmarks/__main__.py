@@ -9,6 +9,7 @@ RUNS = (
     "overhead",
     "durations",
     "exits",
+    "remakes",
     "agent",
     "nodes",
     "diagnose",

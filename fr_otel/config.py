@@ -78,8 +78,8 @@ class Settings:
         "FR_OTEL_INIT_SECONDS",
         parsers.seconds,
         None,
-        "How long ranks may wait in `init_process_group` for one that has not reached it, and how long NCCL "
-        "may take to connect ranks that have all come.",
+        "How long ranks may wait in `init_process_group` for one that has not reached it, how long all may "
+        "stand still before it, and how long NCCL may take to connect ranks that have all come.",
         "4 times the stall threshold",
     )
     pause_seconds: float | None = _setting(

@@ -89,6 +89,13 @@ def _attributes(environ: Mapping[str, str]) -> dict[str, str]:
     return {key: printable(value, 200) for key, value in found.items() if value}
 
 
+def is_batch_script(environ: Mapping[str, str]) -> bool:
+    """Slurm gives a batch script the variables of the job's first task, though srun has not started it."""
+    has_other_launcher = any(launcher.rank in environ for launcher in _LAUNCHERS[:-1])
+    step = _whole(environ, "SLURM_STEP_ID")
+    return not has_other_launcher and (step is None or step >= _SLURM_SPECIAL_STEPS)
+
+
 def find_place(environ: Mapping[str, str], rank: int | None = None, world_size: int | None = None) -> Place:
     """`rank` and `world_size` are what the script itself gave torch, and outrank any variable."""
     local_rank, local_ranks = _whole(environ, "LOCAL_RANK"), None

@@ -32,7 +32,15 @@ def environments():
     found = {release.rpartition(".")[0]: (sys.executable, [f"torch=={release}"]) for release in RELEASES}
     found["frameworks"] = (
         sys.executable,
-        [f"torch=={RELEASES[-2]}", "lightning", "ray[train]", "accelerate", "transformers"],
+        [
+            f"torch=={RELEASES[-2]}",
+            "lightning",
+            "ray[train]",
+            "accelerate",
+            "transformers",
+            "deepspeed",
+            "ninja",
+        ],
     )
     return {**found, "floors": ("3.10", [f"torch=={RELEASES[0]}", *floors()])}
 

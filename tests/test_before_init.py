@@ -14,7 +14,7 @@ from tests.harness.waiting import free_port
 pytestmark = pytest.mark.release
 
 TRAIN = 'dist.init_process_group("gloo"); dist.all_reduce(torch.ones(1))'
-SRUN = {"SLURM_PROCID": 0, "SLURM_NTASKS": 2, "SLURM_LOCALID": 0, "SLURM_JOB_ID": 812}
+SRUN = {"SLURM_PROCID": 0, "SLURM_NTASKS": 2, "SLURM_LOCALID": 0, "SLURM_JOB_ID": 812, "SLURM_STEP_ID": 0}
 
 
 def starting(launch, code, env=(), **how):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fr_otel.launchers import find_place
+from fr_otel.launchers import find_place, is_batch_script
 
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 GROUP_RANK=1"
 SRUN = "SLURM_JOB_ID=812 SLURM_STEP_ID=0 SLURM_NODEID=1"
@@ -78,3 +78,12 @@ def test_schedulers_become_resource_attributes():
 @pytest.mark.parametrize("text", ["RANK=x WORLD_SIZE=8", "RANK=-1 WORLD_SIZE=8", "RANK=1"])
 def test_unusable_variables_give_no_place(text):
     assert find_place(environ(text)).rank is None
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [("", True), ("SLURM_STEP_ID=4294967290", True), ("SLURM_STEP_ID=0", False), (TORCHRUN, False)],
+    ids=["sbatch", "salloc's shell", "srun", "torchrun in a batch script"],
+)
+def test_a_batch_script_has_a_ranks_variables_and_is_none(more, expected):
+    assert is_batch_script(environ(f"SLURM_PROCID=0 SLURM_NTASKS=8 {more}")) is expected

@@ -42,7 +42,7 @@ def settings() -> str:
     return f"""{_HEAD.format(source="fr_otel/config.py")}
 # Settings
 
-Settings are environment variables, read when a rank enters `init_process_group`. Give every rank the same
+Settings are environment variables, and a script may set them until it enters `init_process_group`. Give every rank the same
 ones. `fr_otel.start()` takes them as keywords, which outrank the environment. A bad value gets one warning
 and its default; from `start()` it raises `fr_otel.SettingError`.
 
@@ -91,7 +91,7 @@ def metrics() -> str:
 
 The agent's port serves `/metrics` and `/healthz`, and nothing else.
 Names and labels are the same on `/metrics` and over OTLP. Besides the labels below, every data point has
-`run` and `attempt`, and `owner` if the job has one. An attempt is one `init_process_group` of one launch.
+`run` and `attempt`, and `owner` if the job has one. An attempt is one launch or restart.
 `rank` is the global rank, and `agent` is a node.
 
 Each pair of a group and an op adds 3 series to a rank and 15 to its node, and each wait counter adds 4 to a

@@ -30,6 +30,8 @@ class Identity:
         if self.is_unique:
             run = first.run if first.is_named else f"run-{os.urandom(4).hex()}"
             self.provisional = run, f"{first.attempt.partition('-')[0]}-{os.urandom(4).hex()}"
+        # The hash has a Slurm step's id, and the number tells launches within that step apart.
+        self.is_unique |= "slurm.step.id" in dict(first.attributes) and not (first.is_restart or in_process)
         # In a pod the host's name is the pod's, and what one drains is the Kubernetes node.
         known = dict(first.attributes)
         given = make_resource("", "", {**known, names.HOST: known.get("k8s.node.name", first.host)})

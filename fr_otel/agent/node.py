@@ -239,7 +239,7 @@ class Node:
         with self._failures.guard("spans"):
             stuck_trace = (trace_of(verdict) or trace_of(told)) if told else None
         self._accountant.follow(turn.report.job, verdict, told, stuck_trace, now)
-        if turn.last:
+        if turn.last and not self.ranks.had_no_rank:
             self._accountant.end()
 
     def _save_state(self, turn: _Turn, now: float) -> None:

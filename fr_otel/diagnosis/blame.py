@@ -277,7 +277,7 @@ def _out_of_sight(chains: Chains, unseen: list[int], dead_ends: list[Op]) -> Ver
     # If just half of the files are missing, most often nobody has fetched the second node's.
     most = max(1, (indexed.world_size - 1 if indexed.from_files else indexed.world_size) // 2)
     if lost or (silent and not indexed.job.partial and len(indexed.missing) <= most):
-        # A node has no agent until one of its ranks reaches init_process_group.
+        # A node has no agent until one of its ranks is known to be one.
         begun = any(
             r.status is Status.DONE and r.seq for rank in indexed.ranks.values() for r in rank.records
         )

@@ -136,7 +136,9 @@ class Attempt:
         own_hash = self.hello["attempt"]
         restarts = max(place.restarts, before.number - before.count - 1 if before else 0)
         if run and not before:
-            restarts = max(restarts, _attempts_before(f"{_folder(settings)}/{file_name(run)}", own_hash))
+            # srun starts all nodes at once, so there an older folder with this hash is an earlier launch's.
+            shared = "" if "slurm.step.id" in place.attributes else own_hash
+            restarts = max(restarts, _attempts_before(f"{_folder(settings)}/{file_name(run)}", shared))
         self.proposal = Proposal(run, place.rank, place.world_size, self.count, restarts)
         self.hello["attempt"] = f"{self.proposal.number}-{own_hash}"
         self.hello["skipped_attempts"] = before.hello["skipped_attempts"] + before.is_skipped if before else 0

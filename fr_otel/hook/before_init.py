@@ -9,7 +9,7 @@ import re
 import sys
 
 from fr_otel import runtime
-from fr_otel.launchers import Place, find_place
+from fr_otel.launchers import Place, find_place, is_batch_script
 
 # The pid of the nearest ancestor that was taken for a rank, and its place.
 _ANCESTOR = "_FR_OTEL_RANK"
@@ -52,7 +52,12 @@ def claim() -> str | None:
     place = find_place(os.environ)
     if place.rank is None or place.rank >= (place.world_size or 0) or place.world_size == 1:
         return None
-    if _is_launcher() or _ancestor()[1] == _seat(place) or _is_child_of_python(place):
+    if (
+        is_batch_script(os.environ)
+        or _is_launcher()
+        or _ancestor()[1] == _seat(place)
+        or _is_child_of_python(place)
+    ):
         return None
     dismiss_ancestor()
     os.environ[_ANCESTOR] = f"{os.getpid()} {_seat(place)}"

@@ -222,7 +222,7 @@ class _Rank:
         if self.options is None or self._init:
             return
         last, init = self.attempt, init._replace(began_ns=time.time_ns())
-        if last and self.session and not (self._is_closed or self.session.over) and self._goes_on(last, init):
+        if last and self.session and not self._is_closed and self._goes_on(last, init):
             last.world.inits += 1
             last.world.is_ready, last.world.destroyed_ns = False, 0
             last.world.point = f"{init.point}{''.join(last.world.point.partition('#')[1:])}"
@@ -245,7 +245,7 @@ class _Rank:
             if not settings.on or not last.has_settings(self._changes(view)):
                 return False
             self._seen = seen
-        return last.identity is not None
+        return last.identity is not None or bool(self.session and self.session.over)
 
     def _begin_attempt(self, init: _Init, follows_others: bool = False) -> None:
         assert self.options

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping
 from itertools import islice
@@ -20,6 +21,23 @@ _IMPORTED_AT = time.monotonic()
 # The child that has forked the last agent, and the pipe whose end wakes that agent if it has been stopped.
 _children: "list[subprocess.Popen[bytes]]" = []
 _lifeline: list[int] = []
+# A child that the job forked while an agent is being started would keep that agent's lock and pipes open.
+_starting = threading.RLock()
+
+
+def _after_fork() -> None:
+    with contextlib.suppress(RuntimeError):
+        _starting.release()
+
+
+def _in_child() -> None:
+    global _starting
+    _starting = threading.RLock()
+
+
+os.register_at_fork(
+    before=lambda: _starting.acquire(timeout=1), after_in_parent=_after_fork, after_in_child=_in_child
+)
 
 
 class AgentUnavailable(Exception):
@@ -90,7 +108,7 @@ class Spawner:
             self.waits_for_slot = False
             return connection
         runtime.socket_folder()  # A cleaner of temporary files may have removed it.
-        with contextlib.ExitStack() as held:
+        with _starting, contextlib.ExitStack() as held:
             tried = (
                 _lock(f"{self._slots}-{number}.lock", held) for number in range(_SLOTS if self._slots else 0)
             )

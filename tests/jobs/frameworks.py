@@ -61,5 +61,19 @@ def accelerate():
     train(accelerator.prepare(torch.nn.Linear(4, 1)), accelerator.process_index)
 
 
+def deepspeed():
+    """Builds one of its extensions before init_process_group, as its CPU accelerator does."""
+    import deepspeed
+
+    deepspeed.init_distributed("gloo")
+    model = torch.nn.Linear(4, 1)
+    settings = {"train_micro_batch_size_per_gpu": 1}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+    for _ in range(3):
+        engine.backward(engine(torch.ones(4)).sum())
+        engine.step()
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()
