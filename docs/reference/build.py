@@ -42,9 +42,9 @@ def settings() -> str:
     return f"""{_HEAD.format(source="fr_otel/config.py")}
 # Settings
 
-Settings are environment variables, and a script may set them until it enters `init_process_group`. Give every rank the same
-ones. `fr_otel.start()` takes them as keywords, which outrank the environment. A bad value gets one warning
-and its default; from `start()` it raises `fr_otel.SettingError`.
+Settings are environment variables, and a script may set them until it enters `init_process_group`.
+Give every rank the same ones. `fr_otel.start()` takes them as keywords, which outrank the environment.
+A bad value gets one warning and its default; from `start()` it raises `fr_otel.SettingError`.
 
 A time may have a unit, as in `30s`, `2m` or `1h30m`, and so may a size, as in `64MB` or `1GiB`. A list has
 commas or spaces between its items. Quotes around a value are dropped. A folder must be a path: a URL, or a
