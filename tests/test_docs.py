@@ -122,8 +122,9 @@ def test_a_command_that_reads_files_works(command, saved, monkeypatch):
     with (saved / "slurm-4242.out").open() as log:
         argv = [sys.executable, "-m", "fr_otel", *shlex.split(command)]
         done = subprocess.run(argv, stdin=log, capture_output=True, text=True, check=False)
-    assert done.returncode == command.startswith("diagnose") and "Traceback" not in done.stderr, done.stderr
-    assert done.stdout or "wrote" in done.stderr
+    # These two answer with their exit status: the job hangs, and it is not to be restarted.
+    assert done.returncode == command.startswith(("diagnose", "should-restart")), done.stderr
+    assert "Traceback" not in done.stderr and (done.stdout or re.search("wrote|Not restarting", done.stderr))
 
 
 def test_with_no_command_it_shows_its_help(capsys):

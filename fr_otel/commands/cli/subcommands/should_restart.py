@@ -7,7 +7,7 @@ It exits with 0 to restart, and prints the hosts to leave out, with commas betwe
 and with 2 if the folder cannot be read. The reason goes to standard error.
 
 Examples:
-  fr-otel should-restart --run llama-ft --since 2026-03-01T08:00:00
+  fr-otel should-restart --run llama-ft --since 2026-03-01T08:00:00 --wait 0
 """
 
 import argparse
