@@ -19,8 +19,8 @@ from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.model.inspection import (
     CARD_SUFFIX,
     LONGEST_PROFILE_S,
-    PATIENCE_S,
     SOCKET_SUFFIX,
+    TIMEOUTS_S,
     WHOLE_JOB,
     Card,
     Question,
@@ -115,11 +115,11 @@ class Inspector:
             caller.settimeout(_CALLER_S)
             question = codec.decode(Question, wire.Decoder().feed(caller.recv(1 << 16))[0][0])
             if question.what == WHOLE_JOB:
-                deadline = time.monotonic() + question.patience_s
+                deadline = time.monotonic() + question.timeout_s
                 while not self._on_loop(self._save_whole_job) and time.monotonic() < deadline:
                     time.sleep(0.15)
                 caller.sendall(wire.encode({"type": "end"}), socket.MSG_NOSIGNAL)
-            elif question.what in PATIENCE_S and 0 <= question.seconds <= LONGEST_PROFILE_S:
+            elif question.what in TIMEOUTS_S and 0 <= question.seconds <= LONGEST_PROFILE_S:
                 for reply, blob in self._replies(question):
                     caller.sendall(
                         wire.encode({"type": "reply", **codec.encode(reply)}, blob), socket.MSG_NOSIGNAL
@@ -149,7 +149,7 @@ class Inspector:
     def _ask(self, question: Question) -> tuple[list[int], dict[int, Answer]]:
         number = next(self._numbers)
         inbox = self._inboxes[number] = queue.SimpleQueue()
-        message = {"type": "ask", "id": number, "what": question.what, "patience_s": question.patience_s}
+        message = {"type": "ask", "id": number, "what": question.what, "patience_s": question.timeout_s}
         message |= {"seconds": question.seconds, "gpu": question.gpu}
 
         def can_answer(tracker: RankTracker) -> bool:
@@ -168,7 +168,7 @@ class Inspector:
         answers: dict[int, Answer] = {}
         try:
             asked = self._on_loop(send)
-            deadline = time.monotonic() + question.patience_s
+            deadline = time.monotonic() + question.timeout_s
             while time.monotonic() < deadline and (
                 not inbox.empty() or any(w.rank not in answers and w.connected for w in asked)
             ):

@@ -1,4 +1,7 @@
-"""CUDA graphs that hold ops. The recorder shows nothing of a replay, so replays are counted here."""
+"""CUDA graphs that hold ops. The recorder shows nothing of a replay, so replays are counted here.
+
+Replays have no spans. An op that some ranks replay and others call may give the verdict `unknown`.
+"""
 
 import functools
 import sys

@@ -1,4 +1,7 @@
-"""What may have taken a rank off its path: an exception in hand, a signal's handler, or a thread's death."""
+"""What may have taken a rank off its path: an exception in hand, a signal's handler, or a thread's death.
+
+A handler that only sets a flag leaves no trace. The SystemExit that follows is shown with SIGTERM's handler.
+"""
 
 import contextlib
 import functools

@@ -8,8 +8,8 @@ from fr_otel.model.snapshot import RankSnapshot
 CARD_SUFFIX = ".card"
 SOCKET_SUFFIX = ".ask"
 
-# How long a rank may take over each kind of question; for a profile, beyond the profile's own length.
-PATIENCE_S = {"stacks": 3.0, "records": 3.0, "groups": 3.0, "counters": 3.0, "store": 8.0, "profile": 30.0}
+# How long a rank may take to answer each kind of question; for a profile, beyond the profile's own length.
+TIMEOUTS_S = {"stacks": 3.0, "records": 3.0, "groups": 3.0, "counters": 3.0, "store": 8.0, "profile": 30.0}
 # Not for a rank: the agent is to get all nodes' latest reports into the run's folder.
 WHOLE_JOB, WHOLE_JOB_S = "job", 5.0
 LONGEST_PROFILE_S = 30.0
@@ -39,8 +39,8 @@ class Question:
     last: int = 0
 
     @property
-    def patience_s(self) -> float:
-        return PATIENCE_S.get(self.what, WHOLE_JOB_S) + self.seconds
+    def timeout_s(self) -> float:
+        return TIMEOUTS_S.get(self.what, WHOLE_JOB_S) + self.seconds
 
 
 @dataclass(frozen=True, slots=True)

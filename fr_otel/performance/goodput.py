@@ -2,6 +2,8 @@
 
 The job's steps cut the time into pieces. Looks at the ranks say what else a piece held, and by how much it
 exceeds a usual step says for how long.
+
+The time before an agent was restarted is `other`, and so is all after the first op of a job without steps.
 """
 
 import re

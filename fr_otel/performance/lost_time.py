@@ -1,4 +1,9 @@
-"""How much shorter the measured steps would have been without each cause, taken away one after another."""
+"""How much shorter the measured steps would have been without each cause, taken away one after another.
+
+A wait in something that torch does not record passes for work. So does a wait for a core, in dumps and with
+`in_process=True`. Where only one rank's loader cannot keep up, its gain assumes that the others' could go
+much faster. With torch's own timing, input that is slow on all ranks is not seen.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace

@@ -19,7 +19,7 @@ from fr_otel.commands.doctor.finding import Finding
 from fr_otel.commands.inspect.as_json import as_json
 from fr_otel.commands.inspect.gather import Findings
 from fr_otel.config import Settings
-from fr_otel.model.inspection import PATIENCE_S, Reply, Thread
+from fr_otel.model.inspection import TIMEOUTS_S, Reply, Thread
 from fr_otel.model.record import Frame, Record
 from fr_otel.model.snapshot import GroupView, RankSnapshot, RankState, WaitCounter
 from fr_otel.model.verdict import VerdictKind
@@ -92,7 +92,7 @@ def _json():
         counters=(WaitCounter("c", 0, 0, 0.0, 0.0),),
     )
     findings = Findings("run", "1", 1, [Reply(rank, "rank", (Thread("main", (frame,)),))])
-    for what in PATIENCE_S:
+    for what in TIMEOUTS_S:
         yield from (f"json inspect {what} {path}" for path in paths_in(as_json(what, findings, {})))
     yield from (f"json doctor .checks[].{name}" for name in Finding._fields)
 

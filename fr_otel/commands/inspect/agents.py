@@ -54,7 +54,7 @@ def ask(agent: Agent, question: Question) -> Iterator[tuple[Reply, bytes]]:
     decoder = wire.Decoder()
     try:
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(question.patience_s + _AGENT_S)
+            connection.settimeout(question.timeout_s + _AGENT_S)
             connection.connect(str(agent.socket))
             connection.sendall(wire.encode({"type": "question", **codec.encode(question)}))
             while data := connection.recv(1 << 20):

@@ -3,6 +3,7 @@
 They are recorded on the job's own streams, and nothing else is done there. An op that blocks its stream has
 one on either side. The end of an op on NCCL's stream cannot be seen from the job's, so the marks go around
 the place where the job waits for it: `Work.wait`, `wait_tensor`, or for DDP the end of the backward pass.
+A wait elsewhere in C++, or on a future, counts as work.
 """
 
 import ctypes

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING
 
 from fr_otel import config
 from fr_otel.model.errors import InputError
-from fr_otel.model.inspection import LONGEST_PROFILE_S, PATIENCE_S, Question
+from fr_otel.model.inspection import LONGEST_PROFILE_S, TIMEOUTS_S, Question
 from fr_otel.text import file_name, parse_rank_ranges, printable
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _ranks(text: str) -> tuple[int, ...]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "what",
-        choices=list(PATIENCE_S),
+        choices=list(TIMEOUTS_S),
         metavar="WHAT",
         help="stacks (of every thread), records (the open and the latest finished ops), groups (their "
         "members, and how far each rank has come), counters (the time spent in each wait that torch "
