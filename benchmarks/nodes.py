@@ -1,6 +1,6 @@
 """What a large job's agents ask of its store, and how soon their leader has the verdict.
 
-python -m benchmarks.nodes [--nodes 2048] [--calm-seconds 30]
+python -m benchmarks.nodes [--nodes 2048] [--calm-seconds 30] [--fault sleep|link]
 
 The store is torch's own, in a process of its own. The leader runs its real code here. One more process plays
 all the other nodes, each on its own connection: it sends what their real code sent in a rehearsal, at the
@@ -27,6 +27,7 @@ from fr_otel.agent.cluster.tcp_store import TcpStore
 from fr_otel.agent.incident.findings import Findings
 from fr_otel.agent.incident.state import Effect, State, step
 from fr_otel.messages.verdict_words import explain
+from fr_otel.model.network import PROVING_TRIES, Address, Network, Route
 from fr_otel.runfolder.layout import NodeReport
 from fr_otel.runfolder.peers import aged
 from tests.harness.crowd import PER_NODE, Node, store_process, with_marks
@@ -42,6 +43,32 @@ class Rehearsal(dict):
 
     def enrol(self, _):
         pass
+
+
+def with_links(job, waited_s=None, dead=None):
+    """Each node talks to eight others, the most that it reports. `dead` is a node that none can reach."""
+    count = len(job.ranks) // PER_NODE
+
+    def ip(node):
+        return f"10.{node // 256}.{node % 256}.{random.Random(node).randrange(256)}"
+
+    def route(node, peer):
+        if waited_s is None:
+            return Route(
+                ip(node),
+                ip(peer),
+                busy=round(random.uniform(0.1, 0.2), 4),
+                bytes_per_s=random.randrange(10**9),
+            )
+        at = round(123456.7 - waited_s + random.random() / 2, 1)
+        return Route(ip(node), ip(peer), *((41000, PROVING_TRIES) if dead in (node, peer) else (0, 0)), at)
+
+    def network(node):
+        routes = tuple(route(node, (node + step) % count) for step in (1, -1, 2, -2, 16, -16, 64, -64))
+        return Network((Address(ip(node), "eth1", ports=(32901, 60877)),), routes, 123456.7 * bool(waited_s))
+
+    ranks = (r if r.rank % PER_NODE else replace(r, network=network(r.rank // PER_NODE)) for r in job.ranks)
+    return replace(job, ranks=tuple(ranks))
 
 
 def rehearse(job, node):
@@ -117,11 +144,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=2048)
     parser.add_argument("--calm-seconds", type=float, default=30)
+    parser.add_argument("--fault", choices=("sleep", "link"), default="sleep")
     options = parser.parse_args()
     count = options.nodes
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    cluster = Simulated(Layout(PER_NODE, 4, count // 4), (Fault("sleep", CULPRIT),), "nccl")
+    is_link, its_node = options.fault == "link", CULPRIT // PER_NODE
+    culprits = tuple(range(its_node * PER_NODE, (its_node + 1) * PER_NODE)) if is_link else (CULPRIT,)
+    fault = Fault("network" if is_link else "sleep", CULPRIT, at=0.65 if is_link else 0.5)
+    cluster = Simulated(Layout(PER_NODE, 4, count // 4), (fault,), "nccl")
     calm, hung = cluster.job(age_s=0.1), with_marks(cluster.job(age_s=STALL_S / 2))
+    calm, hung = with_links(calm), with_links(hung, STALL_S / 2, its_node if is_link else None)
     scripts = {n: (rehearse(calm, n), rehearse(hung, n)) for n in range(PER_NODE, count * PER_NODE, PER_NODE)}
     sizes = [statistics.mean(len(script[phase][0]) for script in scripts.values()) for phase in (0, 1)]
     print(f"{count} nodes; a report has {sizes[0]:.0f} bytes when calm and {sizes[1]:.0f} in a hang")
@@ -168,7 +200,7 @@ def main():
     others.kill()
     for process in (server, idle_server):
         process.stdin.close()
-    raise SystemExit(verdict.culprits != (CULPRIT,))
+    raise SystemExit(verdict.culprits != culprits)
 
 
 if __name__ == "__main__":

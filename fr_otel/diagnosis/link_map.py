@@ -69,8 +69,8 @@ class LinkMap:
         """The ranks of the nodes that have these addresses."""
         ranks = self._indexed.ranks
         owners = (self._owners.get(end.address, {}).get(end.host, ()) for end in set(ends))
-        nodes = {ranks[node].node for found in owners for node, _ in found}
-        return tuple(number for number, rank in ranks.items() if rank.node in nodes)
+        nodes = {(ranks[node].host, ranks[node].node) for found in owners for node, _ in found}
+        return tuple(number for number, rank in ranks.items() if (rank.host, rank.node) in nodes)
 
 
 class Parties:

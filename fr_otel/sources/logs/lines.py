@@ -44,7 +44,7 @@ _TEE = re.compile(r"\[default(\d{1,4})\]:")
 _RANK = re.compile(r"\[rank(\d{1,7})\[?\]:( ?)")
 _BEGINS_A_LINE = re.compile(
     r'.{0,100}?\[rank\d{1,7}\]|\s*(File "|Traceback|\^|frame #|#\d+ )'
-    r"|.{0,100}?(fr-otel: |[EWI]\d{3,4} \d\d:)|[=*-]{8}|  \w+ *: "
+    r"|.{0,100}?(fr-otel: |[EWI]\d{3,4} \d\d:)|[=*-]{8}|  \w+ *: |[\w.-]{1,100}:\d+:\d+ \["
 )
 
 

@@ -157,6 +157,8 @@ class Case:
     numbers: tuple[int, ...] | None = None
     blind: tuple[str, ...] = ()
     store: bool = True
+    # For how long a link that comes back is dead.
+    outage_s: float = STALL_S + 4
     seed: int = 0
 
     @property
@@ -196,7 +198,7 @@ class Case:
             "dies": ["yield Sync()", "raise Killed"],
             "leaves": ["yield Sync()", "raise SystemExit"],
             **dict.fromkeys((*CUTS, "is_cut_off"), ("yield Op('all_reduce', shape=(5,), transfer_s=inf)",)),
-            "link_flaps": [f"yield Op('all_reduce', shape=(5,), transfer_s={STALL_S + 4})"],
+            "link_flaps": [f"yield Op('all_reduce', shape=(5,), transfer_s={self.outage_s})"],
         }.get(self.event, [])
 
     def source(self):
@@ -213,7 +215,7 @@ class Case:
             differs=self.event == "differs",
             other=others[self.seed % 2],
             beside=indented(1, [_BESIDE[name] for name in self.beside if name in _BESIDE]),
-            steps=self.step + (40 if self.event == "wakes_late" else 4),
+            steps=self.step + (40 if self.event in ("wakes_late", "link_flaps") else 4),
             step=self.step,
             ranks=self.ranks,
             condition=f"step == {self.step}" if for_all else "odd",
