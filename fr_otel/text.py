@@ -29,6 +29,11 @@ def file_name(text: str) -> str:
     return f"{safe}-{hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()[:8]}".lstrip("-")
 
 
+def names_attempt(wanted: str | None, attempt: str) -> bool:
+    """Returns whether `wanted` is the attempt's id, or the number that this begins with. None names any."""
+    return wanted in (None, attempt, attempt.partition("-")[0])
+
+
 def is_host_name(text: str) -> bool:
     """Returns whether it is safe on a command line, since a job can call its host anything."""
     return re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9._-]*", text) is not None

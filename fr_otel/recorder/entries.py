@@ -130,12 +130,6 @@ def _size_bytes(shapes: tuple[tuple[int, ...], ...], dtypes: tuple[str, ...]) ->
     return total if len(shapes) == len(dtypes) and total < 1 << 63 else None
 
 
-def _real(
-    shapes: tuple[tuple[int, ...], ...], dtypes: tuple[str, ...]
-) -> tuple[tuple[tuple[int, ...], ...], tuple[str, ...]]:
-    return ((), ()) if _NO_TENSOR in dtypes else (shapes, dtypes)
-
-
 @lru_cache(maxsize=4096)
 def make_payload(
     input_shapes: tuple[tuple[int, ...], ...],
@@ -143,9 +137,10 @@ def make_payload(
     input_dtypes: tuple[str, ...],
     output_dtypes: tuple[str, ...],
 ) -> Payload:
-    if _NO_TENSOR in output_dtypes or _NO_TENSOR in input_dtypes:
-        inputs, outputs = _real(input_shapes, input_dtypes), _real(output_shapes, output_dtypes)
-        (input_shapes, input_dtypes), (output_shapes, output_dtypes) = inputs, outputs
+    if _NO_TENSOR in input_dtypes:
+        input_shapes = input_dtypes = ()
+    if _NO_TENSOR in output_dtypes:
+        output_shapes = output_dtypes = ()
     sizes = _size_bytes(input_shapes, input_dtypes), _size_bytes(output_shapes, output_dtypes)
     size = None if sizes[0] is None or sizes[1] is None else max(sizes[0], sizes[1])
     return Payload(input_shapes, output_shapes, input_dtypes, output_dtypes, size)

@@ -1,5 +1,6 @@
 """The marks that cut a rank's time into blocks, at sequence numbers that all members choose alike."""
 
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -26,24 +27,17 @@ class Mark(NamedTuple):
     ops: int
 
 
+@dataclass(slots=True)
 class Marks:
-    """One group on one rank."""
+    """Holds one group's running totals and marks on one rank. The rank's PaceTracker adds to them."""
 
-    __slots__ = (
-        "exchanges",
-        "first_ops_ns",
-        "here_ns",
-        "last_ns",
-        "marks",
-        "ops",
-        "stride",
-    )
-
-    def __init__(self) -> None:
-        self.ops = self.here_ns = self.first_ops_ns = self.last_ns = 0
-        self.exchanges = False
-        self.stride = 1
-        self.marks: list[Mark] = []
+    ops: int = 0
+    here_ns: int = 0
+    first_ops_ns: int = 0
+    last_ns: int = 0
+    exchanges: bool = False
+    stride: int = 1
+    marks: list[Mark] = field(default_factory=list)
 
     def add(self, mark: Mark) -> None:
         marks = self.marks

@@ -95,13 +95,9 @@ class Waits:
         """
         size, step = record.payload.size_bytes, record.step
         run: object
-        if record.source is _GPU or record.op != "all_reduce":
-            if step is None and record.op != "all_reduce":
-                return 0  # Only the step tells where a run of shards ends.
-            by_step = step is not None
-        else:
-            by_step = False
-        if by_step:
+        if step is None and record.op != "all_reduce":
+            return 0  # Only the step tells where a run of shards ends.
+        if step is not None and (record.source is _GPU or record.op != "all_reduce"):
             run, bounded = (step, None), True
         else:
             run, bounded = (step, record.backward or record.site), record.backward is not None

@@ -30,16 +30,12 @@ _COLLECTIVE, _DONE = Kind.COLLECTIVE, Status.DONE
 _SlotKey = tuple[str, str, int | None, bool, Frame | None]
 
 
-def _never_timed(_start_ns: int) -> None:
-    return None
-
-
 class PaceTracker:
     """One rank's. `add` runs for every op of a node, so it does little, and `pace` does the rest."""
 
     def __init__(
         self,
-        wait_of: Callable[[int], tuple[int, int] | None] = _never_timed,
+        wait_of: Callable[[int], tuple[int, int] | None] = lambda _: None,
         blocks: bool = True,
         on_step: OnStep | None = None,
     ) -> None:
@@ -107,14 +103,8 @@ class PaceTracker:
         elif backend != "gloo" and record.backward is None:
             self._note_site(part, site)
         if measured:
-            self.steps.add(
-                record,
-                group_size,
-                _ON_GPU if source is _GPU else _ON_HOST,
-                waits.last,
-                added_ns,
-                (site, wait_ns),
-            )
+            basis = _ON_GPU if source is _GPU else _ON_HOST
+            self.steps.add(record, group_size, basis, waits.last, added_ns, (site, wait_ns))
         elif timed := self._wait_of(start_ns):
             wait = record._replace(duration_ns=timed[1], source=_MARKS)
             _, stood_ns, added_ns = self._gpu_waits.take(wait, timed[0], opens_step)
@@ -186,7 +176,7 @@ class PaceTracker:
         step_ns = self._step_ns()
         return _RARE_NS if step_ns is None else max(_RARE_STEPS * step_ns, 200_000_000)
 
-    def pace(self, now_ns: int) -> Pace | None:
+    def pace(self) -> Pace | None:
         """None until there is a whole step or block. It changes only with the ops, so it outlives a run."""
         if self._changed:
             self._changed = False
@@ -231,11 +221,9 @@ class PaceTracker:
         if 10 * self._untimed > total:
             basis = Basis.ARRIVAL
         if total > 2000:
-            self._on_host, self._on_gpu, self._untimed = (
-                self._on_host // 2,
-                self._on_gpu // 2,
-                self._untimed // 2,
-            )
+            self._on_host //= 2
+            self._on_gpu //= 2
+            self._untimed //= 2
         return basis
 
     def _busiest_slots(self) -> tuple[Slot, ...]:

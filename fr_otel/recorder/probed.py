@@ -65,13 +65,11 @@ class Stamps:
             )
             if last == before + 1:
                 self._new[group, last] = stamp
-                continue
-            for op_id in range(max(before, last - _MOST_ENTRIES_A_CALL), last):
-                self._new[group, op_id + 1] = stamp
+            else:
+                for op_id in range(max(before, last - _MOST_ENTRIES_A_CALL), last):
+                    self._new[group, op_id + 1] = stamp
             if len(self._new) > _MOST_STAMPS:
                 self.age()
-        if len(self._new) > _MOST_STAMPS:
-            self.age()
 
     def take(self, group: str, op_id: int) -> Stamp | None:
         return self._new.pop((group, op_id), None) or self._old.pop((group, op_id), None)

@@ -81,10 +81,8 @@ class Ring:
         if (found := tail.decode_from(data, wanted)) and self.cursor.continues(found[1]):
             return found
         top = untrusted.decode(data)
-        raw, parse = (
-            untrusted.entries(top),
-            parse_torchcomms_entry if self._recorder == TORCHCOMMS else parse_entry,
-        )
+        raw = untrusted.entries(top)
+        parse = parse_torchcomms_entry if self._recorder == TORCHCOMMS else parse_entry
         entries = [parse(entry) for entry in raw if entry["record_id"] >= wanted]
         return top, entries if entries and self.cursor.continues(entries) else list(map(parse, raw))
 
@@ -137,12 +135,8 @@ class Ring:
         self.last.update(
             zip(map(attrgetter("pg_id"), entries), zip(entries, groups, strict=True), strict=True)
         )
-        first_dump, context, end, unsettled = (
-            self.read_at is None,
-            self._log.context,
-            self._log.ended.append,
-            [],
-        )
+        first_dump, context, end = self.read_at is None, self._log.context, self._log.ended.append
+        unsettled = []
         for entry, group in zip(entries, groups, strict=True):
             retired = entry.retired
             if not retired and context.was_capturing(entry.start_ns):
@@ -200,10 +194,8 @@ class Ring:
         del self.unsettled[entry.record_id]
         duration_ns, source = entry.duration()
         if duration_ns is None and held.seen_retired_at is not None:
-            duration_ns, source = (
-                int((held.seen_retired_at - held.start_at) * 1e9),
-                DurationSource.UPPER_BOUND,
-            )
+            duration_ns = int((held.seen_retired_at - held.start_at) * 1e9)
+            source = DurationSource.UPPER_BOUND
         stamp = duration_ns, source, None, None, None
         record = record_of(entry, held.group, self._log.context, held.seq, Status.DONE, stamp)
         # An op that timed out retires like any other.
@@ -235,10 +227,9 @@ class Ring:
                 self._end_retired(held)
 
     def open_records(self) -> list[tuple[Record, Group]]:
-        found = []
         seen_at = max(self.read_at or 0.0, self._log.confirmed_at)
-        for held in islice(filter(self._is_open, self.unsettled.values()), _OPEN_SHOWN):
-            found.append((self._open_record(held, seen_at), held.group))
+        shown = islice(filter(self._is_open, self.unsettled.values()), _OPEN_SHOWN)
+        found = [(self._open_record(held, seen_at), held.group) for held in shown]
         found += self.beyond.open_records(seen_at)
         if self.unplaced:
             since_at, until_at, _ = self.unplaced

@@ -25,7 +25,9 @@ _FIRST_SEARCH, _LAST_SEARCH = 16, 4096
 _Kind = tuple[str, str, int | None, int | None]
 # The line that issued an op, and how long its rank waited in it.
 _Share = tuple[Frame | None, int]
-_Op = tuple[Record, int, Basis, tuple[int, int], int, _Share]
+# From when until when the rank worked before an op.
+_Gap = tuple[int, int]
+_Op = tuple[Record, int, Basis, _Gap, int, _Share]
 # It is given a step's number, whether that only counts passes through the loop, and its time.
 OnStep = Callable[[int, bool, StepTime], None]
 _COLLECTIVE, _ARRIVAL, _HOST = Kind.COLLECTIVE, Basis.ARRIVAL, Basis.HOST
@@ -99,9 +101,8 @@ class StepLog:
                 del self._timed[next(iter(self._timed))]
 
     def add(
-        self, record: Record, group_size: int, basis: Basis, gap: tuple[int, int], wait_ns: int, share: _Share
+        self, record: Record, group_size: int, basis: Basis, gap: _Gap, wait_ns: int, share: _Share
     ) -> None:
-        """`gap` is from when until when the rank worked before the op."""
         if record.step is not None:
             if self._last_op or self._unnumbered:
                 self._last_op = self._unnumbered = None
@@ -127,13 +128,7 @@ class StepLog:
         self._unnumbered = ops if len(ops) < _LAST_SEARCH else None if self._last_op else []
 
     def _add(
-        self,
-        number: int | None,
-        record: Record,
-        basis: Basis,
-        gap: tuple[int, int],
-        wait_ns: int,
-        share: _Share,
+        self, number: int | None, record: Record, basis: Basis, gap: _Gap, wait_ns: int, share: _Share
     ) -> None:
         from_ns, until_ns = gap
         # An op that ends late is heard of after those of the next step.

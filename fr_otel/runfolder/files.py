@@ -5,13 +5,15 @@ import gzip
 import json
 import os
 import stat
+import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from fr_otel.runfolder import codec
 from fr_otel.runfolder.allowance import Allowance
+from fr_otel.text import printable
 
 T = TypeVar("T")
 
@@ -40,13 +42,8 @@ def make_folder(path: Path) -> None:
 
 def _owner_of_new_files(folder: Path) -> int:
     """Some network file systems give a user's files another owner."""
-    probe = folder / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
-    descriptor = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        return os.fstat(descriptor).st_uid
-    finally:
-        os.close(descriptor)
-        probe.unlink()
+    with tempfile.TemporaryFile(prefix=TEMPORARY_PREFIX, dir=folder) as probe:
+        return os.fstat(probe.fileno()).st_uid
 
 
 def write(path: Path, data: bytes, mode: int = 0o600, prepare: Callable[[Path], None] | None = None) -> None:
@@ -69,7 +66,7 @@ def write(path: Path, data: bytes, mode: int = 0o600, prepare: Callable[[Path], 
 def claim(path: Path) -> bool:
     """Make an empty file. Of all who try, on any node, one succeeds."""
     try:
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        path.touch(0o600, exist_ok=False)
     except FileExistsError:
         return False
     return True
@@ -121,6 +118,22 @@ def read(path: Path, most_bytes: int) -> tuple[bytes, float]:
 def load(path: Path, kind: type[T], allowance: Allowance | None = None) -> tuple[T, float]:
     data, written_s = read(path, _MOST_PACKED_BYTES if path.suffix == ".gz" else _MOST_PLAIN_BYTES)
     return unpack(data, kind, path.suffix == ".gz", _MOST_BYTES, allowance), written_s
+
+
+def load_all(
+    paths: Iterable[Path], kind: type[T], notes: list[str] | None = None, allowance: Allowance | None = None
+) -> Iterator[T]:
+    """Yields the value of each file that is there and can be read. `notes` is told of those that cannot."""
+    for path in paths:
+        try:
+            yield load(path, kind, allowance)[0]
+        except (OSError, ValueError) as error:
+            if notes is not None and not isinstance(error, FileNotFoundError):
+                notes.append(unusable(path, error))
+
+
+def unusable(path: Path, error: Exception) -> str:
+    return f"{printable(f'{path.parent.name}/{path.name}')} cannot be used: {printable(str(error), 200)}"
 
 
 def with_summary(compressed: bytes, summary: object) -> bytes:

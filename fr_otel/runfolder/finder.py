@@ -39,8 +39,16 @@ class Attempt(NamedTuple):
 
     @property
     def number(self) -> int:
-        digits = self.name.partition("-")[0]
-        return int(digits) if digits.isdecimal() else 0
+        return number_of(self.folder)
+
+    def paths(self, folder: str = layout.NODES, suffix: str = layout.SUFFIX) -> list[Path]:
+        """Returns the files in that folder of all copies: by default, the nodes' reports."""
+        return [path for copy in self.copies for path in files.listed(copy / folder, suffix=suffix)]
+
+
+def number_of(attempt: Path) -> int:
+    digits = attempt.name.removeprefix(layout.ATTEMPT_PREFIX).partition("-")[0]
+    return int(digits) if digits.isdecimal() else 0
 
 
 def find_attempts(path: Path, run: str | None = None) -> list[Attempt]:
@@ -73,19 +81,14 @@ def _made_s(folder: Path) -> float:
 
 def _run_of(folder: Path) -> str:
     """A copy of a run's folder may have been given another name."""
-    try:
-        return files.load(folder.parent / layout.RUN_FILE, layout.RunHead)[0].run
-    except (OSError, ValueError):
-        return ""
+    return next((head.run for head in files.load_all([folder.parent / layout.RUN_FILE], layout.RunHead)), "")
 
 
 def _described(copies: tuple[Path, ...]) -> Attempt:
-    try:
-        head = files.load(copies[0] / layout.ATTEMPT_FILE, layout.AttemptHead)[0]
-    except (OSError, ValueError):
-        return Attempt(False, 0, 0, copies)
-    has_reports = any(files.listed(folder / layout.NODES) for folder in copies)
-    return Attempt(has_reports, head.started_ns, head.world_size, copies)
+    for head in files.load_all([copies[0] / layout.ATTEMPT_FILE], layout.AttemptHead):
+        has_reports = any(files.listed(folder / layout.NODES) for folder in copies)
+        return Attempt(has_reports, head.started_ns, head.world_size, copies)
+    return Attempt(False, 0, 0, copies)
 
 
 def beside_newest(attempts: list[Attempt]) -> list[Attempt]:

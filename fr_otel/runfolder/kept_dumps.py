@@ -72,9 +72,8 @@ def keep(writer: RunWriter, kept: KeptDump, environ: Mapping[str, str]) -> None:
         if entry.get("frames") == []:
             entry["frames"] = earlier.get(entry["record_id"]) or []
     # Open ops alone are few by nature, and the latest are the ones that matter.
-    if len(earlier) <= len(entries) or (
-        entries and torch_switch(environ, "TORCH_INCLUDE_ONLY_ACTIVE", False)
-    ):
+    only_active = torch_switch(environ, "TORCH_INCLUDE_ONLY_ACTIVE", False)
+    if len(earlier) <= len(entries) or (entries and only_active):
         writer.write_capped(path, pickle.dumps(dump, 2))
 
 

@@ -28,13 +28,11 @@ class Learned(NamedTuple):
 
 def learned_limits(folder: str, rank: int) -> Learned:
     """Returns what is known before the attempt that has this folder. `rank` is one of this node's."""
-    attempt, reports = Path(folder), []
+    attempt = Path(folder)
+    reports: list[layout.NodeSummary] = []
     with contextlib.suppress(OSError, InputError):
         earlier = [one for one in find_attempts(attempt.parent) if one.has_reports and one.folder != attempt]
-        paths = files.listed(earlier[-1].folder / layout.NODES, suffix=layout.SUFFIX) if earlier else []
-        for path in paths[:_MOST_NODES]:
-            with contextlib.suppress(OSError, ValueError):
-                reports.append(files.load(path, layout.NodeSummary)[0])
+        reports += files.load_all(earlier[-1].paths()[:_MOST_NODES] if earlier else [], layout.NodeSummary)
     return Learned(
         max((report.job.limits.longest_still_s for report in reports), default=0.0),
         max((report.ended_at for report in reports), default=""),

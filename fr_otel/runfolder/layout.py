@@ -139,14 +139,8 @@ class NodeSummary:
 
 def summary_of(report: NodeReport) -> NodeSummary:
     ranks = tuple(
-        RankSummary(
-            rank.rank,
-            rank.state,
-            rank.host,
-            EndingSummary(rank.ending.at_ns) if rank.ending else None,
-            rank.exiting,
-        )
-        for rank in report.job.ranks
+        RankSummary(r.rank, r.state, r.host, EndingSummary(r.ending.at_ns) if r.ending else None, r.exiting)
+        for r in report.job.ranks
     )
     return NodeSummary(
         JobSummary(ranks, report.job.limits, report.job.owner),

@@ -60,10 +60,7 @@ def remove_outcome(attempt: Path) -> None:
 
 def read_outcomes(attempts: Iterable[Path]) -> list[Outcome]:
     """Returns the failures of those attempts that have a readable one, the oldest first."""
-    found = []
-    for attempt in attempts:
-        with contextlib.suppress(OSError, ValueError):
-            found.append(files.load(attempt / layout.FAILURE_FILE, Outcome)[0])
+    found = files.load_all((attempt / layout.FAILURE_FILE for attempt in attempts), Outcome)
     return sorted(found, key=lambda outcome: outcome.failure.time_ns)
 
 

@@ -16,11 +16,11 @@ from fr_otel.runfolder import files, layout
 from fr_otel.runfolder.allowance import Allowance
 from fr_otel.runfolder.earlier_trouble import earlier_trouble
 from fr_otel.runfolder.finder import Attempt, find_attempts
-from fr_otel.runfolder.history import with_history
 from fr_otel.runfolder.layout import Incident, NodeReport, RunHead
+from fr_otel.runfolder.older_records import with_history
 from fr_otel.runfolder.outcome import read_outcomes
 from fr_otel.runfolder.peers import as_seen, lost_after_s, shows_sharing, unheard_for
-from fr_otel.text import MOST_RANKS, printable
+from fr_otel.text import MOST_RANKS, printable, utc
 
 
 class _Source(NamedTuple):
@@ -41,9 +41,7 @@ def _load_report(path: Path, notes: list[str], allowance: Allowance) -> tuple[No
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        notes.append(
-            f"{path.parent.name}/{printable(path.name)} cannot be used: {printable(str(error), 200)}"
-        )
+        notes.append(files.unusable(path, error))
         return None
 
 
@@ -53,9 +51,8 @@ def _read_nodes(attempt: Path, notes: list[str], allowance: Allowance) -> list[_
     for report, written_s in filter(None, (_load_report(path, notes, allowance) for path in paths)):
         peers: list[RankSnapshot] = []
         for peer in {peer.node: peer for peer in report.peers}.values():
-            if found := _load_report(
-                attempt / layout.PEERS / f"{peer.node}{layout.SUFFIX}", notes, allowance
-            ):
+            path = attempt / layout.PEERS / f"{peer.node}{layout.SUFFIX}"
+            if found := _load_report(path, notes, allowance):
                 peers += as_seen(found[0], peer)
             else:
                 report = replace(report, sees_all=False)
@@ -145,30 +142,20 @@ def _with_leaders_verdict(job: Job, reports: list[NodeReport]) -> Job:
 
 
 def _check_format(path: Path) -> None:
-    try:
-        found = files.load(path, RunHead)[0].format
-    except (OSError, ValueError):
-        return  # An attempt's folder, copied alone.
-    if found > layout.FORMAT:
-        raise InputError(
-            f"{printable(str(path.parent))} has format {found}, and this release reads up to "
-            f"{layout.FORMAT}: upgrade fr-otel"
-        )
+    # An attempt's folder that was copied alone has no such file.
+    for head in files.load_all([path], RunHead):
+        if head.format > layout.FORMAT:
+            raise InputError(
+                f"{printable(str(path.parent))} has format {head.format}, and this release reads up to "
+                f"{layout.FORMAT}: upgrade fr-otel"
+            )
 
 
 def _as_it_hung(attempt: Attempt, final: Job, notes: list[str], allowance: Allowance) -> Job:
     """Timeouts and a launcher's signals overwrite what showed the cause. The incident has it from before."""
-    incidents = []
-    for folder in attempt.copies:
-        try:
-            incidents.append(files.load(folder / layout.INCIDENT_FILE, Incident, allowance)[0])
-        except FileNotFoundError:
-            continue
-        except (OSError, ValueError) as error:
-            notes.append(f"{layout.INCIDENT_FILE} cannot be used: {printable(str(error), 200)}")
-    if not incidents:
+    saved = files.load_all((one / layout.INCIDENT_FILE for one in attempt.copies), Incident, notes, allowance)
+    if (incident := max(saved, key=lambda incident: len(incident.job.ranks), default=None)) is None:
         return final
-    incident = max(incidents, key=lambda incident: len(incident.job.ranks))
     then, now = diagnose(incident.job), diagnose(final)
     # A node that was taken for lost may have written down a crash of its own.
     taken_for_lost = set(then.missing) & set(then.culprits)
@@ -178,7 +165,7 @@ def _as_it_hung(attempt: Attempt, final: Job, notes: list[str], allowance: Allow
     same, aftermath = (then.kind, then.culprits) == (now.kind, now.culprits), _aftermath(incident, final)
     if same and (aftermath is None or not then.cause or (now.cause and then.cause.name == now.cause.name)):
         return replace(final, aftermath=aftermath)
-    when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(incident.time_ns // 10**9))
+    when = utc(incident.time_ns)
     note = f"this is the job as it hung at {when}; since then ranks have ended or stopped reporting"
     return replace(incident.job, notes=(*incident.job.notes, note), aftermath=aftermath)
 

@@ -40,8 +40,7 @@ def attempts_of(run: Path) -> list[tuple[float, Path]]:
 
 def _our_runs(root: Path) -> Iterator[Path]:
     for run in files.listed(root):
-        with contextlib.suppress(OSError, ValueError):
-            head = files.load(run / layout.RUN_FILE, layout.RunHead)[0]
+        for head in files.load_all([run / layout.RUN_FILE], layout.RunHead):
             if not run.is_symlink() and head.maker == layout.MAKER and head.format <= layout.FORMAT:
                 yield run
 
@@ -49,10 +48,8 @@ def _our_runs(root: Path) -> Iterator[Path]:
 def _may_be_running(attempt: Path) -> bool:
     for path in files.listed(attempt / layout.NODES, suffix=layout.SUFFIX):
         with contextlib.suppress(OSError, ValueError):
-            if (
-                time.time() - path.stat().st_mtime < _LIVE_S
-                and not files.load(path, layout.NodeReport)[0].finished
-            ):
+            is_recent = time.time() - path.stat().st_mtime < _LIVE_S
+            if is_recent and not files.load(path, layout.NodeReport)[0].finished:
                 return True
     return False
 

@@ -1,9 +1,7 @@
 """One node's writes to an attempt's folder. Any call may block or raise OSError."""
 
-import contextlib
 import errno
 import os
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +12,7 @@ from fr_otel.runfolder import files, layout, retention
 from fr_otel.runfolder.layout import AttemptHead, Incident, NodeHistory, NodeReport, RunHead, SavedVerdict
 from fr_otel.runfolder.outcome import remove_outcome, write_outcome
 from fr_otel.runfolder.sharing import Sharing
-from fr_otel.text import file_name
+from fr_otel.text import file_name, utc
 
 _MOST_VERDICTS = 200
 
@@ -55,14 +53,10 @@ class RunWriter:
         if not (run / layout.RUN_FILE).exists():
             files.save(run / layout.RUN_FILE, RunHead(layout.MAKER, layout.FORMAT, self._run))
         self._sharing.share(run / layout.RUN_FILE)
-        with contextlib.suppress(OSError, ValueError):
-            earlier = files.load(self._node_file, NodeReport)[0]
+        for earlier in files.load_all([self._node_file], NodeReport):
             # A provisional id can be that of an earlier launch, whose endings are not this one's.
-            self._ended_earlier = tuple(
-                rank
-                for rank in earlier.job.ranks
-                if rank.ending and rank.ending.at_ns > self._head.started_ns
-            )
+            ranks, since_ns = earlier.job.ranks, self._head.started_ns
+            self._ended_earlier = tuple(r for r in ranks if r.ending and r.ending.at_ns > since_ns)
         first = files.claim(self.attempt / layout.ATTEMPT_FILE)
         if first or not (self.attempt / layout.ATTEMPT_FILE).stat().st_size:
             self._write(self.attempt / layout.ATTEMPT_FILE, files.pack(self._head, compressed=False))
@@ -96,10 +90,8 @@ class RunWriter:
         self._sizes[self._node_file] = len(data)
 
     def write_history(self, history: NodeHistory) -> None:
-        self.write_capped(
-            self.attempt / layout.HISTORY / f"{self._own_name}{layout.SUFFIX}",
-            files.pack(history, compressed=True),
-        )
+        path = self.attempt / layout.HISTORY / f"{self._own_name}{layout.SUFFIX}"
+        self.write_capped(path, files.pack(history, compressed=True))
 
     def write_errors(self, text: str) -> None:
         self.write_capped(self.attempt / layout.ERRORS / f"{self._own_name}.log", text.encode())
@@ -115,10 +107,8 @@ class RunWriter:
     def write_verdict(self, saved: SavedVerdict) -> None:
         folder = self.attempt / layout.VERDICTS
         self._make_folder(folder)
-        stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(saved.time_ns // 10**9))
-        self._write(
-            folder / f"{stamp}.{saved.time_ns % 10**9:09d}Z.json", files.pack(saved, compressed=False)
-        )
+        name = f"{utc(saved.time_ns, '%Y%m%dT%H%M%S')}.{saved.time_ns % 10**9:09d}Z.json"
+        self._write(folder / name, files.pack(saved, compressed=False))
         # The first say how the trouble began, and the last how it ended.
         for path in files.listed(folder, suffix="Z.json")[_MOST_VERDICTS // 2 : -_MOST_VERDICTS // 2]:
             path.unlink(missing_ok=True)
@@ -137,12 +127,9 @@ class RunWriter:
             path.unlink(missing_ok=True)
             return
         # On a shared folder, a node that has lost the store may write after one that saw more of the job.
-        if incident.job.partial:
-            with contextlib.suppress(OSError, ValueError):
-                saved = files.load(path, Incident)[0]
-                if len(saved.job.ranks) > len(incident.job.ranks):
-                    return
-        self.write_capped(path, files.pack(incident, compressed=True))
+        saved = files.load_all([path] if incident.job.partial else [], Incident)
+        if not any(len(one.job.ranks) > len(incident.job.ranks) for one in saved):
+            self.write_capped(path, files.pack(incident, compressed=True))
 
     def withdraw(self) -> None:
         """The attempt had a provisional id. Its folder goes with the last node to learn the true one."""

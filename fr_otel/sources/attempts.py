@@ -7,7 +7,7 @@ from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.model.errors import InputError
 from fr_otel.model.snapshot import Job
 from fr_otel.model.verdict import VerdictKind
-from fr_otel.text import printable
+from fr_otel.text import names_attempt, printable
 
 _MOST_LISTED = 10
 
@@ -15,7 +15,7 @@ _MOST_LISTED = 10
 def named(wanted: str, attempts: Collection[str]) -> str:
     """`wanted` is an attempt's id, its folder's name, or the number that its id begins with."""
     wanted = wanted.strip().removeprefix("attempt-")
-    found = [name for name in attempts if wanted in (name, name.partition("-")[0])]
+    found = [name for name in attempts if names_attempt(wanted, name)]
     if len(found) == 1:
         return found[0]
     listed = ", ".join(printable(name, 40) for name in list(found or attempts)[-_MOST_LISTED:])

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from fr_otel.model.errors import InputError
 from fr_otel.runfolder.listing import is_attempt, list_folders
@@ -20,6 +20,16 @@ STANDARD_INPUT = "standard input"
 _LARGEST_UNASKED = 256 << 20
 _MOST_UNASKED = 2 << 30
 _MOST_PIPED = 4 << 30
+
+
+class Request(NamedTuple):
+    """What the user has asked for, beside the paths. `load_job` describes the fields."""
+
+    world_size: int | None
+    run: str | None
+    attempt: str | None
+    history: bool
+    most_records: int | None
 
 
 class Inputs:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from fr_otel.model.errors import InputError
 from fr_otel.model.snapshot import Job
-from fr_otel.sources.inputs import Inputs
-from fr_otel.sources.routing import Request, read_inputs
+from fr_otel.sources.inputs import Inputs, Request
+from fr_otel.sources.routing import read_inputs
 from fr_otel.text import printable
 
 

@@ -5,7 +5,7 @@ Whatever might be evidence and is not used gets a note.
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import BinaryIO
 
 from fr_otel.model.errors import InputError
@@ -16,21 +16,12 @@ from fr_otel.sources import unused
 from fr_otel.sources.archive import File, Unpacker, named_like_an_archive
 from fr_otel.sources.dumps.folder import DumpFiles, is_dump
 from fr_otel.sources.dumps.names import shape
-from fr_otel.sources.inputs import Inputs
+from fr_otel.sources.inputs import Inputs, Request
 from fr_otel.sources.logs import reader as logs
 from fr_otel.sources.packed_run import UnpackedRuns, is_of_a_run
 from fr_otel.sources.saved_run import NoSuchRun, read_saved_run
 from fr_otel.sources.streams import READ_ERRORS, OverLimit, cause, stream_of
 from fr_otel.text import printable
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    world_size: int | None
-    run: str | None
-    attempt: str | None
-    history: bool
-    most_records: int | None
 
 
 class _Pass:
@@ -77,7 +68,7 @@ def read_inputs(inputs: Inputs, request: Request) -> Job:
         )
     found = _Pass(inputs, names, request.history, _latest(inputs, names, request))
     if inputs.attempts or found.runs.attempts:
-        job = _run(inputs, found.runs, request)
+        job = read_saved_run(inputs, found.runs.attempts, request)
         packed = tuple(f"{name}/".removeprefix("./") for name in found.runs.attempts.values())
         others = [*found.dumps.names, *found.spare, *found.logs, *(file.name for file in inputs.piped)]
         others += filter(unused.named_like_evidence, inputs.files.keys() - set(names))
@@ -98,17 +89,10 @@ def _latest(inputs: Inputs, names: Collection[str], request: Request) -> int | N
     return request.most_records // max(count, 1) + 1
 
 
-def _run(inputs: Inputs, packed: UnpackedRuns | None, request: Request) -> Job:
-    unpacked = packed.attempts if packed else {}
-    return read_saved_run(
-        inputs, unpacked, request.run, request.attempt, request.history, request.most_records
-    )
-
-
 def _whole_run(inputs: Inputs, request: Request, has_archives: bool) -> Job | None:
     """Archives beside a run are opened only for what it lacks: `top` reads FR_OTEL_DIR again and again."""
     try:
-        job = _run(inputs, None, request)
+        job = read_saved_run(inputs, {}, request)
     except NoSuchRun:
         if has_archives:
             return None

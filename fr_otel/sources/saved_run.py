@@ -11,7 +11,7 @@ from fr_otel.runfolder import files, layout
 from fr_otel.runfolder.finder import Attempt, attempts_in, beside_newest
 from fr_otel.runfolder.reader import read_attempt
 from fr_otel.sources import attempts
-from fr_otel.sources.inputs import Inputs
+from fr_otel.sources.inputs import Inputs, Request
 from fr_otel.sources.stacks.waits import with_waits
 from fr_otel.text import printable
 
@@ -34,28 +34,22 @@ def _reports(folder: Path) -> set[tuple[str, str]]:
     return {(folder.name, path.name) for path in files.listed(folder / layout.NODES)}
 
 
-def read_saved_run(
-    inputs: Inputs,
-    unpacked: Mapping[Path, str],
-    run: str | None,
-    attempt: str | None,
-    history: bool,
-    most_records: int | None,
-) -> Job:
+def read_saved_run(inputs: Inputs, unpacked: Mapping[Path, str], request: Request) -> Job:
     """`unpacked` has the temporary folders of attempts, and their names in the input."""
     # An archive beside the folder that it was made from is an older copy.
     on_disk = {report for folder in inputs.attempts for report in _reports(folder)} if unpacked else set()
     folders = [*inputs.attempts, *(folder for folder in unpacked if not _reports(folder) <= on_disk)]
     try:
-        *beside, newest = choose_attempts(attempts_in(folders, Path(inputs.location or "-"), run), attempt)
+        found = attempts_in(folders, Path(inputs.location or "-"), request.run)
+        *beside, newest = choose_attempts(found, request.attempt)
     except InputError as error:
         raise NoSuchRun(str(error)) from None
     jobs = []
     for one in beside:
         with contextlib.suppress(InputError):
-            jobs.append(read_attempt(one, history, most_records))
+            jobs.append(read_attempt(one, request.history, request.most_records))
     try:
-        job = attempts.most_telling([*jobs, read_attempt(newest, history, most_records)])
+        job = attempts.most_telling([*jobs, read_attempt(newest, request.history, request.most_records)])
     except InputError as error:
         message = str(error)
         for folder, name in unpacked.items():

@@ -28,7 +28,7 @@ def pace_of(records, group_size=4):
     tracker = PaceTracker()
     for record in records:
         tracker.add(record, group_size)
-    return tracker.pace(0)
+    return tracker.pace()
 
 
 def steps(number, *ops):
@@ -100,7 +100,7 @@ def test_ten_thousand_passing_groups_neither_grow_it_nor_push_out_the_busy_one()
     for step, record in enumerate(steps(10_000, (0, 10, (8, 8)))):
         tracker.add(record, 4)
         tracker.add(op(1, 100 * step + 50, 1, group=f"g{step}", step=step), 4)
-    (lane,) = tracker.pace(0).lanes
+    (lane,) = tracker.pace().lanes
     assert (lane.group, lane.first_seq) == ("0", 1)
     assert len(pickle.dumps(tracker)) < 50_000
 

@@ -192,7 +192,7 @@ class RankRecords:
     def measure_pace(self, now: float, now_ns: int, process: Process | None) -> None:
         if now - self.paced_at < 1:
             return
-        pace, self.paced_at = self._pace.pace(now_ns), now
+        pace, self.paced_at = self._pace.pace(), now
         if process:
             self._starvation.see(process.queued_s, now, has_stepped=pace is not self._measured)
         self._measured = pace

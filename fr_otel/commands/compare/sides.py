@@ -1,6 +1,5 @@
 """Reads one side of a comparison, from a run's folder or from Prometheus."""
 
-import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,11 +16,8 @@ from fr_otel.performance.step_times import mean_of
 from fr_otel.runfolder import files, layout
 from fr_otel.runfolder.finder import Attempt, find_attempts
 from fr_otel.runfolder.reader import read_attempt
-from fr_otel.sources.prometheus.api import Labels, Prometheus, quoted
-from fr_otel.text import printable
-
-# Pushed samples bear their node's clock, which may be this far ahead of Prometheus's.
-_CLOCKS_S = 300
+from fr_otel.sources.prometheus.api import CLOCKS_S, Labels, Prometheus, quoted
+from fr_otel.text import names_attempt, printable
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +35,6 @@ class Side:
 
 def _distinct(texts: Iterable[str | None]) -> tuple[str, ...]:
     return tuple(sorted({printable(text, 100) for text in texts if text}))
-
-
-def _is_meant(attempt: str, wanted: str | None) -> bool:
-    return wanted in (None, attempt, attempt.partition("-")[0])
 
 
 def _no_steps(name: str) -> InputError:
@@ -63,7 +55,7 @@ def from_folder(name: str, root: Path, wanted: str | None) -> Side:
         raise InputError(f"{printable(name, 200)!r} is no run's folder, and no run in {printable(str(root))}")
     if len(runs := _distinct(one.run_name or one.run for one in attempts)) > 1:
         raise InputError(f"{printable(name, 200)} holds several runs; name one of {', '.join(runs[:10])}")
-    attempts = [one for one in attempts if _is_meant(one.name, wanted)]
+    attempts = [one for one in attempts if names_attempt(wanted, one.name)]
     if not attempts:
         raise InputError(f"{printable(name, 200)} has no attempt {printable(wanted or '', 40)}")
     for attempt in reversed(attempts):
@@ -73,11 +65,7 @@ def from_folder(name: str, root: Path, wanted: str | None) -> Side:
 
 
 def _of_attempt(attempt: Attempt) -> Side | None:
-    job, reports = read_attempt(attempt), []
-    for folder in attempt.copies:
-        for path in files.listed(folder / layout.NODES, suffix=layout.SUFFIX):
-            with contextlib.suppress(OSError, ValueError):
-                reports.append(files.load(path, layout.NodeReport)[0])
+    job, reports = read_attempt(attempt), list(files.load_all(attempt.paths(), layout.NodeReport))
     steps = [report.step_time for report in reports if report.step_time and report.step_time.seconds > 0]
     # Release 0.1 kept only the length of the latest steps.
     latest = [s for rank in job.ranks if rank.pace and (s := rank.pace.step_s or 0.0) > 0]
@@ -96,13 +84,13 @@ def _of_attempt(attempt: Attempt) -> Side | None:
 
 def from_prometheus(name: str, server: Prometheus, wanted: str | None) -> Side:
     """The newest attempt with steps of the run `name`."""
-    at_s, window = server.now() + _CLOCKS_S, f"[{DEFAULT_DAYS}d]"
+    at_s, window = server.now() + CLOCKS_S, f"[{DEFAULT_DAYS}d]"
 
     def last(metric: Metric, more: str = "") -> list[tuple[Labels, float]]:
         return server.vector(f"last_over_time({metric.name}{{run={quoted(name)},{more}}}{window})", at_s)
 
     starts = {labels.get("attempt", ""): start_s for labels, start_s in last(state.START_TIME)}
-    attempts = sorted((one for one in starts if _is_meant(one, wanted)), key=starts.__getitem__)
+    attempts = sorted((one for one in starts if names_attempt(wanted, one)), key=starts.__getitem__)
     if not attempts:
         which = f" with attempt {printable(wanted, 40)}" if wanted else ""
         raise InputError(f"{server.url} has no run {printable(name, 200)!r}{which} in {DEFAULT_DAYS} days")

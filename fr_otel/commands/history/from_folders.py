@@ -80,7 +80,7 @@ def read_folders(path: Path, run: str | None, since_s: float, notes: list[str]) 
 def _read(attempt: Attempt, since_s: float, notes: list[str]) -> Iterator[PastAttempt]:
     if not attempt.started_ns:
         raise ValueError(f"{layout.ATTEMPT_FILE} cannot be read")
-    paths = _listed(attempt, layout.NODES, layout.SUFFIX)
+    paths = attempt.paths()
     if not paths:
         return
     report, written_s = _last_report(paths)
@@ -97,7 +97,12 @@ def _read(attempt: Attempt, since_s: float, notes: list[str]) -> Iterator[PastAt
     if ended_s < since_s:
         return
     hosts = _Hosts(attempt, paths, report)
-    incidents, standing, hung_s = _replay(_messages(attempt, notes), hosts, report.job.limits, ended_s)
+    # Several nodes may keep the same message.
+    saved = files.load_all(attempt.paths(layout.VERDICTS, ".json"), _Message, notes)
+    told = {message.time_ns: message for message in saved}
+    incidents, standing, hung_s = _replay(
+        [told[at] for at in sorted(told)], hosts, report.job.limits, ended_s
+    )
     # An agent that took over from a dead one has not seen the whole attempt, but the messages have.
     if report.account and sum(dict(report.account.seconds).values()) > ended_s - attempt.started_ns / 1e9 - 1:
         hung_s = dict(report.account.seconds).get(Part.HANG.value, 0.0)
@@ -125,10 +130,6 @@ def _read(attempt: Attempt, since_s: float, notes: list[str]) -> Iterator[PastAt
         owner=printable(report.job.owner or "", 100) or None,
         account=_account(paths, report),
     )
-
-
-def _listed(attempt: Attempt, folder: str, suffix: str) -> list[Path]:
-    return [path for copy in attempt.copies for path in files.listed(copy / folder, suffix=suffix)]
 
 
 def _last_report(paths: list[Path]) -> tuple[NodeSummary, float]:
@@ -161,17 +162,6 @@ def _first_rank(path: Path, per_node: int) -> int:
     return 0
 
 
-def _messages(attempt: Attempt, notes: list[str]) -> list[_Message]:
-    found = {}
-    for path in _listed(attempt, layout.VERDICTS, ".json"):
-        try:
-            message = files.load(path, _Message)[0]
-            found[message.time_ns] = message
-        except (OSError, ValueError) as error:
-            notes.append(f"{printable(str(path))} cannot be used: {printable(str(error), 200)}")
-    return [found[time_ns] for time_ns in sorted(found)]
-
-
 class _Hosts:
     """Each rank's host, from as few of the attempt's reports as it takes."""
 
@@ -189,15 +179,14 @@ class _Hosts:
 
     def _of(self, rank: int) -> str | None:
         if rank not in self._known and not self._peers_listed:
-            self._unread += _listed(self._attempt, layout.PEERS, layout.SUFFIX)
+            self._unread += self._attempt.paths(layout.PEERS)
             self._peers_listed = True
         while rank not in self._known and self._unread:
             path = min(self._unread, key=lambda path: (rank - _first_rank(path, self._per_node)) % (1 << 32))
             self._unread.remove(path)
             with contextlib.suppress(OSError, ValueError):
-                self._known |= {
-                    one.rank: one.host for one in files.load_summary(path, NodeSummary)[0].job.ranks
-                }
+                ranks = files.load_summary(path, NodeSummary)[0].job.ranks
+                self._known |= {one.rank: one.host for one in ranks}
         return self._known.get(rank)
 
 

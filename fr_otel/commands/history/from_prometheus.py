@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from itertools import pairwise
 
 from fr_otel.catalog import activity, goodput, timing
@@ -14,12 +13,10 @@ from fr_otel.catalog.metric import Metric
 from fr_otel.commands.history.attempts import Finding, Incident, PastAttempt, State, final_state
 from fr_otel.model.goodput import Account, Part
 from fr_otel.model.verdict import VerdictKind
-from fr_otel.sources.prometheus.api import Labels, Points, Prometheus, quoted
+from fr_otel.sources.prometheus.api import CLOCKS_S, Labels, Points, Prometheus, quoted
 from fr_otel.text import printable
 
 DEFAULT_DAYS = 30
-# Pushed samples bear their node's clock, which may be this far from Prometheus's.
-_CLOCKS_S = 300
 # Two missed reports at the longest usual interval, and 15 s.
 _LIVE_S = 135
 _USUAL_INTERVAL_S = 15.0
@@ -32,39 +29,36 @@ _NOT_SLOW = f'verdict!="{_STRAGGLER}"'
 _Series = list[tuple[Labels, Points]]
 
 
-@dataclass(slots=True)
-class _Answers:
-    """One attempt's part of each query's answer."""
-
-    series: defaultdict[str, _Series] = field(default_factory=lambda: defaultdict(list))
+class _Answers(defaultdict[str, _Series]):
+    """Holds one attempt's part of each query's answer, by the query's name."""
 
     def value(self, query: str) -> float:
-        return max((points[-1][1] for _, points in self.series[query]), default=0.0)
+        return max((points[-1][1] for _, points in self[query]), default=0.0)
 
     def by(self, query: str, label: str) -> dict[str, float]:
-        return {labels.get(label, ""): points[-1][1] for labels, points in self.series[query]}
+        return {labels.get(label, ""): points[-1][1] for labels, points in self[query]}
 
 
 def read_prometheus(url: str, run: str | None, since_s: float | None) -> list[PastAttempt]:
     server = Prometheus(url)
     now_s = server.now()
     back_s = DEFAULT_DAYS * 86400 if since_s is None else max(now_s - since_s, 0)
-    window = f"[{math.ceil(back_s) + 2 * _CLOCKS_S}s]"
+    window = f"[{math.ceil(back_s) + 2 * CLOCKS_S}s]"
     scope = 'run!=""' if run is None else f"run={quoted(run)}"
-    answers: defaultdict[tuple[str, str], _Answers] = defaultdict(_Answers)
+    answers: defaultdict[tuple[str, str], _Answers] = defaultdict(lambda: _Answers(list))
 
     def ask(queries: dict[str, str]) -> None:
         with ThreadPoolExecutor(4) as pool:
-            results = pool.map(lambda expr: server.matrix(expr, now_s + _CLOCKS_S), queries.values())
+            results = pool.map(lambda expr: server.matrix(expr, now_s + CLOCKS_S), queries.values())
             for name, result in zip(queries, results, strict=True):
                 for labels, points in result:
                     if points := [point for point in points if 0 < point[1] < _LARGEST]:
                         attempt = labels.get("run", ""), labels.get("attempt", "")
-                        answers[attempt].series[name].append((labels, points))
+                        answers[attempt][name].append((labels, points))
 
     ask(_queries(scope, window))
     # A straggler has culprits too, and for days on end.
-    if troubled := "|".join(re.escape(name) for (_, name), own in answers.items() if own.series["causes"]):
+    if troubled := "|".join(re.escape(name) for (_, name), own in answers.items() if own["causes"]):
         ask({"hosts": f"{gauges.CULPRIT_INFO.name}{{{scope},attempt=~{quoted(troubled)}}}{window}"})
     return [_attempt(*name, own, now_s) for name, own in answers.items() if own.value("start")]
 
@@ -83,7 +77,7 @@ def _queries(scope: str, window: str) -> dict[str, str]:
         "finished": f"sum by (run, attempt, state) ({finished})",
         "verdicts": most(gauges.VERDICT, "verdict", over="sum"),
         "culprits": most(gauges.CULPRIT, "verdict, rank", over="sum"),
-        "now": f"max by (run, attempt, verdict) ({gauges.VERDICT.name}{{{scope}}} offset {_CLOCKS_S}s)",
+        "now": f"max by (run, attempt, verdict) ({gauges.VERDICT.name}{{{scope}}} offset {CLOCKS_S}s)",
         "incidents": f"sum by (run, attempt) ({most(activity.INCIDENTS, 'agent, verdict, cause, domain')})",
         "hung": f"sum by (run, attempt) ({most(activity.HUNG, 'agent')})",
         "slowdown": f"max by (run, attempt) (avg_over_time(fr_slowdown_ratio{{{scope}}}{window}))",
@@ -97,11 +91,8 @@ def _queries(scope: str, window: str) -> dict[str, str]:
 
 
 def _attempt(run: str, attempt: str, answers: _Answers, now_s: float) -> PastAttempt:
-    size, finished, ended_s = (
-        int(answers.value("size")),
-        answers.by("finished", "state"),
-        answers.value("end"),
-    )
+    size, ended_s = int(answers.value("size")), answers.value("end")
+    finished = answers.by("finished", "state")
     if finished and sum(finished.values()) >= size and ended_s:
         state = final_state(finished)
     else:
@@ -142,7 +133,7 @@ def _account(answers: _Answers, size: int) -> Account | None:
 
 def _incidents(answers: _Answers, state: State, ended_s: float) -> Iterator[Incident]:
     """The gauge shows when there was trouble. The counter says how many of its gaps part two incidents."""
-    causes = answers.series["causes"]
+    causes = answers["causes"]
     times = sorted({at_s for _, points in causes for at_s, _ in points})
     if not times:
         return
@@ -158,9 +149,9 @@ def _incidents(answers: _Answers, state: State, ended_s: float) -> Iterator[Inci
 
 
 def _finding(answers: _Answers, first_s: float, last_s: float) -> Finding:
-    named = [(labels, dict(points)) for labels, points in answers.series["hosts"]]
+    named = [(labels, dict(points)) for labels, points in answers["hosts"]]
     findings = []
-    for labels, points in answers.series["causes"]:
+    for labels, points in answers["causes"]:
         if not (at_s := max((at_s for at_s, _ in points if first_s <= at_s <= last_s), default=0.0)):
             continue
         # One report's samples bear one time, so these are the culprits that went with this cause.
@@ -185,7 +176,7 @@ def _from_verdicts(answers: _Answers, state: State, any_cleared: bool) -> Findin
         verdict = (VerdictKind.CRASHED if state is State.FAILED else VerdictKind.UNKNOWN).value
     else:
         verdict = _STRAGGLER if samples.get(_STRAGGLER, 0) > samples.get(_HEALTHY, 0) else _HEALTHY
-    named = [(labels, points[-1][1]) for labels, points in answers.series["culprits"]]
+    named = [(labels, points[-1][1]) for labels, points in answers["culprits"]]
     named = [(labels, count) for labels, count in named if labels.get("verdict") == verdict]
     # A rank that was named only briefly was a first guess, or the culprit of an earlier stall.
     most = max((count for _, count in named), default=0)

@@ -14,7 +14,7 @@ from fr_otel.model.snapshot import Job, RankSnapshot, RankState
 from fr_otel.runfolder.finder import find_attempts
 from fr_otel.runfolder.reader import read_run
 from fr_otel.sources.saved_run import choose_attempts
-from fr_otel.text import duration, printable, rank_ranges
+from fr_otel.text import duration, names_attempt, printable, ranks_in_words
 
 _ONLY_LIVE = ("store", "profile")
 _MOST_HOSTS = 8
@@ -40,11 +40,7 @@ def _choose(within: str | None, run: str | None, attempt: str | None) -> list[Ag
         agents = [a for a in agents if folder_of(a.card).resolve().is_relative_to(root)]
     jobs: dict[tuple[str, str], list[Agent]] = {}
     for agent in agents:
-        if run in (None, agent.card.run) and attempt in (
-            None,
-            agent.card.attempt,
-            agent.card.attempt.partition("-")[0],
-        ):
+        if run in (None, agent.card.run) and names_attempt(attempt, agent.card.attempt):
             jobs.setdefault((agent.card.run, agent.card.attempt), []).append(agent)
     if len(jobs) > 1:
         rows = [f"  {name}  {folder_of(own[0].card)}" for (name, _), own in sorted(jobs.items())]
@@ -132,13 +128,9 @@ def _add_saved(attempt: Path, question: Question, ranks: list[int], findings: Fi
         findings.notes += (*job.notes, *_where_to_go(known, "shown as last reported")) if known else ()
     if unknown := [rank for rank in ranks if rank not in saved]:
         findings.notes.append(
-            f"{_ranks(unknown)}: not on this host, nor in {printable(str(attempt.parent))}; "
+            f"{ranks_in_words(unknown)}: not on this host, nor in {printable(str(attempt.parent))}; "
             "run this command on the node in question"
         )
-
-
-def _ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {printable(rank_ranges(ranks), 80)}"
 
 
 def _where_to_go(snapshots: Sequence[RankSnapshot], consequence: str) -> list[str]:
@@ -146,7 +138,7 @@ def _where_to_go(snapshots: Sequence[RankSnapshot], consequence: str) -> list[st
     for snapshot in snapshots:
         by_host.setdefault(None if snapshot.ending else snapshot.host or "its node", []).append(snapshot.rank)
     notes = [
-        f"{_ranks(ranks)}: {consequence}; " + (f"run this command on {host}" if host else "ended")
+        f"{ranks_in_words(ranks)}: {consequence}; " + (f"run this command on {host}" if host else "ended")
         for host, ranks in by_host.items()
     ]
     more = len(notes) - _MOST_HOSTS

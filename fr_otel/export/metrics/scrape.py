@@ -1,5 +1,6 @@
 """Samples as Prometheus metrics, and the port that serves them. It serves nothing else."""
 
+import contextlib
 import gzip
 import socket
 import threading
@@ -122,10 +123,8 @@ class MetricsServer(ThreadingHTTPServer):
         # Clients that stall must not shut out the one that does not: the oldest makes room.
         for oldest in list(self._connections)[: 1 - _MOST_CONNECTIONS]:
             self._connections.pop(oldest, None)
-            try:
+            with contextlib.suppress(OSError):
                 oldest.shutdown(socket.SHUT_RDWR)
-            except OSError:
-                continue
         self._connections[request] = None
         super().process_request(request, client_address)
 

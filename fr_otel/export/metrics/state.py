@@ -11,7 +11,7 @@ from fr_otel.diagnosis.waits import Waits
 from fr_otel.export.metrics.open_ops import BRIEF_S, TraceIdOf, label, wait_samples
 from fr_otel.model.record import Stage, Status
 from fr_otel.model.snapshot import GroupView, Job, RankSnapshot
-from fr_otel.model.verdict import Excuse, Verdict
+from fr_otel.model.verdict import Verdict
 from fr_otel.text import rank_ranges, without_remake
 
 # Bounds on the series of one rank, and (the last) of one node.
@@ -72,11 +72,6 @@ def _verdict(job: Job, verdict: Verdict, agent: str) -> Iterator[Sample]:
         yield Sample(gauges.CULPRIT, (agent, str(rank), *said), 1)
 
 
-def _excuse(rank: int, agent: str, excuse: Excuse) -> Sample:
-    labels = (str(rank), agent, excuse.kind.value, label(excuse.reason))
-    return Sample(gauges.EXCUSE, labels, max(excuse.remaining_s, 0.001))
-
-
 def _rank(snapshot: RankSnapshot, agent: str) -> Iterator[Sample]:
     rank = str(snapshot.rank)
     finished = snapshot.state in DEAD
@@ -97,18 +92,14 @@ def _rank(snapshot: RankSnapshot, agent: str) -> Iterator[Sample]:
     if ending := snapshot.ending:
         # An exception's message may hold anything, and whoever can reach the port can read it.
         exception = (ending.exception or "").partition(":")[0].strip().partition(" ")[0]
-        how = (
-            ending.exit_code,
-            ending.signal,
-            exception,
-            raised_by_an_op(snapshot),
-            ending.state_before.value,
-        )
+        by_op, before = raised_by_an_op(snapshot), ending.state_before.value
+        how = (ending.exit_code, ending.signal, exception, by_op, before)
         yield Sample(gauges.END_TIME, (rank, *map(label, how)), max(ending.at_ns / 1e9, 0.001))
     if finished:
         return
-    if snapshot.excuse:
-        yield _excuse(snapshot.rank, agent, snapshot.excuse)
+    if excuse := snapshot.excuse:
+        labels = (rank, agent, excuse.kind.value, label(excuse.reason))
+        yield Sample(gauges.EXCUSE, labels, max(excuse.remaining_s, 0.001))
     active = [counter for counter in snapshot.counters if counter.active and counter.active_s >= BRIEF_S]
     for counter in sorted(active, key=lambda counter: -counter.active_s)[:MOST_COUNTERS]:
         yield Sample(gauges.COUNTER_AGE, (rank, label(counter.name)), counter.active_s)

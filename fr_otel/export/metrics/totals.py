@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from fr_otel.catalog import activity
 from fr_otel.catalog.activity import OVERFLOW
 from fr_otel.catalog.metric import Exemplar, Histogram, Sample
-from fr_otel.export.traces import bandwidth
-from fr_otel.export.traces.spans import Span
+from fr_otel.export.traces.spans import Span, algorithm_bandwidth, bus_factor
 from fr_otel.model.record import DurationSource, Kind, Record, Status
 from fr_otel.model.snapshot import WaitCounter
 from fr_otel.text import REMAKE, without_remake
@@ -96,10 +95,8 @@ class Totals:
             elif source is _GPU:
                 # The host issues a GPU's ops long before they run, so their start times show no overlap.
                 end_ns, busy_ns = start_ns + duration_ns, duration_ns
-                if (ranks := group_size if kind is _COLLECTIVE else 2) and bandwidth.algorithm_bandwidth(
-                    record
-                ):
-                    durations.bus_bytes += size * bandwidth.bus_factor(name, ranks)
+                if (ranks := group_size if kind is _COLLECTIVE else 2) and algorithm_bandwidth(record):
+                    durations.bus_bytes += size * bus_factor(name, ranks)
             else:
                 continue
             ops.wait_ns += duration_ns
@@ -110,15 +107,10 @@ class Totals:
                     totals.step_busy_ns += busy_ns
 
     def _histogram(self, group: str, op: str, source: DurationSource) -> _Durations:
-        found = self._durations.get((group, op, source))
-        if found is None:
-            key = (
-                (group, op, source)
-                if len(self._durations) < MOST_HISTOGRAMS
-                else (OVERFLOW, OVERFLOW, source)
-            )
-            found = self._durations.get(key) or self._durations.setdefault(key, _Durations())
-        return found
+        key = group, op, source
+        if key not in self._durations and len(self._durations) >= MOST_HISTOGRAMS:
+            key = OVERFLOW, OVERFLOW, source
+        return self._durations.get(key) or self._durations.setdefault(key, _Durations())
 
     def add_exemplar(self, span: Span) -> None:
         record = span.record

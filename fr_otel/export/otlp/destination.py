@@ -36,11 +36,8 @@ class Destination(NamedTuple):
 def destination(settings: Settings, signal: str) -> Destination | None:
     """None where the signal is turned off."""
     exporters = getattr(settings, f"{signal}_exporter")
-    if (
-        "otlp" not in exporters
-        or "none" in exporters
-        or (signal, settings.sampler) == ("traces", "always_off")
-    ):
+    never_samples = (signal, settings.sampler) == ("traces", "always_off")
+    if "otlp" not in exporters or "none" in exporters or never_samples:
         return None
     own = getattr(settings, f"{signal}_endpoint")
     protocol = getattr(settings, f"{signal}_protocol") or settings.protocol
@@ -114,9 +111,8 @@ class Sender:
         began, pause_s = time.monotonic(), 0.25
         while (result := self.send(lambda: request)).outcome is Outcome.BUSY:
             pause_s = max(result.wait_s, min(2 * pause_s, 5.0))
-            if time.monotonic() - began + pause_s > (
-                _LONGEST_PATIENCE_S if result.wait_s else self._timeout_s
-            ):
+            patience_s = _LONGEST_PATIENCE_S if result.wait_s else self._timeout_s
+            if time.monotonic() - began + pause_s > patience_s:
                 break
             time.sleep(pause_s)
         return result
@@ -128,8 +124,6 @@ class Sender:
             return False
         try:
             socket.create_connection((host, port), timeout=1).close()
-        except TimeoutError:
-            return False
-        except OSError:
-            return True
+        except OSError as error:
+            return not isinstance(error, TimeoutError)
         return False

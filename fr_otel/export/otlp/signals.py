@@ -43,6 +43,23 @@ def _is_absence(item: object) -> bool:
     return isinstance(item, spans.Span) and item.state is spans.State.ABSENT
 
 
+def _complain(to: Destination, result: Result) -> None:
+    """Says once for each receiver what has gone wrong."""
+    outcome, cause, about = result.outcome, result.cause, "failed"
+    if outcome is Outcome.UNSUPPORTED and to.signal != "traces":
+        about = "unsupported"
+        text = f"{to.shown} takes no {to.signal}, as is usual for a trace store; it gets the rest"
+    elif outcome is Outcome.REJECTED:
+        about = f"rejected {to.signal}"
+        text = f"{to.shown} does not keep all {to.signal} ({cause}); the fr_export_ metrics count that"
+    elif not to.chosen:
+        why = "" if cause == outcome.value else f" ({cause})"
+        text = f"no OTLP receiver at {to.shown}{why}; set OTEL_EXPORTER_OTLP_ENDPOINT to get traces"
+    else:
+        text = f"cannot send to {to.shown} ({cause}); it keeps trying, and counts what is lost"
+    stderr.say_once(text, key=(to.address, about))
+
+
 class Otlp:
     def __init__(
         self,
@@ -76,27 +93,16 @@ class Otlp:
         to = destination(self._settings, signal)
         if to is None or (self._only_chosen and not to.chosen):
             return None
-        sender = Sender(to, self._settings.export_timeout_s)
-        return Channel(
-            signal,
-            lambda batch: send(sender, batch),
-            lambda result: self._complain(to, result),
-            capacity,
-            to.chosen,
-            self._on_error,
-            _is_absence,
-        )
+        deliver = partial(send, Sender(to, self._settings.export_timeout_s))
+        complain = partial(_complain, to)
+        return Channel(signal, deliver, complain, capacity, to.chosen, self._on_error, _is_absence)
 
     def _open_own(self, exporter: "SpanExporter") -> Channel[spans.Span]:
         from fr_otel.export.traces.sdk_spans import readable
 
         def send(batch: Sequence[spans.Span]) -> Result:
-            result = exporter.export(readable(batch, self.resource))
-            return (
-                Result(Outcome.SENT)
-                if result.name == "SUCCESS"
-                else Result(Outcome.REFUSED, "it said FAILURE")
-            )
+            is_sent = exporter.export(readable(batch, self.resource)).name == "SUCCESS"
+            return Result(Outcome.SENT) if is_sent else Result(Outcome.REFUSED, "it said FAILURE")
 
         def complain(result: Result) -> None:
             stderr.say_once(
@@ -127,22 +133,6 @@ class Otlp:
                     return part
             vanished.note(reading, delivered=result.outcome is Outcome.SENT)
         return result
-
-    def _complain(self, to: Destination, result: Result) -> None:
-        outcome, cause = result.outcome, result.cause
-        if outcome is Outcome.UNSUPPORTED and to.signal != "traces":
-            text = f"{to.shown} takes no {to.signal}, as is usual for a trace store; it gets the rest"
-            stderr.say_once(text, key=(to.address, "unsupported"))
-        elif outcome is Outcome.REJECTED:
-            text = f"{to.shown} does not keep all {to.signal} ({cause}); the fr_export_ metrics count that"
-            stderr.say_once(text, key=(to.address, to.signal, "rejected"))
-        elif not to.chosen:
-            why = "" if cause == outcome.value else f" ({cause})"
-            text = f"no OTLP receiver at {to.shown}{why}; set OTEL_EXPORTER_OTLP_ENDPOINT to get traces"
-            stderr.say_once(text, key=(to.address, "failed"))
-        else:
-            text = f"cannot send to {to.shown} ({cause}); it keeps trying, and counts what is lost"
-            stderr.say_once(text, key=(to.address, "failed"))
 
     @property
     def drained(self) -> bool:

@@ -18,25 +18,15 @@ Event = dict[str, Any]
 # Perfetto gives process and thread 0 a meaning of their own, and wants thread ids unique among processes.
 _FIRST_PID = 1
 _FIRST_TID = 1 << 21
-
-
-def _name(span: Span) -> str:
-    assert span.record
-    op = printable(span.record.name, 60)
-    prefixes = {
-        State.DONE: "",
-        State.STUCK: "STUCK in ",
-        State.FAILED: "FAILED ",
-        State.ABSENT: "ABSENT from ",
-    }
-    return prefixes[span.state] + op
+_PREFIXES = {State.DONE: "", State.STUCK: "STUCK in ", State.FAILED: "FAILED ", State.ABSENT: "ABSENT from "}
 
 
 def _slice(span: Span, origin_ns: int) -> Event:
-    arguments = render(span).attributes
+    assert span.record
+    name, arguments = _PREFIXES[span.state] + printable(span.record.name, 60), render(span).attributes
     if span.message:
         arguments["message"] = printable(span.message, 400)
-    event = {"name": _name(span), "cat": span.state.value, "ts": (span.start_ns - origin_ns) / 1000}
+    event = {"name": name, "cat": span.state.value, "ts": (span.start_ns - origin_ns) / 1000}
     if _endless(span):
         return {**event, "ph": "B", "args": arguments}
     return {**event, "ph": "X", "dur": (span.end_ns - span.start_ns) / 1000, "args": arguments}

@@ -64,18 +64,14 @@ class SlowOps:
         # all_to_all sizes differ between ranks and steps.
         record = records[-1]
         kind = (stream, record.op, None if record.op == "all_to_all" else record.payload.size_bytes)
-        peaks = self._peaks.get(kind)
-        if peaks is None:
-            peaks = self._peaks[kind] = _Peaks()
+        peaks = self._peaks.get(kind) or self._peaks.setdefault(kind, _Peaks())
         peaks.seen += 1
         stall_ns = self.stall_s * 1e9
         if peaks.seen <= _WARM_UP:
             # The first few include the job's start, and say nothing of what is usual.
             if peaks.seen > _WARM_UP // 2:
-                peaks.cycle_ns, peaks.duration_ns = (
-                    max(peaks.cycle_ns, cycle),
-                    max(peaks.duration_ns, longest),
-                )
+                peaks.cycle_ns = max(peaks.cycle_ns, cycle)
+                peaks.duration_ns = max(peaks.duration_ns, longest)
             return longest >= stall_ns or (not whole and cycle >= stall_ns)
         margin = _LOOSE_MARGIN_NS if source is _UPPER_BOUND else _MARGIN_NS
         if whole:

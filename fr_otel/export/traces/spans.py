@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from fr_otel import __version__
 from fr_otel.catalog import attributes as names
-from fr_otel.export.traces import bandwidth
-from fr_otel.model.record import Frame, Kind, Record
+from fr_otel.model.record import DurationSource, Frame, Kind, Record
 from fr_otel.model.verdict import Cause
 from fr_otel.phases import phase_of
 from fr_otel.text import group_name, printable
@@ -78,6 +77,24 @@ class Rendered(NamedTuple):
     error: str | None
 
 
+def bus_factor(op: str, ranks: int) -> float:
+    """Returns what each link carries, as a multiple of the message. nccl-tests defines it so too."""
+    if op == "all_reduce":
+        return 2 * (ranks - 1) / ranks
+    if op in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"):
+        return (ranks - 1) / ranks
+    return 1.0
+
+
+def algorithm_bandwidth(record: Record) -> float | None:
+    """Bytes a second. A batch of sends and recvs has one duration for all, so its members have none."""
+    if record.source is not DurationSource.GPU or not record.duration_ns or not record.payload.size_bytes:
+        return None
+    if record.op == "barrier" or (record.coalesced and record.op in ("send", "recv")):
+        return None
+    return record.payload.size_bytes / (record.duration_ns / 1e9)
+
+
 def _name(span: Span) -> str:
     """Jaeger shows one service for the job, so the name tells ranks apart. It holds no sequence number."""
     record, member = span.record, span.member
@@ -129,9 +146,9 @@ def _op_attributes(span: Span, record: Record) -> dict[str, Any]:
         names.BYTES: payload.size_bytes,
         names.DURATION_SOURCE: "pending" if span.state is State.STUCK else record.source.value,
     }
-    if (speed := bandwidth.algorithm_bandwidth(record)) and span.group_size:
+    if (speed := algorithm_bandwidth(record)) and span.group_size:
         found[names.ALGORITHM_BANDWIDTH] = speed
-        found[names.BUS_BANDWIDTH] = speed * bandwidth.bus_factor(record.name, span.group_size)
+        found[names.BUS_BANDWIDTH] = speed * bus_factor(record.name, span.group_size)
     if record.site:
         found |= dict(zip((names.FUNCTION, names.FILE, names.LINE), record.site[:3], strict=True))
         found[names.PHASE] = record.site.phase or None
@@ -139,11 +156,9 @@ def _op_attributes(span: Span, record: Record) -> dict[str, Any]:
 
 
 def cause_attributes(cause: Cause | None) -> dict[str, str]:
-    return (
-        {names.CAUSE: cause.name, names.DOMAIN: cause.domain.value, names.ADVICE: cause.advice}
-        if cause
-        else {}
-    )
+    if cause is None:
+        return {}
+    return {names.CAUSE: cause.name, names.DOMAIN: cause.domain.value, names.ADVICE: cause.advice}
 
 
 def _error_type(span: Span) -> str:

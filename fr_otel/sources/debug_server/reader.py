@@ -18,7 +18,7 @@ from fr_otel.model.snapshot import Job, Limits, RankSnapshot, RankState
 from fr_otel.recorder.context import frames
 from fr_otel.sources.debug_server.api import Failure, Workers, worker_addresses
 from fr_otel.sources.dumps.job import job_from_bytes
-from fr_otel.text import duration, printable, rank_ranges
+from fr_otel.text import duration, printable, ranks_in_words
 
 _GAP_S = 2.0
 _MOST_PATIENCE_S = 30.0
@@ -163,9 +163,7 @@ def _read(
     notes = [] if busy else list(last.job.notes)
     for failure in Failure:
         if failed := [rank for rank, how in workers.failed.items() if how is failure]:
-            notes.append(
-                f"the server of rank{'s' * (len(failed) > 1)} {rank_ranges(failed)[:80]} {failure.value}"
-            )
+            notes.append(f"the server of {ranks_in_words(failed)} {failure.value}")
     if 0 < waited_s < limits.stall_s:
         notes.append(
             f"an op has waited {duration(waited_s)}, and is a stall after {duration(limits.stall_s)} "

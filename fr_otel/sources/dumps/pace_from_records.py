@@ -49,7 +49,7 @@ def paces_of(groups: Sequence[Group], dumps: Dumps) -> dict[int, Pace | None]:
         tracker = PaceTracker(blocks=blocks or last_op is None)
         for record in _records(dump.timeline, kinds, last_op):
             tracker.add(record, sizes.get(record[0], 0))
-        paces[rank] = _without_steps(tracker.pace(0))
+        paces[rank] = _without_steps(tracker.pace())
     return paces
 
 

@@ -3,8 +3,8 @@
 import json
 import math
 import os
-import urllib.parse
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import httpx
 
@@ -16,6 +16,8 @@ from fr_otel.text import printable
 Labels = dict[str, str]
 Points = list[tuple[float, float]]
 
+# Pushed samples bear their node's clock, which may be this far from Prometheus's.
+CLOCKS_S = 300
 _TIMEOUT_S = 60
 _MOST_BYTES = 1 << 29
 
@@ -37,7 +39,7 @@ def _settings() -> config.Settings:
 class Prometheus:
     def __init__(self, url: str) -> None:
         try:
-            parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
+            parts = urlsplit(url if "://" in url else f"http://{url}")
             usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             usable = False
@@ -57,10 +59,7 @@ class Prometheus:
             self._client.headers["Authorization"] = f"Bearer {self._token}"
         # A login in the address is meant for this very server, so it replaces the token.
         if parts.username is not None:
-            self._client.auth = (
-                urllib.parse.unquote(parts.username),
-                urllib.parse.unquote(parts.password or ""),
-            )
+            self._client.auth = unquote(parts.username), unquote(parts.password or "")
 
     def now(self) -> float:
         """The server's own clock."""

@@ -45,11 +45,11 @@ class Report(NamedTuple):
         return [series for series in self.series if series.name == metric.name and series.value > 0]
 
 
-class _Rank:
-    def __init__(self, rank: int, report: Report) -> None:
-        self.rank = rank
-        self.report = report
-        self.series: dict[str, list[Series]] = {}
+class _Rank(NamedTuple):
+    rank: int
+    report: Report
+    # Its own series, by their metric's name.
+    series: dict[str, list[Series]]
 
     def all(self, metric: Metric) -> list[Series]:
         """A gauge that has vanished is pushed as 0."""
@@ -70,16 +70,11 @@ def snapshots(reports: Sequence[Report], speaker: Report) -> tuple[RankSnapshot,
         ranks: dict[str, _Rank] = {}
         for series in report.series:
             if name := series.labels.get("rank"):
-                if name not in ranks:
-                    ranks[name] = _Rank(int(name), report)
-                ranks[name].series.setdefault(series.name, []).append(series)
-        found.update(
-            {
-                own.rank: _snapshot(own, stacks.get(name, ()))
-                for name, own in ranks.items()
-                if own.all(gauges.STATE)
-            }
-        )
+                own = ranks.get(name) or ranks.setdefault(name, _Rank(int(name), report, {}))
+                own.series.setdefault(series.name, []).append(series)
+        for name, own in ranks.items():
+            if own.all(gauges.STATE):
+                found[own.rank] = _snapshot(own, stacks.get(name, ()))
     return tuple(found[rank] for rank in sorted(found))
 
 

@@ -15,15 +15,13 @@ from fr_otel.catalog.metric import RUN_LABELS
 from fr_otel.model.errors import InputError, SeveralRunsError
 from fr_otel.model.snapshot import Job, Limits
 from fr_otel.sources import attempts
-from fr_otel.sources.prometheus.api import Labels, Points, Prometheus, quoted
+from fr_otel.sources.prometheus.api import CLOCKS_S, Labels, Points, Prometheus, quoted
 from fr_otel.sources.prometheus.live_runs import LIVE
 from fr_otel.sources.prometheus.ranks import METRICS, Report, Series, snapshots
 from fr_otel.sources.prometheus.reported import aftermath, agents_verdict, notes, speaker
 from fr_otel.text import MOST_RANKS, printable
 
 _LOOK_BACK_H = 24
-# Pushed samples bear their node's clock, which may be this far from Prometheus's.
-_CLOCKS_S = 300
 # Reports this close together are fetched by one query.
 _BATCH_S = 20
 _MOST_QUERIES = 32
@@ -125,7 +123,7 @@ def _choose(
 
     def last(name: str) -> list[tuple[Labels, float]]:
         expr = f"max by (run, attempt, agent) (last_over_time({name}[{_LOOK_BACK_H}h]))"
-        return server.vector(expr, now_s + _CLOCKS_S)
+        return server.vector(expr, now_s + CLOCKS_S)
 
     runs: dict[str, dict[str, dict[str, float]]] = {}
     for labels, clock_s in last(gauges.HEARTBEAT.name):
@@ -173,10 +171,8 @@ def _last_heard(server: Prometheus, scope: str, clocks: dict[str, float], now_s:
     sought = dict(clocks)
     around_s = now_s
     for _ in range(_MOST_QUERIES):
-        expr = f"{gauges.HEARTBEAT.name}{{{scope}}}[{2 * _CLOCKS_S}s]"
-        found = [
-            _heard(labels, points, now_s) for labels, points in server.matrix(expr, around_s + _CLOCKS_S)
-        ]
+        expr = f"{gauges.HEARTBEAT.name}{{{scope}}}[{2 * CLOCKS_S}s]"
+        found = [_heard(labels, points, now_s) for labels, points in server.matrix(expr, around_s + CLOCKS_S)]
         heard |= {one.agent: one for one in sorted(found, key=lambda one: one.clock_s) if one.agent in sought}
         sought = {agent: at_s for agent, at_s in sought.items() if agent not in heard and at_s != around_s}
         if not sought:
@@ -193,15 +189,8 @@ def _heard(labels: Labels, points: Points, now_s: float) -> _Heard:
     at_s, clock_s = fresh[-2 if gaps and abs(now_s - fresh[-1][0]) < 1 else -1]
     source = _source(labels, gauges.HEARTBEAT.labels)
     interval_s = min(max(gaps, default=60), 60)
-    return _Heard(
-        labels.get("agent", ""),
-        source,
-        at_s,
-        clock_s,
-        interval_s,
-        max(now_s - fresh[-1][0], 0),
-        labels.get("owner", ""),
-    )
+    agent, owner = labels.get("agent", ""), labels.get("owner", "")
+    return _Heard(agent, source, at_s, clock_s, interval_s, max(now_s - fresh[-1][0], 0), owner)
 
 
 def _batches(heard: list[_Heard]) -> Iterator[list[_Heard]]:

@@ -46,14 +46,8 @@ def _weight(report: Report) -> tuple[object, ...]:
     if current and report.all(gauges.WHOLE_JOB):
         return True, report.clock_s
     incident = state in _INCIDENTS
-    return (
-        False,
-        incident,
-        bool(about["rank"]) and incident,
-        current,
-        state is JobState.PAUSED,
-        report.clock_s,
-    )
+    is_named = incident and bool(about["rank"])
+    return False, incident, is_named, current, state is JobState.PAUSED, report.clock_s
 
 
 def speaker(reports: Sequence[Report]) -> Report | None:

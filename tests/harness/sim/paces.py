@@ -237,7 +237,7 @@ def jobs_of(run, records=None, every=None):
             for record in own[len(own) * done // run.steps : len(own) * step // run.steps]:
                 trackers[rank].add(record, len(groups.get(record.group, ("", ()))[1]))
             node = f"node-{rank // run.per_node}"
-            pace = trackers[rank].pace(0)
+            pace = trackers[rank].pace()
             ranks.append(
                 RankSnapshot(
                     rank, RankState.RUNNING, node, 1000 + rank, node, views[rank], quiet_s=0.0, pace=pace

@@ -8,17 +8,6 @@ from fr_otel.model.snapshot import Job
 from fr_otel.runfolder import files, layout
 from fr_otel.runfolder.allowance import Allowance
 from fr_otel.runfolder.finder import Attempt
-from fr_otel.text import printable
-
-
-def _saved(attempt: Attempt, notes: list[str], allowance: Allowance) -> Iterator[layout.RankHistory]:
-    for copy in attempt.copies:
-        for path in files.listed(copy / layout.HISTORY, suffix=layout.SUFFIX):
-            try:
-                yield from files.load(path, layout.NodeHistory, allowance)[0].ranks
-            except (OSError, ValueError) as error:
-                why = printable(str(error), 200)
-                notes.append(f"{layout.HISTORY}/{printable(path.name)} cannot be used: {why}")
 
 
 def _totals(records: Iterable[Record]) -> Iterator[Totals]:
@@ -42,7 +31,8 @@ def with_history(
     earlier: list[Totals] = []
     # A rank is in several files where its agent was restarted, or the folder was copied twice.
     summed_until_ns: dict[int, int] = {}
-    for saved in _saved(attempt, notes, allowance):
+    nodes = files.load_all(attempt.paths(layout.HISTORY), layout.NodeHistory, notes, allowance)
+    for saved in (saved for node in nodes for saved in node.ranks):
         if (rank := ranks.get(saved.rank)) is None:
             continue
         since_ns = summed_until_ns.get(rank.rank, -1)
