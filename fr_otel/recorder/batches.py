@@ -7,7 +7,7 @@ from fr_otel.recorder.entries import Entry, make_payload
 
 
 def fold_batches(entries: Iterable[Entry]) -> list[Entry]:
-    """The entries of one recorder in order, with each closing entry merged into its members.
+    """Returns one recorder's entries in order, with each closing entry merged into its members.
 
     Sends and recvs stay one entry each. Collectives share one sequence number, so they become one entry.
     A closing entry whose members are gone is dropped: it repeats another op's sequence number.

@@ -18,7 +18,7 @@ _NO_STRETCH: _Stretch = (0, 0, None, None, None)
 
 
 def frames(rows: Iterable[Sequence[Any]]) -> tuple[Frame, ...]:
-    """A site has its phase too."""
+    """Makes safe frames from rows of function, file and line. A site's row has its phase too."""
     return tuple(
         Frame(
             printable(function, 100), printable(file, 300), int(line), *(printable(p, 20) for p in phase[:1])
@@ -29,7 +29,7 @@ def frames(rows: Iterable[Sequence[Any]]) -> tuple[Frame, ...]:
 
 @lru_cache(maxsize=1024)
 def _in_backward(site: Frame) -> Frame:
-    """The hook reads a stack only up to the user's line, which may be in a `forward` that runs again."""
+    """Gives the phase `backward` to a `forward` that runs again, which the hook's short stack hides."""
     return site._replace(phase="backward") if site.phase == "forward" else site
 
 
@@ -62,7 +62,7 @@ class Context:
         self._stretch = _NO_STRETCH
 
     def add_calls(self, packed: bytes) -> None:
-        """Any number of `wire.CALL`."""
+        """Adds any number of packed `wire.CALL`s."""
         calls = list(CALL.iter_unpack(packed))
         starts = list(map(itemgetter(0), calls))
         joined = self._call_starts[-1:] + starts
@@ -85,7 +85,7 @@ class Context:
         return self.sites[number] if number is not None and 0 <= number < len(self.sites) else None
 
     def at(self, time_ns: int, site: int | None = None) -> tuple[int | None, Frame | None, int | None]:
-        """The step, the site and the backward pass of an op that was issued then.
+        """Returns the step, the site and the backward pass of an op that was issued then.
 
         Unless it is given, the site is that of the call in progress, or else of the backward pass. That
         has a number unlike those of the passes around it.

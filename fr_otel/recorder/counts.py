@@ -46,7 +46,7 @@ class Counts:
 def since_dump(
     recorder: str, then: Statuses, now: Statuses, last: Mapping[int, tuple[Entry, Group]]
 ) -> list[tuple[Group, int, int]] | None:
-    """For each group that has moved: its last collective, and how many are unfinished.
+    """Returns each group that has moved, with its last collective and how many are unfinished.
 
     `last` has each pg_id's newest entry in the dump. None where the status cannot tell.
     """

@@ -27,7 +27,7 @@ class Cursor:
         self._again: list[int] = []
 
     def advance(self, ring: Sequence[Entry], unsettled: Mapping[int, object]) -> Advance:
-        """Read a dump's entries. `unsettled` holds the ids that the caller wants to see again."""
+        """Reads a dump's entries. `unsettled` holds the ids that the caller wants to see again."""
         if not ring:
             reset = bool(self._next_id)
             self._next_id, self._again = 0, []
@@ -49,7 +49,7 @@ class Cursor:
         return Advance(entries, next_id, max(0, first_id - next_id), reset)
 
     def oldest_wanted(self, unsettled: Mapping[int, object]) -> int:
-        """The next dump is of no interest before this id."""
+        """Returns the id before which the next dump is of no interest."""
         return min([*unsettled, (self._next_id or 1) - 1])
 
     def continues(self, ring: Sequence[Entry]) -> bool:

@@ -93,7 +93,7 @@ class Entry(NamedTuple):
 def duration_of(
     start_ns: int, ended_ns: int | None, gpu_ns: int | None, backend: str, prompt: bool
 ) -> tuple[int | None, DurationSource]:
-    """The best that the recorder alone knows."""
+    """Returns the best duration that the recorder alone knows, and its source."""
     if gpu_ns is not None:
         return gpu_ns, _GPU
     if ended_ns is None or ended_ns < start_ns:
@@ -102,7 +102,7 @@ def duration_of(
 
 
 def op_name(spelling: str) -> str:
-    """The one name of an op, whatever a back end calls it."""
+    """Returns the one name of an op, whatever a back end calls it."""
     plain = spelling.strip("_").lower()
     return _OPS.get(plain) or printable(plain, 60) or "unknown"
 
@@ -155,7 +155,7 @@ def _shapes(sizes: Any) -> tuple[tuple[int, ...], ...]:
 def timings(
     started_ns: int | None, ended_ns: int | None, duration_ms: float | None
 ) -> tuple[int | None, int | None, bool]:
-    """An entry's `ended_ns`, `gpu_ns` and `timed`."""
+    """Returns an entry's `ended_ns`, `gpu_ns` and `timed`."""
     return (
         # JSON writes 0 where pickle writes None.
         ended_ns or None,
@@ -209,6 +209,6 @@ def parse_torchcomms_entry(raw: Mapping[str, Any]) -> Entry:
 
 
 def of_torchcomms(entry: Entry) -> Entry:
-    """Its timeout is a constant, and its duration may be the host's, so neither is taken at its word."""
+    """Mends an entry of torchcomms, whose timeout is a constant and whose duration may be the host's."""
     ended_ns = entry.ended_ns if entry.gpu_ns is None else entry.start_ns + entry.gpu_ns
     return entry._replace(ended_ns=ended_ns, gpu_ns=None, timed=False, timeout_s=None, prompt=True)

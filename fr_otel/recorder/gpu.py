@@ -40,14 +40,14 @@ class Gpu:
         return call if place and start_ns <= (call := self._timed_calls[place - 1])[1] else None
 
     def with_timings(self, ended: list[tuple[Record, T]]) -> list[tuple[Record, T]]:
-        """The same, with the durations that timed marks have measured."""
+        """Returns the records with the durations that timed marks have measured."""
         for place, (record, its) in enumerate(ended) if self._timed_calls else ():
             if record.status is Status.DONE and (call := self._timed_call(record.start_ns)) and call[3] >= 0:
                 ended[place] = record._replace(duration_ns=call[3], source=DurationSource.MARKS), its
         return ended
 
     def wait_of(self, start_ns: int) -> tuple[int, int] | None:
-        """For an op with timed marks that was issued then: when the GPU came to it, and how long it stood."""
+        """Returns when the GPU came to the op issued then and how long it stood, if marks timed that."""
         call = self._timed_call(start_ns)
         return (call[2], call[4]) if call else None
 
@@ -66,7 +66,7 @@ class Gpu:
         del finishes[:-_MOST_FINISHES]
 
     def stage_of(self, start_ns: int, started: bool, connecting: bool) -> Stage | None:
-        """`started`: the entry itself says so. `connecting`: the host is still in the call that issued it."""
+        """Returns how far an op has come. Its entry has `started`, or the host is `connecting`."""
         place = bisect_right(self._marks, (start_ns, _FOREVER, True))
         _, after_ns, passed = self._marks[place - 1] if place else (0, 0, True)
         if not passed:
@@ -79,7 +79,7 @@ class Gpu:
         return Stage.QUEUED if self.timed else None
 
     def aged(self, record: Record, since_at: float, seen_at: float) -> Record:
-        """With its age. The host runs ahead, so an op has not waited while earlier ones still finished."""
+        """Gives the record its age. The host runs ahead, so an op has not waited while earlier ones ended."""
         place = bisect_right(self._finishes, (record.start_ns, float("-inf")))
         behind_s = max(0.0, self._finishes[place - 1][1] - since_at) if place else 0.0
         # torch counts its timeout from the call.

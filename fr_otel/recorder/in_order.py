@@ -25,7 +25,7 @@ class InOrder:
         self._held: list[tuple[Record, Group]] = []
 
     def take(self, ended: Sequence[tuple[Record, Group]], until_ns: float) -> list[tuple[Record, Group]]:
-        """Every op that began before `until_ns` has been given by now."""
+        """Takes ended ops, and returns in order those that began before `until_ns`, when all are known."""
         held = self._held
         if ended:
             held += ended

@@ -69,7 +69,7 @@ class Marks:
             self.stride //= 2
 
     def _thin(self) -> None:
-        """The older the marks, the sparser: enough to tell since when a rank has been late."""
+        """Thins out the older marks, leaving enough to tell since when a rank has been late."""
         marks, recent = self.marks, -_RECENT_BLOCKS - 1
         newest = marks[-1].seq
         marks[1:recent] = [

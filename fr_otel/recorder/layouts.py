@@ -36,7 +36,7 @@ _UNKNOWN = Layout(bytes, lambda _: ())
 
 
 def reference(data: bytes, key: str) -> bytes:
-    """The bytes by which this dump refers to a key; for one that it lacks, bytes that no entry has."""
+    """Returns the bytes by which the dump refers to a key, or else bytes that no entry has."""
     definition = pickle.BINUNICODE + struct.pack("<I", len(key)) + key.encode()
     at = data.find(definition) + len(definition)
     if at < len(definition):
@@ -46,7 +46,7 @@ def reference(data: bytes, key: str) -> bytes:
 
 
 def _stretch_until(key: bytes) -> bytes:
-    """What `.*?` before a key's reference would match, and found sooner: its last byte is a rare one."""
+    """Returns a faster pattern for `.*?` before a key's reference, whose last byte is a rare one."""
     last = re.escape(key[-1:])
     return rb"[^%b]*(?:%b[^%b]*)*?%b(?<=%b)" % (last, last, last, last, re.escape(key))
 
@@ -68,7 +68,7 @@ def _pattern(*references: bytes) -> re.Pattern[bytes]:
 
 
 def finder(references: Sequence[bytes]) -> Callable[[bytes], Layout]:
-    """For the entries of a dump that refers to KEYS by these bytes."""
+    """Returns a function that finds an entry's layout, in a dump that refers to KEYS by these bytes."""
     search = _pattern(*references).match
 
     def layout_of(piece: bytes) -> Layout:

@@ -15,8 +15,7 @@ class Ledger:
     """Holds what is known of the rank beside its rings, and what they have found. They change it."""
 
     def __init__(self, idle_groups: Sequence[str] = (), since_ns: int = 0, sent_until_ns: int = 0) -> None:
-        """Entries from before `since_ns` are an earlier attempt's. Those that had ended by `sent_until_ns`
-        went to an earlier agent."""
+        """Leaves out ops from before `since_ns`, and those that an earlier agent had by `sent_until_ns`."""
         self.groups = GroupTable(idle_groups)
         self.context = Context()
         self.gpu = Gpu()

@@ -82,7 +82,7 @@ class LineSampler:
 
     @property
     def samples(self) -> tuple[LineSamples, ...]:
-        """A group whose ops all come from one line shows nothing."""
+        """Returns the samples of each group, unless all of its ops come from one line."""
         if self._samples is None:
             self._samples = tuple(g.samples(key) for key, g in self._groups.items() if len(g.lines) > 1)
         return self._samples

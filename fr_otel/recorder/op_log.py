@@ -57,7 +57,7 @@ class OpLog(Ledger):
                 group.error = scrubbed(error, 60)
 
     def set_counts(self, counts: Mapping[str, Sequence[Any]], at: float, at_ns: int) -> None:
-        """From a hook that reads no ring, or none any more."""
+        """Takes the groups' counts from a hook that reads no ring, or none any more."""
         if counts and (ring := self._rings.pop("nccl", None)):
             self.lost += len(ring.unsettled)
         for key, (entered, unfinished) in counts.items():
@@ -82,13 +82,13 @@ class OpLog(Ledger):
         return is_news
 
     def confirm(self, now: float) -> None:
-        """The recorders have not changed since they were dumped, so what was open still is."""
+        """Notes that the recorders have not changed since they were dumped, so what was open still is."""
         self.confirmed_at = now
         self._read_until_ns = max(self._read_until_ns, self.own.latest_ns + 1)
 
     @property
     def released_until_ns(self) -> float:
-        """No op that began before this is still to be released."""
+        """Returns the time before which all ops that began have been released."""
         starts = [record.start_ns for record, _ in self.own.open]
         for ring in self._rings.values():
             starts += (held.entry.start_ns for held in islice(ring.unsettled.values(), 1))
@@ -97,7 +97,7 @@ class OpLog(Ledger):
         return min(starts, default=math.inf)
 
     def release(self, now: float, final: bool = False) -> list[tuple[Record, Group]]:
-        """The records that have ended since the last call, in the order they began."""
+        """Returns the records that have ended since the last call, in the order they began."""
         for ring in self._rings.values():
             ring.release(now, final)
         ended, self.ended = self.gpu.with_timings(self.ended), []
@@ -108,7 +108,7 @@ class OpLog(Ledger):
         return ended
 
     def open_records(self, heard_at: float) -> list[tuple[Record, Group]]:
-        """Oldest first. An age counts only until the op was last seen open; `heard_at` is the last report."""
+        """Returns the open ops, oldest first. Ages count until they were last seen, as at `heard_at`."""
         found = [pair for ring in self._rings.values() for pair in ring.open_records()]
         found += self._counts.open_records(heard_at)
         found += self.own.open_records(found, heard_at)
@@ -124,7 +124,7 @@ class OpLog(Ledger):
     def view(
         self, open_records: Sequence[tuple[Record, Group]], unrecorded: Collection[str] | None
     ) -> tuple[tuple[GroupView, ...], tuple[Record, ...]]:
-        """The groups and records of a snapshot, bounded however many groups the job makes.
+        """Returns the groups and records of a snapshot, bounded however many groups the job makes.
 
         `unrecorded` has the back ends whose ops are not seen; None for all.
         """

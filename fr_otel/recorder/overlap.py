@@ -27,7 +27,7 @@ class Waits:
         self._ahead_for = 0
 
     def take(self, record: Record, start_ns: int, opens_step: bool) -> tuple[int, int, int]:
-        """The work before the op, the wait in it, and what it adds to the time that is not the rank's own."""
+        """Returns the work before the op, the wait in it, and what it adds to the time lost to others."""
         kind, source, duration_ns = record.kind, record.source, record.duration_ns or 0
         added_ns = 0
         # On a GPU each send and recv of a batch has the whole batch's duration.
@@ -90,8 +90,9 @@ class Waits:
         return gap_ns, wait_ns, added_ns + wait_ns
 
     def _beyond_its_run(self, record: Record, duration_ns: int) -> int | None:
-        """Flat buffers are DDP's buckets and FSDP's shards. The rank works on while they wait, so one delay
-        shows in each of them, and only the longest wait of such a run counts. None for the first of a run.
+        """Returns by how much a wait exceeds the longest in its run of flat buffers, or None for the first.
+
+        Those are DDP's buckets and FSDP's shards. The rank works on meanwhile, so one delay shows in each.
         """
         size, step = record.payload.size_bytes, record.step
         run: object

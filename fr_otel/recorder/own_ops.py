@@ -50,7 +50,7 @@ class OwnOps:
                 self.open.append((self._record(row, group, is_open=True), float(row["at"])))
 
     def add_last_op(self, note: bytes, clock_offset_ns: int, now: float) -> None:
-        """The collective that the rank died in, unless a dump has shown it."""
+        """Adds the collective that the rank died in, unless a dump has shown it."""
         if found := last_op_record(note, clock_offset_ns, self._groups.by_key, self._context):
             record, group = found
             if record.seq > group.entered:
@@ -67,7 +67,7 @@ class OwnOps:
     def open_records(
         self, entries: Sequence[tuple[Record, Group]], heard_at: float
     ) -> list[tuple[Record, Group]]:
-        """Those that the recorders' open `entries` do not stand for already."""
+        """Returns the open ops that the recorders' open `entries` do not stand for already."""
         found = []
         entered = {group for record, group in entries if record.stage is Stage.CONNECTING}
         for record, since_at in self.open:
@@ -81,7 +81,7 @@ class OwnOps:
         return found
 
     def is_connecting(self, entry: Entry, group: Group) -> bool:
-        """Whether the host is still in the call that made the entry."""
+        """Returns whether the host is still in the call that made the entry."""
         return any(
             call.stage is Stage.CONNECTING
             and call.group == group.key
@@ -95,7 +95,7 @@ class OwnOps:
         )
 
     def _before_its_entry(self, record: Record, group: Group) -> Record | None:
-        """A wait of NCCL's that has no entry, or none yet. None where its number is a finished op's."""
+        """Returns a wait of NCCL's that has no entry yet, or None if its number is a finished op's."""
         if record.kind is not Kind.COLLECTIVE and record.peer is not None and group.channels is not None:
             record = record._replace(seq=group.channels.get((record.kind, record.peer), 0) + 1)
         elif group.collectives and group.collectives[-1].seq >= record.seq > 0:

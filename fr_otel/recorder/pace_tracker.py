@@ -39,7 +39,7 @@ class PaceTracker:
         blocks: bool = True,
         on_step: OnStep | None = None,
     ) -> None:
-        """`wait_of` says, of an op that was issued then, when the GPU came to it and how long it stood.
+        """Starts with no ops. `wait_of` is as `Gpu.wait_of`.
 
         Without `blocks` there are only steps, and no lanes or slots.
         """
@@ -177,7 +177,7 @@ class PaceTracker:
         return _RARE_NS if step_ns is None else max(_RARE_STEPS * step_ns, 200_000_000)
 
     def pace(self) -> Pace | None:
-        """None until there is a whole step or block. It changes only with the ops, so it outlives a run."""
+        """Returns the pace once there is a whole step or block. It changes only when ops are added."""
         if self._changed:
             self._changed = False
             self._pace = self._summarize()
@@ -215,7 +215,7 @@ class PaceTracker:
         )
 
     def _basis(self) -> Basis:
-        """A wait that is not measured would pass for work, so a few untimed ops spoil the timed ones."""
+        """Returns how ops are timed. A few untimed waits would pass for work, and so spoil the rest."""
         total = self._on_host + self._on_gpu + self._untimed
         basis = Basis.GPU if 10 * self._on_gpu > total else Basis.HOST
         if 10 * self._untimed > total:
@@ -241,10 +241,10 @@ class PaceTracker:
 
 
 def _spacing_ns(marks: Sequence[Mark]) -> float:
-    """The usual time from one of the group's ops to the next."""
+    """Returns the usual time from one of the group's ops to the next."""
     return median((new.at_ns - old.at_ns) / (new.seq - old.seq) for old, new in pairwise(marks[-8:]))
 
 
 def _usual(values: Sequence[int]) -> float:
-    """The mean without the two largest, which may be hiccups."""
+    """Returns the mean without the two largest, which may be hiccups."""
     return sum(sorted(values)[:-2]) / (len(values) - 2)

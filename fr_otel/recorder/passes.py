@@ -23,7 +23,7 @@ class LastOp(NamedTuple):
     stride: int
 
     def pass_after(self, record: Record) -> int | None:
-        """If the record ends a pass, the next one's number. All members of the group get the same."""
+        """Returns the next pass's number if the record ends one. All members of the group get the same."""
         if record.op == self.op and record.group == self.group and _size(record) == self.size_bytes:
             return record.seq // self.stride + 1
         return None
@@ -34,7 +34,7 @@ def _size(record: Record) -> int | None:
 
 
 def find_last_op(records: Sequence[Record], group_sizes: Mapping[str, int]) -> LastOp | None:
-    """Among the rarest collectives that recur: that of the largest group, which the most work follows."""
+    """Picks, of the rarest collectives that recur, that of the largest group with most work after it."""
     places: dict[tuple[str, str, int | None], list[int]] = {}
     for place, record in enumerate(records):
         if record.op in ALL_WAIT:

@@ -114,7 +114,7 @@ def own_record(row: Mapping[str, Any], group: Group, context: Context, is_open: 
 
 
 def splits_in(note: bytes) -> Splits | None:
-    """From the note that `wire` describes, where its op is an all_to_all that was given splits."""
+    """Returns the splits in the note that `wire` describes, if its op is an all_to_all that has them."""
     if len(note) != LAST_OP.size:
         return None
     _, seq, _, _, _, what = LAST_OP.unpack(note)
@@ -128,7 +128,7 @@ def splits_in(note: bytes) -> Splits | None:
 def last_op_record(
     note: bytes, clock_offset_ns: int, groups: Mapping[str, Group], context: Context
 ) -> tuple[Record, Group] | None:
-    """From the note that `wire` describes. None where it does not give a numbered op of a known group."""
+    """Returns the op in the note that `wire` describes, if it is a numbered one of a known group."""
     if len(note) != LAST_OP.size:
         return None
     state, seq, start, site, elements, what = LAST_OP.unpack(note)

@@ -16,7 +16,7 @@ _new = tuple.__new__
 def record_of(
     entry: Entry, group: Group, context: Context, seq: int, status: Status, stamp: Stamp | None = _UNTIMED
 ) -> Record:
-    """For every op of a node, so it unpacks one tuple and fills the other: their names cost more."""
+    """Makes an entry's record. It runs for every op of a node, so it avoids the cost of fields' names."""
     (
         _, _, _, _, start_ns, ended_ns, gpu_ns, _, _, _, _, backend, op, kind, position, _, _, timeout_s,
         payload, _, coalesced, prompt,

@@ -55,7 +55,7 @@ class Ring:
         self._log = log
 
     def absorb_status(self, then: Statuses, now: Statuses, since_at: float, at: float, at_ns: int) -> bool:
-        """A status that is newer than the last dump, of a rank whose hook has been silent from `since_at`.
+        """Takes a status that is newer than the last dump, of a hook that is silent since `since_at`.
 
         Returns whether the two together tell all.
         """
@@ -76,7 +76,7 @@ class Ring:
         return moved is not None
 
     def decode(self, data: bytes) -> tuple[dict[str, Any], list[Entry]]:
-        """A dump's top level, and for `absorb` its entries, without those that it has no more use for."""
+        """Returns a dump's top level, and those of its entries that `absorb` still has a use for."""
         wanted = self.cursor.oldest_wanted(self.unsettled)
         if (found := tail.decode_from(data, wanted)) and self.cursor.continues(found[1]):
             return found
@@ -87,7 +87,7 @@ class Ring:
         return top, entries if entries and self.cursor.continues(entries) else list(map(parse, raw))
 
     def absorb(self, entries: Sequence[Entry], taken_at: float, taken_ns: int, stamped: bool) -> bool:
-        """Take a full dump. Returns whether it showed anything new. `stamped`: the probe times its ops."""
+        """Takes a full dump, and returns whether it had news. If `stamped`, the probe times its ops."""
         if self.read_at is not None and taken_at < self.read_at:
             return False
         self.beyond.clear()
@@ -130,7 +130,7 @@ class Ring:
     def _take_new(
         self, entries: Sequence[Entry], stamped: bool, recounts: bool
     ) -> list[tuple[Entry, Group, int]]:
-        """Number the entries, and end those that have ended. Returns the others."""
+        """Numbers the entries, ends those that have ended, and returns the others."""
         groups = self._log.groups.resolve_all(entries)
         self.last.update(
             zip(map(attrgetter("pg_id"), entries), zip(entries, groups, strict=True), strict=True)
@@ -239,12 +239,12 @@ class Ring:
         return found
 
     def finished_records(self) -> Iterator[Record]:
-        """Some of those that have finished, and wait for their duration."""
+        """Returns some of the ops that have finished and wait for their duration."""
         finished = (held for held in self.unsettled.values() if not self._is_open(held))
         return (record_of(h.entry, h.group, self._log.context, h.seq, _DONE) for h in islice(finished, 64))
 
     def _is_open(self, held: _Unsettled) -> bool:
-        """`completed` is false while NCCL connects, and once an abort has released the kernel."""
+        """Returns whether the op is open. `completed` misleads while NCCL connects, and after an abort."""
         entry = held.entry
         if entry.retired or not entry.completed:
             return not entry.retired

@@ -48,7 +48,7 @@ class _Row(NamedTuple):
 
 
 def rarity(number: int) -> int:
-    """n or more for one step in 2**n. Scrambled, so that a sample is not in time with what the job does."""
+    """Returns n or more for one step in 2**n, scrambled so that it is not in time with the job."""
     mixed = number * 0x9E3779B97F4A7C15 % 2**64
     mixed = (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64
     return 64 - mixed.bit_length()

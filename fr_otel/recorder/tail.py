@@ -25,7 +25,7 @@ _MOST_TRIED = 4
 def _cut(
     pieces: Sequence[bytes], layout_of: Callable[[bytes], Layout]
 ) -> tuple[list[tuple[Any, ...]], list[int]]:
-    """For each entry: its numbers, and the place of the first of its kind."""
+    """Returns each entry's numbers, and the place of the first entry of its kind."""
     numbers: list[tuple[Any, ...]] = []
     kinds: list[int] = []
     firsts: dict[Layout, dict[object, int]] = {}
@@ -45,7 +45,7 @@ def _cut(
 
 
 def decode_from(data: bytes, record_id: int) -> tuple[dict[str, Any], list[Entry]] | None:
-    """A dump's top level, and its entries from `record_id` on. None where it is not laid out as torch's."""
+    """Returns a dump's top level and its entries from `record_id` on, if it is laid out as torch's."""
     separator = b"u}(" + layouts.reference(data, "record_id")
     # The first also has all that comes before the entries, and the last all that follows them.
     pieces = data.split(separator)

@@ -51,14 +51,14 @@ def could_be_a_dump(head: bytes) -> bool:
 
 
 def mentions_dump_keys(head: bytes) -> bool:
-    """In JSON they must be keys: a log of JSON lines may have any word in it."""
+    """Returns whether a dump's keys occur. In JSON they must be keys, since a log may have any word."""
     if _is_pickle(head):
         return any(key.encode() in head for key in (*_KEYS, "comm_state"))
     return bool(_JSON_KEY.search(_text(head)))
 
 
 def decode(data: bytes) -> dict[str, Any]:
-    """The top level of a dump, pickled or JSON. The error's text continues a sentence about the file."""
+    """Returns the top level of a pickled or JSON dump. An error's text continues a sentence about it."""
     if not data or data.isspace():
         raise InputError("is empty")
     if len(data) > MOST_BYTES:
@@ -126,7 +126,7 @@ def _is_shape(value: Any) -> bool:
 
 
 def entries(top: dict[str, Any]) -> list[dict[str, Any]]:
-    """The raw entries. Each must pass `check_entry` before its fields are believed."""
+    """Returns the raw entries. Each must pass `check_entry` before its fields are believed."""
     found = top.get("entries") or []
     if type(found) is not list or not set(map(type, found)) <= {dict}:
         raise damaged("list of entries")
@@ -165,7 +165,7 @@ def check_entry(raw: dict[str, Any]) -> None:
 
 
 def frames(raw: dict[str, Any]) -> list[Frame]:
-    """The Python frames of an entry, innermost first. They only decorate, so odd ones are left out."""
+    """Returns an entry's Python frames, innermost first. They only decorate, so odd ones are left out."""
     found = raw.get("frames")
     return [
         Frame(frame["name"], frame["filename"], frame["line"])
@@ -186,7 +186,7 @@ def _table(top: dict[str, Any], key: str) -> dict[Any, Any]:
 
 
 def groups(top: dict[str, Any]) -> dict[str, tuple[str, str]]:
-    """pg_config: for each name, the description and the ranks as text. Format 1.4 has ids for names."""
+    """Returns each group's description and ranks as text, by its name, or in format 1.4 by its id."""
     found = {}
     for name, config in _table(top, "pg_config").items():
         desc, ranks = (
@@ -213,7 +213,7 @@ def parse_ranks(text: str) -> tuple[int, ...]:
 
 
 def statuses(top: dict[str, Any]) -> dict[int, tuple[int, int]]:
-    """pg_status: for each pg_id, the numbers of the last op enqueued and the last completed."""
+    """Returns for each pg_id the numbers of the last op enqueued and the last completed."""
     found = {}
     for pg_id, status in _table(top, "pg_status").items():
         if type(status) is not dict:
@@ -226,7 +226,7 @@ def statuses(top: dict[str, Any]) -> dict[int, tuple[int, int]]:
 
 
 def version(top: dict[str, Any]) -> tuple[int, ...]:
-    """As a tuple, since 2.10 is newer than 2.9. One that cannot be read counts as a later one."""
+    """Returns the version as a tuple. One that cannot be read counts as later than any."""
     text = top.get("version")
     match = re.match(r"([0-9]{1,6})\.([0-9]{1,6})", text) if type(text) is str else None
     return (int(match[1]), int(match[2])) if match else (1_000_000,)

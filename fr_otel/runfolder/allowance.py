@@ -61,7 +61,7 @@ class Allowance:
         self.spend(len(text) * (1 + 2 * width) + sum(cost * text.count(mark) for mark, cost in _COSTS))
 
     def ranks(self, ranges: str) -> tuple[int, ...]:
-        """All nodes list the same groups, so equal ranges give one tuple."""
+        """Returns the ranks in these ranges. All nodes list the same groups, so equal ones share a tuple."""
         if ranges not in self._ranges:
             if (ranks := _decoded.values.get(ranges)) is None:
                 ranks = parse_rank_ranges(ranges)
@@ -72,7 +72,7 @@ class Allowance:
         return self._ranges[ranges]
 
     def shared(self, key: tuple[object, bytes], decode: Callable[[], T]) -> T:
-        """The value of that type and those bytes, which is decoded only if it has not been before."""
+        """Returns the value of that type and those bytes, and decodes it only the first time."""
         value: T | None = _decoded.values.get(key)
         if value is None:
             given, value = self._ranks_given, decode()

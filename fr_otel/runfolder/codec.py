@@ -51,7 +51,7 @@ def decode(kind: type[T], data: Any, allowance: Allowance | None = None) -> T:
 
 
 def _fields(kind: Any) -> list[tuple[str, Any, Any]] | None:
-    """Name, type and default, for a dataclass or a named tuple."""
+    """Returns each field's name, type and default, for a dataclass or a named tuple."""
     if dataclasses.is_dataclass(kind):
         defaults = {field.name: field.default for field in dataclasses.fields(kind)}
     elif hasattr(kind, "_fields"):
@@ -160,7 +160,7 @@ def _column(values: list[Any], kind: Any) -> list[Any]:
 
 
 def _by_columns(kind: Any) -> Convert:
-    """For a list of named tuples. A history has millions, and this way takes a third of the time."""
+    """Returns a decoder for a list of named tuples, which takes a third of the time for a long one."""
     fields, one = _fields(kind) or [], _decoder(kind)
 
     def convert(data: Any) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ def _words(saved: layout.SavedVerdict) -> str:
 
 
 def _incidents(attempt: Path) -> tuple[list[layout.SavedVerdict], layout.SavedVerdict | None]:
-    """Those that cleared, and the one that did not."""
+    """Returns the attempt's incidents that cleared, and the one that did not."""
     cleared, current = [], None
     paths = files.listed(attempt / layout.VERDICTS, suffix=".json")[-4 * _MOST_NOTES :]
     for saved in files.load_all(paths, layout.SavedVerdict):

@@ -27,7 +27,7 @@ _MEMORY_FOR_JSON = 8
 
 
 def make_folder(path: Path) -> None:
-    """Make a folder that only this user can enter. One that somebody else made first is refused."""
+    """Makes a folder that only this user can enter. One that somebody else made first is refused."""
     with contextlib.suppress(FileExistsError):
         path.mkdir(0o700)
     found = path.lstat()
@@ -41,13 +41,13 @@ def make_folder(path: Path) -> None:
 
 
 def _owner_of_new_files(folder: Path) -> int:
-    """Some network file systems give a user's files another owner."""
+    """Returns who owns the files that we make there, which on some network file systems is not us."""
     with tempfile.TemporaryFile(prefix=TEMPORARY_PREFIX, dir=folder) as probe:
         return os.fstat(probe.fileno()).st_uid
 
 
 def write(path: Path, data: bytes, mode: int = 0o600, prepare: Callable[[Path], None] | None = None) -> None:
-    """A reader sees the old file or the new one, whenever the writer is killed. `prepare` gets the draft."""
+    """Replaces the file at one stroke, whenever the writer is killed. `prepare` gets the draft."""
     temporary = path.with_name(f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}")
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -64,7 +64,7 @@ def write(path: Path, data: bytes, mode: int = 0o600, prepare: Callable[[Path], 
 
 
 def claim(path: Path) -> bool:
-    """Make an empty file. Of all who try, on any node, one succeeds."""
+    """Makes an empty file, and returns whether it was the first to, of all who try on any node."""
     try:
         path.touch(0o600, exist_ok=False)
     except FileExistsError:
@@ -80,7 +80,7 @@ def pack(value: object, compressed: bool) -> bytes:
 def unpack(
     data: bytes, kind: type[T], compressed: bool, most_bytes: int, allowance: Allowance | None = None
 ) -> T:
-    """`most_bytes` is for its JSON. Files that are held together share an allowance. Raises ValueError."""
+    """Decodes up to `most_bytes` of JSON, or raises ValueError. Files held together share an allowance."""
     allowance = allowance or Allowance()
     allowance.grant(len(data), _MEMORY_FOR_JSON * most_bytes)
     try:
@@ -105,7 +105,7 @@ def save(path: Path, value: object) -> None:
 
 
 def read(path: Path, most_bytes: int) -> tuple[bytes, float]:
-    """A file's bytes, and when it was written by the file system's clock. Raises OSError or ValueError."""
+    """Returns a file's bytes and time of writing, or raises OSError or ValueError."""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         found = os.fstat(file.fileno())
         if not stat.S_ISREG(found.st_mode):
@@ -137,13 +137,13 @@ def unusable(path: Path, error: Exception) -> str:
 
 
 def with_summary(compressed: bytes, summary: object) -> bytes:
-    """It goes into gzip's comment, where it costs no second write and whatever unpacks the file skips it."""
+    """Puts a summary into gzip's comment, where it costs no second write and unpackers skip it."""
     header = _WITH_COMMENT + compressed[len(_WITH_COMMENT) : _HEADER_BYTES]
     return header + pack(summary, compressed=False) + b"\0" + compressed[_HEADER_BYTES:]
 
 
 def load_summary(path: Path, kind: type[T]) -> tuple[T, float]:
-    """From a file that has none, the fields of `kind` are taken out of the whole, which is far slower."""
+    """Reads a file's summary. Without one, it takes the fields out of the whole, which is far slower."""
     data, written_s = read(path, _MOST_PACKED_BYTES)
     if data.startswith(_WITH_COMMENT):
         return unpack(data[_HEADER_BYTES:].partition(b"\0")[0], kind, False, _MOST_BYTES), written_s

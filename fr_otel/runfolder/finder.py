@@ -52,12 +52,12 @@ def number_of(attempt: Path) -> int:
 
 
 def find_attempts(path: Path, run: str | None = None) -> list[Attempt]:
-    """Those in or under `path`, with the newest last."""
+    """Returns the attempts in or under `path`, with the newest last."""
     return attempts_in(list_folders([path]).attempts if path.is_dir() else [], path, run)
 
 
 def attempts_in(folders: list[Path], path: Path, run: str | None) -> list[Attempt]:
-    """With the newest last. `path` is where the folders were found."""
+    """Describes the attempts in these folders, which were found under `path`, with the newest last."""
     if run is not None and any(path not in (folder, folder.parent) for folder in folders):
         names = sorted({folder.parent.name for folder in folders})
         folders = [folder for folder in folders if folder.parent.name == file_name(run)]
@@ -80,7 +80,7 @@ def _made_s(folder: Path) -> float:
 
 
 def _run_of(folder: Path) -> str:
-    """A copy of a run's folder may have been given another name."""
+    """Returns the run's own name, since a copy of its folder may have been given another."""
     return next((head.run for head in files.load_all([folder.parent / layout.RUN_FILE], layout.RunHead)), "")
 
 
@@ -92,7 +92,7 @@ def _described(copies: tuple[Path, ...]) -> Attempt:
 
 
 def beside_newest(attempts: list[Attempt]) -> list[Attempt]:
-    """Those that the newest has not replaced, and then the newest: they are live, or outlasted its start."""
+    """Returns the attempts that are live or outlasted the newest one's start, and then the newest."""
     *earlier, newest = attempts
     hosts = {report.host for report, _ in [_last_report(newest.folder)] if report}
 
@@ -114,7 +114,7 @@ def beside_newest(attempts: list[Attempt]) -> list[Attempt]:
 
 
 def _last_report(folder: Path, within_s: float | None = None) -> tuple[layout.NodeReport | None, float]:
-    """The report that was written last, and its age by the file system's clock."""
+    """Returns the report that was written last, and its age by the file system's clock."""
     try:
         paths = files.listed(folder / layout.NODES, suffix=layout.SUFFIX)
         written_s, path = max((path.stat().st_mtime, path) for path in paths)

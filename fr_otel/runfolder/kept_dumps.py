@@ -78,7 +78,7 @@ def keep(writer: RunWriter, kept: KeptDump, environ: Mapping[str, str]) -> None:
 
 
 def _frames_by_entry(path: Path) -> dict[int, Any]:
-    """Of the dump that was kept before, if there is one."""
+    """Returns the frames in the dump that was kept before, if there is one."""
     try:
         entries = untrusted.entries(untrusted.decode(path.read_bytes()))
         return {entry["record_id"]: entry.get("frames") for entry in entries}

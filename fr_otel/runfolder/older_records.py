@@ -23,7 +23,7 @@ def _totals(records: Iterable[Record]) -> Iterator[Totals]:
 def with_history(
     attempt: Attempt, job: Job, most_records: int | None, notes: list[str], allowance: Allowance
 ) -> Job:
-    """Beyond a rank's share of `most_records`, its older records are only summed up."""
+    """Adds the saved records. Beyond a rank's share of `most_records`, older ones are only summed up."""
     ranks = {rank.rank: rank for rank in job.ranks}
     # The history can be newer than the snapshot, whose view of the last ops the verdict rests on.
     until_ns = {rank.rank: max((r.start_ns for r in rank.records), default=0) for rank in job.ranks}

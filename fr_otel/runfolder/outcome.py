@@ -44,7 +44,7 @@ def write_outcome(
 
 
 def _says_more(saved: FailedAttempt, new: FailedAttempt) -> bool:
-    """On a shared folder, a node that sees only its own ranks may write after one that saw the whole job."""
+    """Returns whether to keep what is saved. A node that sees less of the job may write later."""
     if saved.culprits == new.culprits:
         return saved.hosts_share < new.hosts_share == 1
     return set(new.culprits) < set(saved.culprits)

@@ -15,19 +15,19 @@ _AGE = Record._fields.index("age_s")
 
 
 def lost_after_s(limits: Limits) -> float:
-    """A node that is silent for longer has been lost."""
+    """Returns for how long a node may be silent before it counts as lost."""
     return min(4 * WRITE_EVERY_S, max(2 * WRITE_EVERY_S, limits.stall_s))
 
 
 def shows_sharing(reports: Sequence[NodeReport]) -> bool:
-    """Whether a folder that has these is evidently one that all nodes can reach."""
+    """Returns whether a folder that has these is evidently one that all nodes can reach."""
     return len({report.host for report in reports}) > 1 or (
         len(reports) > 1 and all(r.one_host for r in reports)
     )
 
 
 def _with(rank: RankSnapshot, changes: dict[str, Any]) -> RankSnapshot:
-    """As `replace`, which takes twice as long. The leader does this to every rank at each merge."""
+    """Does what `replace` does, in half the time. The leader does this to every rank at each merge."""
     values = list(_values_of(rank))
     for name, value in changes.items():
         values[_PLACES[name]] = value
@@ -43,7 +43,7 @@ def _older(record: Record, seconds: float) -> Record:
 
 
 def _after(rank: RankSnapshot, seconds: float) -> dict[str, Any]:
-    """The fields that change while the rank stands still for that long."""
+    """Returns the fields that change while the rank stands still for that long."""
     if rank.ending or not seconds:
         return {}
     excuse = rank.excuse and replace(rank.excuse, remaining_s=rank.excuse.remaining_s - seconds)
@@ -64,7 +64,7 @@ def _unheard(rank: RankSnapshot, seconds: float, lost: bool) -> dict[str, Any]:
 
 
 def aged(rank: RankSnapshot, seconds: float) -> RankSnapshot:
-    """The rank after it has stood still for that much longer."""
+    """Returns the rank after it has stood still for that much longer."""
     return _with(rank, _after(rank, seconds))
 
 
@@ -74,7 +74,7 @@ def unheard_for(rank: RankSnapshot, seconds: float, lost: bool) -> RankSnapshot:
 
 
 def as_seen(report: NodeReport, peer: Peer) -> list[RankSnapshot]:
-    """Its ranks as their node last confirmed them. Nothing is assumed of the time since."""
+    """Returns the report's ranks as their node last confirmed them. It assumes nothing of the time since."""
     still_s, motions = (peer.still_s, peer.motions) if report.written_ns == peer.written_ns else (0.0, ())
     moved = {motion.rank: motion._asdict() for motion in motions}
     # A node is not given up while a wait that it has declared runs.

@@ -61,7 +61,7 @@ def _read_nodes(attempt: Path, notes: list[str], allowance: Allowance) -> list[_
 
 
 def _join(copies: Sequence[Sequence[_Source]]) -> Job:
-    """The job that the nodes' reports describe together."""
+    """Returns the job that the nodes' reports describe together."""
     # When a node's folder was copied says nothing of that node, so each copy counts as made at one moment.
     newest_s = max(source.written_s for copy in copies for source in copy)
     since_s = max(0.0, time.time() - newest_s)
@@ -95,7 +95,7 @@ def _join(copies: Sequence[Sequence[_Source]]) -> Job:
 
 
 def read_run(path: Path, history: bool = False) -> Job:
-    """The newest attempt under `path`."""
+    """Reads the newest attempt under `path`."""
     attempts = find_attempts(path)
     if not attempts:
         raise InputError(f"{printable(str(path))} holds no run of fr-otel's")
@@ -103,7 +103,7 @@ def read_run(path: Path, history: bool = False) -> Job:
 
 
 def read_attempt(attempt: Attempt, history: bool = False, most_records: int | None = None) -> Job:
-    """With `history`, each rank has all its saved records and not only the latest."""
+    """Reads an attempt. With `history`, each rank has all its saved records and not only the latest."""
     notes: list[str] = []
     allowance = Allowance()
     shown = printable(str(attempt.folder))
@@ -133,7 +133,7 @@ def read_attempt(attempt: Attempt, history: bool = False, most_records: int | No
 
 
 def _with_leaders_verdict(job: Job, reports: list[NodeReport]) -> Job:
-    """A node that only waits has no data of the ranks at fault, but it has heard what the leader found."""
+    """Adds what the leader has found, for a node that only waits and has no data of the culprits."""
     heard = max(reports, key=lambda report: report.written_ns).heard
     if heard and not diagnose(job).culprits:
         note = "this is the verdict of the leading node, whose folder has the evidence"
@@ -152,7 +152,7 @@ def _check_format(path: Path) -> None:
 
 
 def _as_it_hung(attempt: Attempt, final: Job, notes: list[str], allowance: Allowance) -> Job:
-    """Timeouts and a launcher's signals overwrite what showed the cause. The incident has it from before."""
+    """Returns the job as it hung, where timeouts or a launcher's signals have since hidden the cause."""
     saved = files.load_all((one / layout.INCIDENT_FILE for one in attempt.copies), Incident, notes, allowance)
     if (incident := max(saved, key=lambda incident: len(incident.job.ranks), default=None)) is None:
         return final
@@ -171,7 +171,7 @@ def _as_it_hung(attempt: Attempt, final: Job, notes: list[str], allowance: Allow
 
 
 def _aftermath(incident: Incident, final: Job) -> str | None:
-    """None while the job may still hang."""
+    """Returns what came of the hang, or None while the job may still hang."""
     if incident.aborted:
         return "ended by fr-otel"
     # It failed at once, as when a node's loss breaks the others' connections.

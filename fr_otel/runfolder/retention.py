@@ -30,7 +30,7 @@ _OUR_FOLDERS = re.compile(
 
 
 def attempts_of(run: Path) -> list[tuple[float, Path]]:
-    """A run's attempts, and when each began by the file system's clock; the oldest first."""
+    """Returns a run's attempts, oldest first, each with its start by the file system's clock."""
     found = []
     for attempt in files.listed(run, layout.ATTEMPT_PREFIX):
         with contextlib.suppress(OSError):
@@ -55,7 +55,7 @@ def _may_be_running(attempt: Path) -> bool:
 
 
 def prune(current: Path, keep: int) -> None:
-    """Keep the newest `keep` runs beside the current attempt's, and as many attempts of that one."""
+    """Keeps the newest `keep` runs beside the current attempt's, and as many attempts of that one."""
     run = current.parent
     old = [attempt for _, attempt in attempts_of(run)[:-keep]]
     others = [(attempts_of(other), other) for other in _our_runs(run.parent) if other != run]

@@ -24,7 +24,7 @@ class Sharing:
             self._fail("this host knows no such group")
 
     def share(self, path: Path) -> None:
-        """The group may then read it, and never write to it."""
+        """Lets the group read it, and never write to it."""
         if self._gid is None:
             return
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -39,7 +39,7 @@ class Sharing:
             os.close(descriptor)
 
     def share_root(self, root: Path) -> None:
-        """FR_OTEL_DIR may be any folder, even a home, so it is opened only if it holds nothing but runs."""
+        """Shares FR_OTEL_DIR if it holds nothing but runs. It may be any folder, even a home."""
         if self._gid is None:
             return
         with contextlib.suppress(OSError):
@@ -59,7 +59,7 @@ class Sharing:
 
 
 def _is_run(path: Path) -> bool:
-    """One that another node is only just making counts too."""
+    """Returns whether it is a run's folder, or one that another node is only just making."""
     return (path / layout.RUN_FILE).is_file() or (
         path.is_dir() and all(name.startswith(layout.ATTEMPT_PREFIX) for name in os.listdir(path))
     )

@@ -74,7 +74,7 @@ class RunWriter:
         files.write(path, data, prepare=self._sharing.share)
 
     def write_peers(self, reports: Mapping[int, bytes]) -> None:
-        """Other nodes' reports, packed as they came."""
+        """Saves other nodes' reports, packed as they came."""
         for node, data in reports.items():
             if self._peers.get(node) is not data:
                 self.write_capped(self.attempt / layout.PEERS / f"{node}{layout.SUFFIX}", data)
@@ -132,7 +132,7 @@ class RunWriter:
             self.write_capped(path, files.pack(incident, compressed=True))
 
     def withdraw(self) -> None:
-        """The attempt had a provisional id. Its folder goes with the last node to learn the true one."""
+        """Removes this node's files of a provisional attempt, and the folder if no other node has any."""
         for path in self._sizes:
             path.unlink(missing_ok=True)
         if not files.listed(self._node_file.parent):

@@ -58,7 +58,7 @@ class Unpacker:
         self.unread: dict[str, str] = {}
 
     def files_in(self, path: Path, name: str, alone: bool = False) -> Iterator[File]:
-        """The file itself, or its contents. Those of an archive given `alone` are named without it."""
+        """Yields the file or its contents. Those of an archive that is given `alone` are named without it."""
         try:
             with path.open("rb") as stream:
                 status = path.stat()

@@ -13,7 +13,7 @@ _MOST_LISTED = 10
 
 
 def named(wanted: str, attempts: Collection[str]) -> str:
-    """`wanted` is an attempt's id, its folder's name, or the number that its id begins with."""
+    """Returns the attempt that `wanted` names by its id, its folder or the number that its id begins with."""
     wanted = wanted.strip().removeprefix("attempt-")
     found = [name for name in attempts if names_attempt(wanted, name)]
     if len(found) == 1:
@@ -24,7 +24,7 @@ def named(wanted: str, attempts: Collection[str]) -> str:
 
 
 def most_telling(jobs: Sequence[Job]) -> Job:
-    """Of attempts that ran at the same time, oldest first: one in trouble, or else the largest.
+    """Picks, of attempts that ran at the same time, one in trouble or else the largest.
 
     It gets a note on each of the others.
     """

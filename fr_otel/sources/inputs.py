@@ -105,7 +105,7 @@ class Inputs:
                     )
 
     def read(self, unpacker: Unpacker, names: Collection[str]) -> Iterator[tuple[str, File]]:
-        """Every file in those of `files` that are named, each after the name that it came from."""
+        """Yields every file in the named ones of `files`, each after the name that it came from."""
         unasked = 0
         for name in names:
             path = self.files[name]

@@ -16,7 +16,7 @@ def is_url(target: str) -> bool:
 
 
 def is_prometheus(target: str) -> bool:
-    """Any other server is torch's debug server."""
+    """Returns whether it is the address of any server but torch's debug server."""
     if not is_url(target):
         return False
     # Imported late: HTTP and TLS would double the time that reading files takes to start.
@@ -34,7 +34,7 @@ def load_job(
     history: bool = False,
     most_records: int | None = None,
 ) -> Job:
-    """`target` is a server's address, or one path or more: runs, dumps and logs, packed or not, or `-`.
+    """Reads a server's address, or paths of runs, dumps and logs, which may be packed or `-`.
 
     With `history` the ranks hold all their records, and not only those that a diagnosis needs. Beyond
     about `most_records` in all, the older ones of files are only summed up, in `Job.earlier`.

@@ -82,7 +82,7 @@ def read_inputs(inputs: Inputs, request: Request) -> Job:
 
 
 def _latest(inputs: Inputs, names: Collection[str], request: Request) -> int | None:
-    """Each dump's share of the records that may be held."""
+    """Returns each dump's share of the records that may be held."""
     if request.most_records is None:
         return None
     count = sum(is_dump(file) for _, file in inputs.read(Unpacker(is_of_a_run), names))
@@ -90,7 +90,7 @@ def _latest(inputs: Inputs, names: Collection[str], request: Request) -> int | N
 
 
 def _whole_run(inputs: Inputs, request: Request, has_archives: bool) -> Job | None:
-    """Archives beside a run are opened only for what it lacks: `top` reads FR_OTEL_DIR again and again."""
+    """Reads the run on disk, unless archives beside it may have what it lacks. `top` calls this often."""
     try:
         job = read_saved_run(inputs, {}, request)
     except NoSuchRun:
@@ -139,7 +139,7 @@ def _dumps_and_logs(inputs: Inputs, found: _Pass, request: Request) -> Job:
 def _logs(
     inputs: Inputs, found: _Pass, piped: list[File], problems: dict[str, str]
 ) -> Iterator[tuple[str, BinaryIO]]:
-    """Each log as a stream that ends where the file is damaged."""
+    """Yields each log as a stream that ends where the file is damaged."""
     damaged: set[str] = set()
 
     def until_damaged(file: File) -> BinaryIO:

@@ -35,7 +35,7 @@ def _reports(folder: Path) -> set[tuple[str, str]]:
 
 
 def read_saved_run(inputs: Inputs, unpacked: Mapping[Path, str], request: Request) -> Job:
-    """`unpacked` has the temporary folders of attempts, and their names in the input."""
+    """Reads the attempt that is meant. `unpacked` has temporary folders and their names in the input."""
     # An archive beside the folder that it was made from is an older copy.
     on_disk = {report for folder in inputs.attempts for report in _reports(folder)} if unpacked else set()
     folders = [*inputs.attempts, *(folder for folder in unpacked if not _reports(folder) <= on_disk)]

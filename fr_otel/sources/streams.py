@@ -98,7 +98,7 @@ def stream_of(read: Callable[[int], bytes]) -> BinaryIO:
 
 
 def with_head(read: Callable[[int], bytes]) -> tuple[bytes, BinaryIO]:
-    """The first HEAD bytes, and a stream that still begins with them. Damage after byte 0 is raised later."""
+    """Returns the first HEAD bytes, and a stream that begins with them. Later damage is raised when read."""
     head, damage = b"", []
     try:
         while len(head) < HEAD and (part := read(HEAD - len(head))):

@@ -24,7 +24,7 @@ def sentences(problems: Mapping[str, str]) -> list[str]:
 
 
 def with_unread(job: Job, unread: Mapping[str, str], given: Collection[str]) -> Job:
-    """`unread` could not be looked into. Ranks that are missing may be in there, and are not blamed."""
+    """Notes the files that could not be read. Missing ranks may be in there, so they are not blamed."""
     if unread and len(job.ranks) < (job.world_size or 0):
         return replace(job, notes=(*sentences(unread), *job.notes), partial=True)
     telling = {name: why for name, why in unread.items() if name in given or named_like_evidence(name)}

@@ -56,7 +56,7 @@ def _backend(pid: int) -> str:
 
 
 def _candidate(pid: int, parent: int) -> Process | None:
-    """A process with a process group, or a Python to which a launcher has given a rank."""
+    """Returns the process if it has a process group, or is a Python that a launcher has given a rank."""
     backend, uid = _backend(pid), proc.owner(pid)
     if uid is None or not (backend or _PYTHON.search(proc.link(pid, "exe"))):
         return None
@@ -104,7 +104,7 @@ def _ranks(children: Mapping[int, list[int]]) -> list[Process]:
 
 
 def job_key(process: Process) -> tuple[Hashable, ...] | None:
-    """The same on every rank of a job, on any host. None where its launcher has set nothing."""
+    """Returns what all ranks of a job share on any host, or None if its launcher has set nothing."""
     place, port = process.place, process.environ.get("MASTER_PORT")
     if port is None and (place.job_id is None or place.rank is None):
         return None
@@ -126,7 +126,7 @@ def _jobs(ranks: list[Process]) -> list[LocalJob]:
 
 
 def find_job(pid: int | None) -> LocalJob:
-    """The job that `pid` is above, or a rank of, or a rank's child in. Without `pid`, the only job."""
+    """Returns the job that `pid` launched, is a rank of, or is a rank's child in; or else the only job."""
     children = children_by_parent()
     jobs = _jobs(_ranks(children))
     if pid is None:

@@ -25,7 +25,7 @@ def _whole(environ: Mapping[str, str], name: str) -> int | None:
 
 
 def _as_lightning_does(processes: Sequence[Process]) -> list[int | None]:
-    """The first rank starts the others with LOCAL_RANK, and has no variable itself."""
+    """Numbers the ranks as Lightning does, whose first rank has no LOCAL_RANK and starts the others."""
     node = max(_whole(process.environ, "NODE_RANK") or 0 for process in processes)
     parents = {process.parent for process in processes}
     local = [0 if p.pid in parents else _whole(p.environ, "LOCAL_RANK") for p in processes]
@@ -33,7 +33,7 @@ def _as_lightning_does(processes: Sequence[Process]) -> list[int | None]:
 
 
 def number(processes: Sequence[Process], looks: Mapping[int, Look], by_nccl: Mapping[int, int]) -> Numbering:
-    """`by_nccl` has the ranks of pids in the largest communicator that NCCL's RAS lists."""
+    """Returns each process's rank. `by_nccl` has those of the largest communicator that RAS lists."""
     seen = [looks[process.pid] for process in processes]
     stated = [_whole(process.environ, "WORLD_SIZE") for process in processes]
     stated += [look.world_size for look in seen]

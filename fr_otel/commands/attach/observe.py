@@ -50,7 +50,7 @@ class _SourceLines(NamedTuple):
 
 
 def _all_at_once(tasks: Mapping[int, Callable[[], T]], within_s: float, width: int) -> dict[int, T]:
-    """The results that come in time. A task may block for good, on a file system that hangs."""
+    """Runs the tasks on threads, and returns the results that come in time. A task may block for good."""
     results: dict[int, T] = {}
     queue = iter(tasks.items())
 
@@ -83,7 +83,7 @@ def _source_lines(stack: tuple[Frame, ...], backend: str) -> _SourceLines:
 
 
 def _moved(first: Look, last: Look, backend: str) -> bool:
-    """A job that runs is often seen at one line twice, so its variables and its wake-ups count too."""
+    """Returns whether the rank has moved. One that runs is often seen at one line, so more is compared."""
     woke = backend == "gloo" and last.sleeps - first.sleeps > _FEW_SLEEPS and in_distributed(last.stack)
     return first.stack != last.stack or first.variables != last.variables or woke
 
@@ -116,7 +116,7 @@ class _Observation:
         return {pid: (usage(pid, self.first[pid].thread or pid), time.monotonic()) for pid in pids}
 
     def with_movement(self, snapshot: RankSnapshot, pid: int, store_port: int | None) -> RankSnapshot:
-        """As the agent tells it. A rank that has come to another function of the user's has moved too."""
+        """Adds the rank's movement as the agent would. Coming to another function counts too."""
         first, last = self.first[pid], self.look(pid)
         (_, began), (_, ended) = samples = [sample[pid] for sample in self._samples]
         movement = Movement(max(ended - began, _LEAST_WINDOW_S), store_port, began)
@@ -186,7 +186,7 @@ def _snapshot(process: Process, rank: int, seen: _Observation, source: _SourceLi
 
 
 def _gone(job: LocalJob, ranks: Iterable[int]) -> list[RankSnapshot]:
-    """The ranks that their launcher has started on this host, and whose processes have ended."""
+    """Returns the ranks that their launcher has started on this host, and whose processes have ended."""
     started = {rank for process in job.processes for rank in process.place.local_ranks or ()}
     host = socket.gethostname()
     return [RankSnapshot(rank, RankState.ENDED, host, node=host) for rank in sorted(started - set(ranks))]

@@ -17,7 +17,7 @@ from fr_otel.text import printable
 
 
 def save(job: Job, local: LocalJob, root: str) -> Job:
-    """Every node derives the same folder from the job's variables, and replaces its own earlier file."""
+    """Saves this node's view in place of its earlier one. All nodes of a job derive the same folder."""
     host, now_ns, last = socket.gethostname(), time.time_ns(), local.processes[-1]
     digest = hashlib.sha256(repr(job_key(last) or job.world_size).encode()).hexdigest()[:8]
     job = replace(job, run=job.run or "attach", attempt=f"{last.place.restarts + 1}-attach{digest}")

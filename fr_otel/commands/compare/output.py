@@ -16,7 +16,7 @@ def _set_up(side: Side) -> dict[str, Any]:
 
 
 def _changed(a: Side, b: Side) -> list[str]:
-    """What is not known on one side has not been seen to change."""
+    """Returns the names of what differs between the two set-ups, of what is known on both sides."""
     before, after = _set_up(a), _set_up(b)
     return [name for name in before if before[name] and after[name] and before[name] != after[name]]
 

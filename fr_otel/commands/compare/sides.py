@@ -44,7 +44,7 @@ def _no_steps(name: str) -> InputError:
 
 
 def from_folder(name: str, root: Path, wanted: str | None) -> Side:
-    """The newest attempt with steps. `name` is a run's or an attempt's folder, or a run in `root`."""
+    """Reads the newest attempt with steps. `name` is a run's or an attempt's folder, or a run in `root`."""
     path = Path(os.path.expanduser(name))
     try:
         attempts = find_attempts(path) if name and path.is_dir() else []
@@ -83,7 +83,7 @@ def _of_attempt(attempt: Attempt) -> Side | None:
 
 
 def from_prometheus(name: str, server: Prometheus, wanted: str | None) -> Side:
-    """The newest attempt with steps of the run `name`."""
+    """Reads the newest attempt with steps of the run `name`."""
     at_s, window = server.now() + CLOCKS_S, f"[{DEFAULT_DAYS}d]"
 
     def last(metric: Metric, more: str = "") -> list[tuple[Labels, float]]:
@@ -115,7 +115,7 @@ def from_prometheus(name: str, server: Prometheus, wanted: str | None) -> Side:
 
 
 def _nodes_steps(wholes: list[tuple[Labels, float]], parts: list[tuple[Labels, float]]) -> list[StepTime]:
-    """A node that is both scraped and pushed counts once."""
+    """Returns each node's usual step. A node that is both scraped and pushed counts once."""
     inputs: dict[str, float] = {}
     ops: defaultdict[str, dict[tuple[str, ...], float]] = defaultdict(dict)
     for labels, value in parts:

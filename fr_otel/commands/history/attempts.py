@@ -21,7 +21,7 @@ class State(str, Enum):
 
 
 def final_state(states: Collection[str]) -> State:
-    """Of an attempt whose ranks have all ended in these states."""
+    """Returns the state of an attempt whose ranks have all ended in these states."""
     if RankState.CRASHED.value in states or RankState.LOST.value in states:
         return State.FAILED
     return State.CANCELLED if RankState.CANCELLED.value in states else State.ENDED
@@ -38,7 +38,7 @@ class Finding:
 
     @property
     def detail(self) -> tuple[bool, bool]:
-        """Of two findings on one incident, the later stands unless it says less."""
+        """Returns how much it says. Of two findings on one incident, the later stands unless it says less."""
         return bool(self.culprits), self.domain not in (None, Domain.UNKNOWN.value)
 
 
@@ -93,7 +93,7 @@ class PastAttempt:
 
 
 def with_restarts(attempts: Iterable[PastAttempt]) -> list[PastAttempt]:
-    """The oldest first, each charged with the gap after it, and with its steps that were made again."""
+    """Returns the attempts, oldest first, each charged with the gap after it and its repeated steps."""
     runs = defaultdict(list)
     for attempt in sorted(attempts, key=_order):
         runs[attempt.run].append(attempt)
@@ -129,7 +129,7 @@ def _charged(run: list[PastAttempt]) -> Iterator[PastAttempt]:
 
 
 def _account(attempt: PastAttempt) -> Account:
-    """Of an attempt that kept none, only the hangs are known."""
+    """Returns the attempt's account. For one that kept none, it makes one that has only the hangs."""
     hung_s = attempt.hung_rank_s / max(attempt.world_size, 1)
     return attempt.account or Account(int(attempt.started_s * 1e9), ((Part.HANG.value, hung_s),))
 

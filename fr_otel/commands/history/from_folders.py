@@ -55,7 +55,7 @@ class _Message:
 
 
 def read_folders(path: Path, run: str | None, since_s: float, notes: list[str]) -> list[PastAttempt]:
-    """What cannot be read is left out, with a sentence in `notes`."""
+    """Reads the attempts under `path`. What cannot be read is left out, with a sentence in `notes`."""
     shown = printable(str(path))
     try:
         listing = list_folders([path])
@@ -142,7 +142,7 @@ def _last_report(paths: list[Path]) -> tuple[NodeSummary, float]:
 
 
 def _account(paths: list[Path], last: NodeSummary) -> Account | None:
-    """That of rank 0's node. Where that node was lost in a hang, the last report knows more of the hang."""
+    """Returns the account of rank 0's node. If that was lost in a hang, the last report adds the hang."""
     if last.account is None or any(rank.rank == 0 for rank in last.job.ranks):
         return last.account
     hung = {part: seconds for part, seconds in last.account.seconds if part == Part.HANG}
@@ -156,7 +156,7 @@ def _account(paths: list[Path], last: NodeSummary) -> Account | None:
 
 
 def _first_rank(path: Path, per_node: int) -> int:
-    """A guess, to choose what is read first. A peer's file is named for it, and a node's for the node."""
+    """Guesses a report's first rank from its file's name, to choose what is read first."""
     if found := re.fullmatch(r"(\d+)\.json\.gz|.*_(\d+)-\w+\.json\.gz", path.name):
         return int(found[1]) if found[1] else int(found[2]) * per_node
     return 0
@@ -193,7 +193,7 @@ class _Hosts:
 def _replay(
     messages: list[_Message], hosts: _Hosts, limits: Limits, ended_s: float
 ) -> tuple[list[Incident], Finding | None, float]:
-    """The incidents, the finding that has not cleared, and the hangs' length where no account has it."""
+    """Returns the incidents, the finding that has not cleared, and how long the job hung in all."""
     incidents: list[Incident] = []
     slow: Finding | None = None
     hung_s, hung_since_s = 0.0, None

@@ -65,7 +65,7 @@ def read_prometheus(url: str, run: str | None, since_s: float | None) -> list[Pa
 
 def _queries(scope: str, window: str) -> dict[str, str]:
     def most(metric: Metric, by: str = "", only: str = "", over: str = "max") -> str:
-        """`max` also makes one of a node's scraped and pushed copies."""
+        """Returns a query for the metric's highest value, which also merges scraped and pushed copies."""
         return f"max by (run, attempt, {by}) ({over}_over_time({metric.name}{{{scope},{only}}}{window}))"
 
     finished = most(gauges.STATE, "rank, state", 'state=~"ended|cancelled|crashed"')
@@ -120,7 +120,7 @@ def _attempt(run: str, attempt: str, answers: _Answers, now_s: float) -> PastAtt
 
 
 def _account(answers: _Answers, size: int) -> Account | None:
-    """The counters charge a restart to the attempt after it, and `runs` works it out for the one before."""
+    """Returns the attempt's account without the restart before it, which `runs` charges to the last."""
     if not (answers.value("born") and size):
         return None
     seconds = {part: gpu_s / size for part, gpu_s in answers.by("parts", "part").items() if part != Part.GAP}
@@ -132,7 +132,7 @@ def _account(answers: _Answers, size: int) -> Account | None:
 
 
 def _incidents(answers: _Answers, state: State, ended_s: float) -> Iterator[Incident]:
-    """The gauge shows when there was trouble. The counter says how many of its gaps part two incidents."""
+    """Yields the incidents. A gauge shows when there was trouble, and a counter how many there were."""
     causes = answers["causes"]
     times = sorted({at_s for _, points in causes for at_s, _ in points})
     if not times:
@@ -165,7 +165,7 @@ def _finding(answers: _Answers, first_s: float, last_s: float) -> Finding:
 
 
 def _from_verdicts(answers: _Answers, state: State, any_cleared: bool) -> Finding:
-    """With no standing incident: the job is well or slow, or ran on a release that exported no causes."""
+    """Returns the finding on a job that is well or slow, or whose release exported no causes."""
     samples = answers.by("verdicts", "verdict")
     hung = [] if any_cleared else [kind for kind in samples if kind not in _NOT_HUNG]
     if state is State.RUNNING and (now := answers.by("now", "verdict")):

@@ -44,7 +44,7 @@ def rank_hosts(attempts: Iterable[PastAttempt], since_s: float) -> list[HostReco
 
 
 def _the_hosts_own(alike: list[_OfARun]) -> Iterator[_OfARun]:
-    """Yields, of incidents with one cause, those that are the host's fault as it now appears."""
+    """Yields those of the incidents, which all have one cause, that now appear to be a host's fault."""
     doubtful = [(run, one) for run, one in alike if one.finding.domain not in HOSTS_DOMAINS]
     for run, incident in alike:
         finding = incident.finding

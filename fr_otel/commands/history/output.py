@@ -77,7 +77,7 @@ def runs_as_text(attempts: Sequence[PastAttempt]) -> list[str]:
 
 
 def _hours_by_owner(attempts: Sequence[PastAttempt]) -> list[str]:
-    """A row for each owner, the greatest user first, and a column for each part."""
+    """Returns a table with a row for each owner, the greatest user first, and a column for each part."""
     owners: defaultdict[str, dict[Part, float]] = defaultdict(lambda: dict.fromkeys(Part, 0.0))
     for one in attempts:
         for part, part_s in one.parts.items():

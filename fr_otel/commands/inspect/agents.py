@@ -28,13 +28,13 @@ class NoAnswer(Exception):
 
 
 def _listening() -> set[str]:
-    """The kernel lists bound sockets by path, which finds a job whatever its TMPDIR."""
+    """Returns the agents' sockets that the kernel lists, which finds a job whatever its TMPDIR."""
     ours = rb" (/.*/\.fr-otel-%d/[^/\n]+%s)$" % (os.geteuid(), re.escape(SOCKET_SUFFIX).encode())
     return set(map(os.fsdecode, re.findall(ours, proc.read("net/unix"), re.MULTILINE)))
 
 
 def running_agents() -> list[Agent]:
-    """Only files are read: no agent is contacted."""
+    """Returns this user's agents on this host. It only reads files, and contacts no agent."""
     listening = _listening()
     folders = {*map(os.path.dirname, listening), *runtime.possible_socket_folders()}
     found = {}
@@ -50,7 +50,7 @@ def running_agents() -> list[Agent]:
 
 
 def ask(agent: Agent, question: Question) -> Iterator[tuple[Reply, bytes]]:
-    """Each of its ranks' replies, with the trace if it is a profile. Raises NoAnswer."""
+    """Yields each rank's reply, with the trace if it is a profile. Raises NoAnswer."""
     decoder = wire.Decoder()
     try:
         with socket.socket(socket.AF_UNIX) as connection:
@@ -76,7 +76,7 @@ def folder_of(card: Card) -> Path:
 
 
 def fetch_other_nodes(path: str) -> bool:
-    """Have the agents here that write under `path` add the other nodes to it. False if there is none."""
+    """Has the agents here that write under `path` save the other nodes too. Returns False if none does."""
     root = Path(os.path.realpath(path))
     by_folder = {folder_of(agent.card).resolve(): agent for agent in running_agents()}
     agents = [

@@ -63,7 +63,7 @@ def _content(what: str, reply: Reply, files: Mapping[int, str]) -> dict[str, Any
 
 
 def as_json(what: str, findings: Findings, files: Mapping[int, str]) -> dict[str, Any]:
-    """`files`: where each rank's profile was written."""
+    """Returns the replies as plain data. `files` says where each rank's profile was written."""
     return {
         "run": findings.run,
         "attempt": findings.attempt,

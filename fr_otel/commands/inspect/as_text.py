@@ -129,7 +129,7 @@ def _store(replies: Sequence[Reply]) -> Iterator[str]:
 
 
 def as_text(what: str, findings: Findings, files: Mapping[int, str]) -> Iterator[str]:
-    """`files`: where each rank's profile was written."""
+    """Returns the replies as lines of text. `files` says where each rank's profile was written."""
     lines = [f"run {findings.run}, attempt {findings.attempt.partition('-')[0]}, {findings.world_size} ranks"]
     if what == "profile":
         lines += (f"rank {rank}: wrote {path}" for rank, path in sorted(files.items()))

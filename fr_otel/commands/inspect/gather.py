@@ -33,7 +33,7 @@ class Findings:
 
 
 def _choose(within: str | None, run: str | None, attempt: str | None) -> list[Agent]:
-    """The agents of the one running job that is meant, or none."""
+    """Returns the agents of the one running job that is meant, or none."""
     agents = running_agents()
     if within is not None:
         root = os.path.realpath(within)
@@ -53,7 +53,7 @@ def _choose(within: str | None, run: str | None, attempt: str | None) -> list[Ag
 def gather(
     question: Question, path: str | None, default_dir: str, run: str | None, wanted_attempt: str | None = None
 ) -> Findings:
-    """With a `path`, only jobs whose evidence goes there count."""
+    """Collects one job's replies. With a `path`, only jobs whose evidence goes there count."""
     agents = _choose(path, run, wanted_attempt)
     if agents:
         card = agents[0].card
@@ -155,7 +155,7 @@ def _saved_reply(snapshot: RankSnapshot, question: Question) -> Reply:
 
 
 def _with_last_stack(reply: Reply) -> Reply:
-    """A rank that could not be asked may have left its traceback, or the stack in which it stood still."""
+    """Gives a rank that could not be asked its traceback, or the stack in which it last stood still."""
     snapshot = reply.snapshot
     frames = (snapshot.ending.traceback if snapshot.ending else ()) or snapshot.stack
     return reply if reply.threads or not frames else replace(reply, threads=(Thread("", frames, True),))

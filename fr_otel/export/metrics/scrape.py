@@ -46,7 +46,7 @@ class Collector:
         self._inherited: list[tuple[Reading, float]] = []
 
     def inherit(self, reading: Reading) -> None:
-        """Also serve the final state of another attempt, for as long as a scraper may need to see it."""
+        """Serves the final state of another attempt too, for as long as a scraper may need to see it."""
         self._inherited = [*self._inherited[-3:], (reading, time.monotonic() + _INHERITED_S)]
 
     def describe(self) -> Iterable[Family]:
@@ -140,7 +140,7 @@ class MetricsServer(ThreadingHTTPServer):
         self._scrapes = recent | {client: began_at}
 
     def is_owed_a_scrape(self, changed_at: float) -> bool:
-        """Whether a scraper has yet to see what was published at that time."""
+        """Returns whether a scraper has yet to see what was published at that time."""
         return any(changed_at - _SCRAPER_MEMORY_S < at < changed_at for at in self._scrapes.values())
 
     def stop(self) -> None:

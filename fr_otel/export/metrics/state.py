@@ -24,7 +24,7 @@ _LONGEST_MEMBERS = 1000
 
 
 def agent_samples(job: Job, verdict: Verdict, agent: str, started_s: float, now_s: float) -> list[Sample]:
-    """The heartbeat, the limits and the verdict. `started_s` and `now_s` are the node's wall clock."""
+    """Returns the heartbeat, the limits and the verdict. The times are of the node's wall clock."""
     return [
         Sample(gauges.HEARTBEAT, (agent,), now_s),
         Sample(gauges.START_TIME, (agent,), started_s),
@@ -36,7 +36,7 @@ def agent_samples(job: Job, verdict: Verdict, agent: str, started_s: float, now_
 
 
 def rank_samples(job: Job, verdict: Verdict, agent: str, trace_id_of: TraceIdOf) -> list[Sample]:
-    """The state and the waits of each rank. `job` holds this node's."""
+    """Returns the state and the waits of each rank. `job` holds this node's."""
     indexed = IndexedJob(job)
     waits = Waits(indexed, read_endings(indexed))
     samples: list[Sample] = []
@@ -54,7 +54,7 @@ def rank_samples(job: Job, verdict: Verdict, agent: str, trace_id_of: TraceIdOf)
 
 
 def _time_left_to_connect(indexed: IndexedJob, snapshot: RankSnapshot, verdict: Verdict) -> float:
-    """0 unless the rank is connecting within the start-up limit, and no peer is known to be missing."""
+    """Returns the seconds that a connecting rank has left, or 0 if a peer is known to be missing."""
     head = indexed.head(snapshot.rank)
     if head is None or head.stage is not Stage.CONNECTING or snapshot.state in DEAD:
         return 0
@@ -106,7 +106,7 @@ def _rank(snapshot: RankSnapshot, agent: str) -> Iterator[Sample]:
 
 
 def _chosen_groups(snapshot: RankSnapshot) -> dict[str, GroupView]:
-    """The groups that get series, by key: those with unfinished ops, the last used, the last made."""
+    """Returns the groups that get series: those with unfinished ops, the last used and the last made."""
     views = {group.key: group for group in snapshot.groups}
     keys = dict.fromkeys(record.group for record in snapshot.records if record.status is not Status.DONE)
     keys.update(dict.fromkeys(record.group for record in reversed(snapshot.records)))

@@ -9,7 +9,7 @@ from fr_otel.model.verdict import Verdict
 
 
 def straggler_samples(job: Job, verdict: Verdict) -> list[Sample]:
-    """`job` holds this node's ranks; the verdict may cover more."""
+    """Returns the samples of the ranks in `job`, which are this node's. The verdict may cover more."""
     indexed = IndexedJob(job)
     samples = []
     for lag in verdict.lags:

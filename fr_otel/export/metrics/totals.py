@@ -61,7 +61,7 @@ class Totals:
         self._durations: dict[tuple[str, str, DurationSource], _Durations] = {}
 
     def add(self, rank: int, ended: Iterable[tuple[Record, int]]) -> None:
-        """Each record comes with its group's size. The loop runs for every op of a node."""
+        """Adds ended ops, each with its group's size. The loop runs for every op of a node."""
         totals = self._ranks.get(rank) or self._ranks.setdefault(rank, _Rank())
         known = totals.ops
         for record, group_size in ended:

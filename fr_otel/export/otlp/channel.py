@@ -35,7 +35,7 @@ class Channel(Generic[T]):
         on_error: Callable[[Exception], None] = lambda _: None,
         goes_first: Callable[[T], bool] = lambda _: False,
     ) -> None:
-        """`expected`: the user chose a receiver. Until one answers, what is not sent is otherwise no loss.
+        """Starts the thread. Unless a receiver is `expected`, what is not sent before one answers is no loss.
 
         `goes_first` picks the urgent items that overtake the other urgent ones.
         """
@@ -88,7 +88,7 @@ class Channel(Generic[T]):
             self.dropped += self._expected and self._capacity > 1
 
     def hurry(self) -> None:
-        """The job is ending: gather no more, and try once more now."""
+        """Stops gathering items and tries once more now, since the job is ending."""
         with self._changed:
             if not self._hurried and not self._sending:
                 self.failing = False

@@ -34,7 +34,7 @@ class Destination(NamedTuple):
 
 
 def destination(settings: Settings, signal: str) -> Destination | None:
-    """None where the signal is turned off."""
+    """Returns where the signal goes, or None if it is turned off."""
     exporters = getattr(settings, f"{signal}_exporter")
     never_samples = (signal, settings.sampler) == ("traces", "always_off")
     if "otlp" not in exporters or "none" in exporters or never_samples:
@@ -58,7 +58,7 @@ _FIRST_PERSON = 1000
 
 
 def _without_secrets(text: str, url: str) -> str:
-    """A receiver's own words may repeat the login or the headers that it was sent."""
+    """Hides the login and the headers in a receiver's words, which may repeat what it was sent."""
     given = [urlsplit(url).password or "", urlsplit(url).query]
     given += (value for name, value in os.environ.items() if re.fullmatch(r"OTEL_\w+_HEADERS", name))
     for secret in sorted(re.findall(r"[^\s,=&]{4,}", unquote(",".join(given))), key=len, reverse=True):
@@ -66,8 +66,8 @@ def _without_secrets(text: str, url: str) -> str:
     return printable(text, 200)
 
 
-def _is_a_strangers(port: int) -> bool:
-    """Whether another person on this host listens on a port."""
+def _another_user_listens(port: int) -> bool:
+    """Returns whether another person on this host listens on a port."""
     # A user namespace shows all other users, root too, as nobody.
     return any(user >= _FIRST_PERSON and user not in (os.geteuid(), 65534) for user in users_listening(port))
 
@@ -93,7 +93,7 @@ class Sender:
         if not self._reached and self._nobody_listens():
             return Result(Outcome.NOBODY)
         # Spans hold stacks and requests hold the user's headers, and anyone may have taken the default port.
-        if not self.to.chosen and _is_a_strangers(self.to.address[1]):
+        if not self.to.chosen and _another_user_listens(self.to.address[1]):
             return Result(Outcome.NOBODY, _STRANGER)
         try:
             result: Result = self.load().export(make_request())
@@ -107,7 +107,7 @@ class Sender:
         return result._replace(detail=result.detail and _without_secrets(result.detail, self.to.url))
 
     def send_patiently(self, request: Any) -> Result:
-        """For a command: tries a busy receiver again until the timeout, or for as long as it asks."""
+        """Sends for a command, which retries a busy receiver until the timeout or for as long as it asks."""
         began, pause_s = time.monotonic(), 0.25
         while (result := self.send(lambda: request)).outcome is Outcome.BUSY:
             pause_s = max(result.wait_s, min(2 * pause_s, 5.0))

@@ -33,7 +33,7 @@ class Log(NamedTuple):
 
 
 def _valid(text: str) -> bytes:
-    """protobuf refuses the surrogates that a variable or a file's name can have."""
+    """Escapes the surrogates that a variable or a file's name can have, which protobuf refuses."""
     return text.encode(errors="backslashreplace")
 
 
@@ -101,7 +101,7 @@ def logs(verdicts: Iterable[Log], resource: Resource) -> ExportLogsServiceReques
 
 
 def metrics(reading: Reading, samples: Sequence[Sample], resource: Resource) -> ExportMetricsServiceRequest:
-    """Some of a reading's samples: cumulative, and named as Prometheus names them."""
+    """Encodes some of a reading's samples, as cumulative and with the names that Prometheus has."""
     request = ExportMetricsServiceRequest()
     messages = _scope(request, "metrics", resource).metrics
     points: dict[Metric, Any] = {}

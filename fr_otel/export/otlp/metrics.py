@@ -21,7 +21,7 @@ class Reading(NamedTuple):
 
     @property
     def labels(self) -> dict[str, str]:
-        """Those of every sample. A job with no owner has no such label."""
+        """Returns the labels of every sample. A job with no owner has no such label."""
         return {"run": self.run, "attempt": self.attempt} | ({"owner": self.owner} if self.owner else {})
 
 
@@ -38,7 +38,7 @@ class Vanished:
         return reading._replace(samples=[*reading.samples, *zeros])
 
     def note(self, reading: Reading, delivered: bool) -> None:
-        """A push of this reading may have arrived. Only one that surely did uses up a zero."""
+        """Notes a push that may have arrived. Only one that surely did uses up a zero."""
         if delivered:
             self._left = {key: left - 1 for key, left in self._left.items() if left > 1}
         self._left |= dict.fromkeys(_gauges(reading), _ZEROS_FOR_A_VANISHED_GAUGE)

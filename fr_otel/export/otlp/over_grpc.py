@@ -32,13 +32,13 @@ _OUTCOMES = {
 
 
 def _field(message: bytes, number: int) -> list[bytes]:
-    """The package with the classes of `google.rpc` is not used, since it demands a very new protobuf."""
+    """Returns a field's values. The classes of `google.rpc` would demand a very new protobuf."""
     fields: Any = UnknownFieldSet(Empty.FromString(message))
     return [field.data for field in fields if field.field_number == number and type(field.data) is bytes]
 
 
 def _retry_delay_s(error: grpc.RpcError) -> float | None:
-    """Go's servers put it among the status's details, and Python's in a trailer of its own."""
+    """Returns the delay that the server asks for. Go's put it in the status, and Python's in a trailer."""
     trailers: dict[str, Any] = dict(error.trailing_metadata() or ())  # type: ignore[arg-type]
     try:
         details = map(Packed.FromString, _field(trailers.get("grpc-status-details-bin", b""), _DETAILS))

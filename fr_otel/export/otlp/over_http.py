@@ -66,7 +66,7 @@ def _from_response(signal: str, response: httpx.Response, body: bytes) -> Result
 
 
 def _from_error(error: httpx.HTTPError) -> Result:
-    """The error's own text is left out, since it may quote a header."""
+    """Returns what the error means. Its own text is left out, since that may quote a header."""
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
         cause: BaseException | None = error
         while cause and not isinstance(cause, OSError):

@@ -42,7 +42,7 @@ def send(
     shift_to_now: bool,
     progress: Callable[[int], None],
 ) -> Sent:
-    """`progress` is given the number of ops dealt with so far."""
+    """Sends all of the replay's traces. `progress` is given the number of ops dealt with so far."""
     attempt = attempt_of(replay.job)
     shift_ns = time.time_ns() - replay.end_ns if shift_to_now else 0
     # A shifted copy must not join the trace that a store may already hold.

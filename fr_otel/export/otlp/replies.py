@@ -44,7 +44,7 @@ class Result(NamedTuple):
 
 
 def accepted(signal: str, reply: Any) -> Result:
-    """A reply with the status of success may still reject every item."""
+    """Reads a reply that has the status of success, which may still reject every item."""
     items = REPLIES[signal][1]
     count = getattr(reply.partial_success, f"rejected_{items}")
     if count <= 0:

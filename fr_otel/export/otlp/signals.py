@@ -25,7 +25,7 @@ _POINTS_A_REQUEST = 2000
 
 
 def make_resource(run: str, attempt: str, attributes: Mapping[str, Any]) -> Resource:
-    """The user's OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES outrank what we know."""
+    """Returns the resource's attributes, in which the user's own variables outrank what we know."""
     own = {
         names.SERVICE: "pytorch",
         names.RUN: run,
@@ -39,7 +39,7 @@ def make_resource(run: str, attempt: str, attributes: Mapping[str, Any]) -> Reso
 
 
 def _is_absence(item: object) -> bool:
-    """Of a stall's spans these name the cause, so they must be in before a store's limit is reached."""
+    """Returns whether it is an absent rank's span, which must go before a store's limit is reached."""
     return isinstance(item, spans.Span) and item.state is spans.State.ABSENT
 
 
@@ -69,7 +69,7 @@ class Otlp:
         span_exporter: "SpanExporter | None" = None,
         only_chosen: bool = False,
     ) -> None:
-        """`only_chosen`: do not try localhost for a signal that has no endpoint."""
+        """Opens the channels. With `only_chosen`, a signal that has no endpoint does not try localhost."""
         self.resource = resource
         self._settings = settings
         self._on_error = on_error
@@ -136,7 +136,7 @@ class Otlp:
 
     @property
     def drained(self) -> bool:
-        """All is sent that can be."""
+        """Returns whether all has been sent that can be."""
         return all(channel.failing or not channel.waiting for channel in self._channels)
 
     def hurry(self) -> None:

@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 
 def variable(signal: str, name: str) -> str:
-    """A signal's own variable replaces the general one."""
+    """Returns the signal's own variable, or else the general one."""
     own, general = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", f"OTEL_EXPORTER_OTLP_{name}"
     return (os.environ.get(own) or os.environ.get(general, "")).strip()
 

@@ -21,7 +21,7 @@ _DOING = {
 def absence(
     indexed: IndexedJob, number: int, awaits: int | None, verdict: Verdict
 ) -> tuple[Member, str, tuple[Frame, ...]]:
-    """The rank, a word on its state, and its stack."""
+    """Returns the rank, a word on its state, and its stack."""
     rank, cause = indexed.ranks.get(number), verdict.cause if number in verdict.culprits else None
     if rank is None:
         return Member(number, cause=cause), _DOING[RankState.LOST], ()

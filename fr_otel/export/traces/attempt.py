@@ -16,7 +16,7 @@ _MOST_INCIDENTS = 100
 
 
 def launchers_span(traceparent: str) -> tuple[tuple[int, int], ...]:
-    """The trace and the span that a W3C `traceparent` names. An invalid one is ignored, as W3C asks."""
+    """Returns the trace and span that a W3C `traceparent` names. An invalid one is ignored, as W3C asks."""
     found = _TRACEPARENT.fullmatch(traceparent.strip().lower())
     ids = (int(found[1], 16), int(found[2], 16)) if found else (0, 0)
     return (ids,) if all(ids) else ()
@@ -28,7 +28,7 @@ class AttemptTracer:
     def __init__(
         self, trace_id: int, traceparent: str, as_ns: Callable[[float], int], emit: Callable[[Span], None]
     ) -> None:
-        """`as_ns` gives the wall clock at a time of the monotonic one."""
+        """Begins the trace. `as_ns` gives the wall clock at a time of the monotonic one."""
         self._trace_id = trace_id
         self._root_id = span_id(trace_id, "root")
         self._launcher = launchers_span(traceparent)
@@ -42,7 +42,7 @@ class AttemptTracer:
         return Span(self._trace_id, own_id, self._root_id, next(times), next(times), None, None, title=title)
 
     def add_stretches(self, ended: Sequence[Stretch]) -> None:
-        """`ended` has all that have ended so far."""
+        """Sends a span for each new stretch. `ended` has all that have ended so far."""
         for part, since, until in ended[self._stretches :]:
             span = self._span(part.value, since, until, "stretch", since)
             self._emit(span._replace(extra={names.PART: part.value}))
@@ -51,7 +51,7 @@ class AttemptTracer:
     def follow_incident(
         self, told: Verdict | None, stuck_trace: int | None, since: float, now: float
     ) -> None:
-        """`told` is the hang or crash that stands, and `stuck_trace` that of the op nearest to its cause."""
+        """Updates the span of the hang or crash that was `told`, and sends it once that has cleared."""
         earlier = self._incident
         if told is None:
             self._incident = None

@@ -11,7 +11,7 @@ _LEAST_NS = 50_000_000
 
 
 def late_ranks(records: Sequence[tuple[int, Record]], lags: Sequence[Lag] = ()) -> dict[int, float]:
-    """By how many seconds each late rank came after the node's median rank. One node has one clock.
+    """Returns by how many seconds each late rank came after the node's median rank, by the node's clock.
 
     A rank that went on to wait for as long again is not late: somebody else, on any node, came after it.
     A rank with no peer on its node is late only as a known straggler (`lags`), and by its usual delay.

@@ -33,7 +33,7 @@ def _slice(span: Span, origin_ns: int) -> Event:
 
 
 def _endless(span: Span) -> bool:
-    """A dump does not say how long the wait had lasted. Perfetto draws such a slice to the trace's end."""
+    """Returns whether the wait's length is unknown. Perfetto draws such a slice to the trace's end."""
     return span.message.endswith(UNDATED)
 
 
@@ -84,7 +84,7 @@ def _events(
 def trace_file(
     replay: Replay, culprits: Sequence[int], verdict: Sequence[str], progress: Callable[[int], None]
 ) -> Iterator[str]:
-    """The file's text, in parts. `verdict` is its lines."""
+    """Yields the file's text, in parts. `verdict` is its lines."""
     yield '{"traceEvents":[\n'
     for index, event in enumerate(_events(replay, culprits, verdict, progress)):
         yield (",\n" if index else "") + json.dumps(event, separators=(",", ":"))

@@ -27,7 +27,7 @@ class _Op:
 
 
 def attempt_of(job: Job) -> str:
-    """Dumps name no attempt, so theirs comes from their times: the same dumps always get the same IDs."""
+    """Returns the attempt's id. That of dumps comes from their times, so it is the same at each reading."""
     starts = [(rank.rank, rank.records[0].start_ns) for rank in job.ranks if rank.records]
     return job.attempt or f"0-{blake2b(repr(sorted(starts)).encode(), digest_size=4).hexdigest()}"
 
@@ -67,7 +67,7 @@ class Replay:
         return sum(1 for op in self._ops.values() if op.records)
 
     def traces(self, ids: Ids, shift_ns: int = 0) -> Iterator[list[Span]]:
-        """One list for each op, its root first; empty where it is not sampled. The stalled ops come first."""
+        """Yields each op's spans, the root first, or none if it is not sampled. Stalled ops come first."""
         spans: list[Span] = []
         members = {number: Member(number) for number in range(self._indexed.world_size)}
         members |= {rank.rank: Member(rank.rank, rank.host, rank.pid) for rank in self.job.ranks}
@@ -106,7 +106,7 @@ class Replay:
             )
 
     def _overdue(self, number: int, record: Record) -> bool:
-        """An op that was merely under way when the evidence was saved has no span, as it had none live."""
+        """Returns whether an open op gets a span. One that was merely under way had none live either."""
         rank = self._indexed.ranks[number]
         if self._indexed.idle(record.group) or self._verdict.excuse or not rank.records_current:
             return False
@@ -120,7 +120,7 @@ class Replay:
 
 
 def _finished(spans: list[Span], shift_ns: int, from_files: bool) -> list[Span]:
-    """With every child at hand, the root can cover them all, which it cannot always do live."""
+    """Returns an op's spans with a root that covers all its children, which it cannot always do live."""
     children = [span for span in spans if span.parent_id]
     if not children:
         return []
@@ -136,7 +136,7 @@ def _finished(spans: list[Span], shift_ns: int, from_files: bool) -> list[Span]:
 
 
 def _undated(span: Span) -> Span:
-    """A dump does not say when it was taken, so not how long a wait had lasted."""
+    """Rewords a span's message, since a dump does not say how long a wait had lasted."""
     if span.state is State.STUCK:
         return span._replace(message=f"unfinished {UNDATED}")
     return span._replace(message=f"{span.message} {UNDATED}") if span.state is State.ABSENT else span

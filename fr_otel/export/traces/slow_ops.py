@@ -32,7 +32,7 @@ class _Peaks:
 
 
 def _next_peak(peak: float, value: int, limit: float) -> float:
-    """One outlier must not hide the next, and a lasting change must soon be the norm."""
+    """Returns the new peak. One outlier must not hide the next, and a lasting change soon becomes usual."""
     return max(peak * _DECAY, value) if value <= limit else peak * _FACTOR + _MARGIN_NS / 5
 
 
@@ -43,7 +43,7 @@ class SlowOps:
         self._peaks: dict[tuple[object, ...], _Peaks] = {}
 
     def is_unusual(self, key: OpKey, records: Sequence[Record], whole: bool) -> bool:
-        """`whole`: these are all the op's members, so no other node needs to reach the same answer."""
+        """Returns whether the op was slow. If the records are the `whole` op, no other node has to agree."""
         if len(self._peaks) > _MOST_KINDS or len(self._last_ends) > _MOST_KINDS:
             self._peaks.clear()
             self._last_ends.clear()

@@ -87,7 +87,7 @@ def bus_factor(op: str, ranks: int) -> float:
 
 
 def algorithm_bandwidth(record: Record) -> float | None:
-    """Bytes a second. A batch of sends and recvs has one duration for all, so its members have none."""
+    """Returns bytes a second. A batch of sends and recvs has one duration, so its members have none."""
     if record.source is not DurationSource.GPU or not record.duration_ns or not record.payload.size_bytes:
         return None
     if record.op == "barrier" or (record.coalesced and record.op in ("send", "recv")):
@@ -96,7 +96,7 @@ def algorithm_bandwidth(record: Record) -> float | None:
 
 
 def _name(span: Span) -> str:
-    """Jaeger shows one service for the job, so the name tells ranks apart. It holds no sequence number."""
+    """Returns the span's name, which tells ranks apart since Jaeger shows one service for the job."""
     record, member = span.record, span.member
     if record is None:
         return f"rank {member.rank} step" if member else "step"

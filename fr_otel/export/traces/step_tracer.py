@@ -89,7 +89,7 @@ class StepTracer:
             self._emit(span, False)
 
     def expire(self, now: float | None) -> None:
-        """Send the steps that every rank of the node has left; with None, all."""
+        """Sends the steps that every rank of the node has left; with None, it sends all."""
         for key, parts in list(self._parts.items()):
             if now is None or all(p.ended_at and now - p.ended_at > _LATE_RECORDS_S for p in parts.values()):
                 del self._parts[key]

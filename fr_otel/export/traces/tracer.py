@@ -68,7 +68,7 @@ class Tracer:
         stall_s: float,
         in_step_trace: Callable[[Record], bool] = lambda _: False,
     ) -> None:
-        """`members` are the node's ranks, and may grow. `emit` takes a span and whether it is urgent."""
+        """Traces the ranks in `members`, which may grow. `emit` takes a span and whether it is urgent."""
         # The job's stragglers, as the latest verdict has them.
         self.lags: Sequence[Lag] = ()
         self._ids = ids
@@ -112,7 +112,7 @@ class Tracer:
         return known[1]
 
     def expire(self, now: float | None) -> None:
-        """Send what has waited too long for the node's other members; with None, everything."""
+        """Sends what has waited too long for the node's other members; with None, it sends all."""
         excess = len(self._joining) - _MOST_JOINING
         due = []
         for index, (key, op) in enumerate(self._joining.items()):
@@ -180,7 +180,7 @@ class Tracer:
         group: GroupInfo,
         quietly: bool = False,
     ) -> None:
-        """These ranks are in one op beyond the threshold. `quietly`: an earlier agent has sent the spans."""
+        """Sends spans for ranks that are stuck in one op. With `quietly`, an earlier agent has done so."""
         key, ranks = op_key(waiting[0][0], waiting[0][1], group.ranks)
         begun = self._remember(key, kept=True)
         trace_id = self._ids.trace(key)
@@ -216,7 +216,7 @@ class Tracer:
         owner_is_gone: bool,
         culprits: Sequence[int] = (),
     ) -> None:
-        """Complete the trace of an op that `rank`, on any node, is stuck in.
+        """Completes the trace of an op that `rank`, on any node, is stuck in.
 
         It gets its root if that is this agent's to send, or nobody's; and a span for each absent rank, with a
         word on its state and its stack. However large the group, `rank` and the `culprits` that wait in it
@@ -249,12 +249,12 @@ class Tracer:
 
 
 def _every_nth(ranks: Sequence[int], most: int) -> Sequence[int]:
-    """The same on every node, and never more than `most`."""
+    """Returns at most `most` of the ranks, and the same ones on every node."""
     return ranks[:: math.ceil(len(ranks) / most) or 1]
 
 
 def _within_bound(children: list[Span], ranks: Sequence[int]) -> list[Span]:
-    """A node adds one rank that stands out among its own: it failed while others did not, or came last."""
+    """Returns the spans to send. A node adds one rank that stands out, as it failed alone or came last."""
     if len(ranks) <= _MOST_FINISHED:
         return children
     shown = set(_every_nth(ranks, _MOST_FINISHED))

@@ -52,7 +52,7 @@ def fetch(method: str, base: str, path: str, timeout_s: float) -> tuple[int, byt
 
 
 def is_debug_server(url: str) -> bool:
-    """By its front page; or by its port, if it does not answer."""
+    """Returns whether it is torch's debug server: by its front page, or if that fails by its port."""
     answer = fetch("GET", url, "/", RANK_TIMEOUT_S)
     if isinstance(answer, Failure):
         return f":{DEFAULT_PORT}" in url
@@ -60,7 +60,7 @@ def is_debug_server(url: str) -> bool:
 
 
 def worker_addresses(url: str) -> dict[int, str]:
-    """Empty where the server has no page for the store."""
+    """Returns the ranks' own addresses, or none if the server has no page for the store."""
     answer = fetch("GET", url, "/tcpstore", _PAGE_TIMEOUT_S)
     if isinstance(answer, Failure):
         hint = "; the job's store may be down or stopped" if answer is Failure.SILENT else ""
@@ -69,7 +69,7 @@ def worker_addresses(url: str) -> dict[int, str]:
 
 
 def _from_page(url: str, path: str) -> dict[int, Answer]:
-    """The front end waits a minute, by default, for each rank, and then shows them all at once."""
+    """Returns the ranks' answers from a page of the front end, which waits a minute for each rank."""
     answer = fetch("GET", url, path, _PAGE_TIMEOUT_S)
     parts = [] if isinstance(answer, Failure) else _SECTION.split(answer[1])[1:]
     found: dict[int, Answer] = {}
@@ -97,7 +97,7 @@ class Workers:
         self._relayed: set[int] = set()
 
     def ask(self, request: str, fatal: bool = True) -> dict[int, Answer]:
-        """With `fatal`, a rank that does not answer is not asked again."""
+        """Asks every rank. With `fatal`, a rank that does not answer is not asked again."""
 
         def one(rank: int) -> Answer:
             answer = fetch("POST", self._addresses[rank], f"/handler/{request}", RANK_TIMEOUT_S)

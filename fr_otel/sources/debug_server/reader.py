@@ -44,7 +44,7 @@ class _Reader:
         self._requests = list(_REQUESTS)
 
     def nccl_stands_still(self) -> bool | None:
-        """By its counters alone, on some rank; None without NCCL. Only a full dump makes CUDA calls."""
+        """Returns whether some rank's counters stand still, or None without NCCL. It makes no CUDA call."""
         request = f"{_NCCL}?includecollectives=false"
         first = self._workers.ask(request)
         used = [rank for rank, a in first.items() if isinstance(a, bytes) and _HOLDS_SOMETHING.search(a)]
@@ -80,7 +80,7 @@ class _Reader:
         return _Look(job, at, at_ns, not any(_HOLDS_SOMETHING.search(own[0]) for own in used.values()))
 
     def stacks(self) -> dict[int, tuple[Frame, ...] | None]:
-        """None for a rank that holds the GIL: this handler alone needs it."""
+        """Returns each rank's stack, or None for one that holds the GIL, which this handler alone needs."""
         found: dict[int, tuple[Frame, ...] | None] = {}
         for rank, answer in self._workers.ask("dump_traceback", fatal=False).items():
             if isinstance(answer, bytes):
@@ -101,7 +101,7 @@ def _place(rank: RankSnapshot) -> object:
 
 
 def _live(first: _Look, last: _Look) -> list[RankSnapshot]:
-    """Ages are by this host's clock against the rank's, but at least as long as was watched."""
+    """Returns the ranks with their ops' ages, which are at least as long as they were watched."""
     before = {rank.rank: rank for rank in first.job.ranks}
 
     def since(start_ns: int) -> float:
@@ -175,12 +175,12 @@ def _read(
 
 
 def read_workers(addresses: Mapping[int, str], *, world_size: int | None = None) -> Job:
-    """From the addresses of the ranks' own servers, without waiting for the stall threshold."""
+    """Reads a job from its ranks' own servers, without waiting for the stall threshold."""
     return _read(Workers(addresses, None), addresses, world_size, history=False, patient=False)
 
 
 def read_debug_server(url: str, *, world_size: int | None = None, history: bool = False) -> Job:
-    """While an op stands still below the stall threshold, this goes on watching, for 30 s at most."""
+    """Reads a job. While an op waits below the stall threshold, it goes on watching for up to 30 s."""
     addresses = worker_addresses(url)
     shown = config.without_credentials(url)
     try:

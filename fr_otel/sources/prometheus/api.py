@@ -23,12 +23,12 @@ _MOST_BYTES = 1 << 29
 
 
 def quoted(text: str) -> str:
-    """A PromQL string."""
+    """Returns the text as a PromQL string."""
     return json.dumps(text.encode(errors="replace").decode(), ensure_ascii=False)
 
 
 def _settings() -> config.Settings:
-    """A token or a tenant that cannot be sent is an error: without it the answer would only be wrong."""
+    """Loads the settings. A token or tenant that cannot be sent is an error, as the answer would be wrong."""
     settings, problems = config.load(os.environ)
     for problem in problems:
         if problem.startswith("FR_OTEL_PROMETHEUS_"):
@@ -62,7 +62,7 @@ class Prometheus:
             self._client.auth = unquote(parts.username), unquote(parts.password or "")
 
     def now(self) -> float:
-        """The server's own clock."""
+        """Returns the server's own clock."""
         for _, value in self.vector("vector(time())"):
             return value
         raise self._not_prometheus()
@@ -71,7 +71,7 @@ class Prometheus:
         return [(labels, points[-1][1]) for labels, points in self.matrix(expr, at_s)]
 
     def matrix(self, expr: str, at_s: float | None = None) -> list[tuple[Labels, Points]]:
-        """Each series with its (time, value) pairs. Values that are not finite are left out."""
+        """Returns each series with its (time, value) pairs. Values that are not finite are left out."""
         body = self._post({"query": expr} | ({} if at_s is None else {"time": f"{at_s:.3f}"}))
         found = []
         try:
@@ -96,7 +96,7 @@ class Prometheus:
         return body
 
     def _shown(self, text: str) -> str:
-        """A server may repeat the token in what it says."""
+        """Makes the server's words fit to be shown. They may repeat the token."""
         return printable(text.replace(self._token, config.HIDDEN) if self._token else text, 300)
 
     def _not_prometheus(self) -> InputError:

@@ -35,7 +35,7 @@ class LiveRun(NamedTuple):
 
 
 def live_runs(url: str, now_s: float | None = None) -> list[LiveRun]:
-    """The worst first. `now_s` overrides the server's clock."""
+    """Returns the attempts that run now, the worst first. `now_s` overrides the server's clock."""
     server = Prometheus(url)
     now_s = server.now() if now_s is None else now_s
 

@@ -41,7 +41,7 @@ class Report(NamedTuple):
     lost_s: float | None = None
 
     def all(self, metric: Metric) -> list[Series]:
-        """A gauge that no longer holds may be there as 0."""
+        """Returns the metric's series that hold. One that no longer does may be there as 0."""
         return [series for series in self.series if series.name == metric.name and series.value > 0]
 
 
@@ -52,7 +52,7 @@ class _Rank(NamedTuple):
     series: dict[str, list[Series]]
 
     def all(self, metric: Metric) -> list[Series]:
-        """A gauge that has vanished is pushed as 0."""
+        """Returns the metric's series that hold. One that has vanished is pushed as 0."""
         return [series for series in self.series.get(metric.name, ()) if series.value > 0]
 
     def value(self, metric: Metric, **labels: str) -> float | None:
@@ -61,7 +61,7 @@ class _Rank(NamedTuple):
 
 
 def snapshots(reports: Sequence[Report], speaker: Report) -> tuple[RankSnapshot, ...]:
-    """`speaker` is the report whose verdict counts, and so says where the culprits are."""
+    """Returns the ranks. `speaker` is the report whose verdict counts, and says where the culprits are."""
     places = [series for report in reports for series in report.all(gauges.AWAITED)]
     stacks = {s.labels["rank"]: _stack(s.labels["place"]) for s in (*places, *speaker.all(gauges.JOB_STATE))}
     found = {}

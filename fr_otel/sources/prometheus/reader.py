@@ -43,14 +43,14 @@ class _Heard(NamedTuple):
 
     @property
     def overdue(self) -> bool:
-        """It has missed two reports, and 15 s more have passed."""
+        """Returns whether it has missed two reports, and 15 s more have passed."""
         return self.silent_s > 2 * self.interval_s + 15
 
 
 def read_prometheus(
     url: str, *, run: str | None = None, attempt: str | None = None, now_s: float | None = None
 ) -> Job:
-    """Without a `run`: the one that is alive, or else the last to report. `now_s` overrides the clock."""
+    """Reads `run`, or the one that is alive, or else the last to report. `now_s` overrides the clock."""
     server = Prometheus(url)
     now_s = server.now() if now_s is None else now_s
     run, chosen = _choose(server, now_s, run, attempt)
@@ -63,7 +63,7 @@ def read_prometheus(
 
 
 def _firing_alerts(server: Prometheus, job: Job, now_s: float) -> list[str]:
-    """Some are about what no one attempt's verdict shows, such as a crash loop."""
+    """Returns a note for each alert that fires. Some show what no one attempt does, as a crash loop."""
     expr = f'ALERTS{{alertstate="firing", alertname=~"Training.*", run={quoted(job.run or "")}}}'
     found = set()
     for labels, _ in server.vector(expr, now_s):
@@ -119,7 +119,7 @@ def _read(server: Prometheus, now_s: float, run: str, attempt: str, clocks: dict
 def _choose(
     server: Prometheus, now_s: float, run: str | None, attempt: str | None
 ) -> tuple[str, dict[str, dict[str, float]]]:
-    """The run; and for its newest attempt and its live ones, the last heartbeat of each agent."""
+    """Returns the run, and each agent's last heartbeat in its newest attempt and its live ones."""
 
     def last(name: str) -> list[tuple[Labels, float]]:
         expr = f"max by (run, attempt, agent) (last_over_time({name}[{_LOOK_BACK_H}h]))"
@@ -202,7 +202,7 @@ def _batches(heard: list[_Heard]) -> Iterator[list[_Heard]]:
 
 
 def _series(server: Prometheus, scope: str, heard: list[_Heard]) -> dict[str, list[Series]]:
-    """Each agent's last report."""
+    """Returns each agent's last report."""
     found: dict[str, list[Series]] = {}
     for batch in list(_batches(heard))[:_MOST_QUERIES]:
         span_s = math.ceil(batch[0].at_s - batch[-1].at_s) + 1

@@ -40,7 +40,7 @@ def _state(report: Report) -> JobState:
 
 
 def _weight(report: Report) -> tuple[object, ...]:
-    """Agents that see the whole job agree, so the newest counts. Of others, the one that says most does."""
+    """Ranks a report. Of agents that see the whole job the newest wins, and else the one that says most."""
     state, about = _state(report), report.all(gauges.JOB_STATE)[0].labels
     current = report.lost_s is None and state not in _OVER
     if current and report.all(gauges.WHOLE_JOB):
@@ -51,12 +51,12 @@ def _weight(report: Report) -> tuple[object, ...]:
 
 
 def speaker(reports: Sequence[Report]) -> Report | None:
-    """The report whose verdict is the job's. None for a job whose release of fr-otel exports no state."""
+    """Returns the report whose verdict is the job's, or None if the job's release exports no state."""
     return max((report for report in reports if report.all(gauges.JOB_STATE)), key=_weight, default=None)
 
 
 def agents_verdict(report: Report, reports: Sequence[Report]) -> Verdict:
-    """`report` is the speaker among `reports`."""
+    """Returns the verdict in `report`, which is the speaker among `reports`."""
     state, (first, *_) = _state(report), report.all(gauges.JOB_STATE)
     about = first.labels
     silent = any(
@@ -97,7 +97,7 @@ def _cause(about: dict[str, str], with_costs: Sequence[Report]) -> Cause:
 
 
 def notes(report: Report, reports: Sequence[Report]) -> list[str]:
-    """What limits the speaker's verdict."""
+    """Returns what limits the speaker's verdict."""
     found = [
         f"{int(series.value)} ranks are {printable(series.labels['role'], 20)}, and only the first are listed"
         for series in report.all(gauges.JOB_RANKS)
@@ -110,7 +110,7 @@ def notes(report: Report, reports: Sequence[Report]) -> list[str]:
 
 
 def aftermath(report: Report, ranks: Sequence[RankSnapshot]) -> str | None:
-    """What came of a hang that is over."""
+    """Returns what came of a hang that is over."""
     state, gone = _state(report), all(rank.state in (*DEAD, RankState.LOST) for rank in ranks)
     if not (state is JobState.KILLED or (state is JobState.STALLED and gone and report.lost_s is not None)):
         return None

@@ -14,7 +14,7 @@ def largest_size(report: RasReport) -> int:
 
 
 def local_ranks(report: RasReport, pids: Collection[int]) -> dict[int, int]:
-    """By pid. RAS knows this host only by an address, so it is the one that has the most of these pids."""
+    """Returns this host's ranks by pid. Of the hosts that RAS lists, it is the one with most of the pids."""
     hosts: dict[str, dict[int, int]] = defaultdict(dict)
     for (host, pid), rank in report.global_ranks(largest_size(report)).items():
         if pid in pids:
@@ -40,7 +40,7 @@ def _members(communicator: Communicator, ranks: Mapping[tuple[str, int], int]) -
 def with_counts(
     local: list[RankSnapshot], first: RasReport, last: RasReport, world_size: int, between_s: float
 ) -> list[RankSnapshot]:
-    """The local ranks and all the others that RAS lists. Each stands still if its counts did."""
+    """Returns the local ranks and all others that RAS lists. Each stands still if its counts did."""
     ranks = {
         process: rank for process, rank in last.global_ranks(world_size).items() if 0 <= rank < world_size
     }

@@ -48,7 +48,7 @@ class Look(NamedTuple):
 
 
 def _trains(thread: Any) -> tuple[bool, int]:
-    """Ray trains in a thread of its own, and the main thread only waits for commands."""
+    """Scores how likely a thread is to be the one that trains. Under Ray that is not the main one."""
     files = [frame["filename"] for frame in thread["frames"]]
     is_main = thread.get("thread_name") == "MainThread" or thread.get("os_thread_id") == thread.get("pid")
     only_serves = bool(files) and "/ray/_private/" in files[0]
@@ -56,7 +56,7 @@ def _trains(thread: Any) -> tuple[bool, int]:
 
 
 def _number(stack: list[Any], *names: str) -> int | None:
-    """From the outermost frame that has it, since further in `rank` may be that within some group."""
+    """Returns a variable from the outermost frame that has it. Further in, `rank` may be a group's."""
     for frame in reversed(stack):
         found = {one["name"]: one.get("repr") or "" for one in frame.get("locals") or ()}
         for text in (found.get(name, "") for name in names):
@@ -94,7 +94,7 @@ def find_py_spy() -> str | None:
 
 
 def spy_on(pid: int) -> tuple[Frame, ...] | str:
-    """The stack of the thread that holds the GIL, or else of the main one; or why there is none."""
+    """Returns the stack of the thread that holds the GIL, or else of the main one; or why there is none."""
     program = find_py_spy()
     return (look_at(program, pid, trains=False).stack or _FAILED) if program else _NO_PY_SPY
 
@@ -123,7 +123,7 @@ def look_at(program: str, pid: int, trains: bool = True) -> Look:
 
 
 def how_to_get_ptrace(program: str, pid: int, uid: int) -> str:
-    """For the causes that this host shows."""
+    """Returns advice on getting the right to ptrace, for the causes that this host shows."""
     lines = [f"py-spy may not read pid {pid}: that needs the right to ptrace it"]
     scope = proc.text("sys/kernel/yama/ptrace_scope") or "0"
     if scope == "3":

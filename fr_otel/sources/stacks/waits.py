@@ -28,7 +28,7 @@ _IN_PYTHON_ITSELF = re.compile(r"/lib/python3[.\dt]*/(?!site-packages|dist-packa
 
 
 def waits_for_others(rank: RankSnapshot) -> bool | None:
-    """Whether it waits for other ranks. On a GPU any line can, so there a user's line does not tell."""
+    """Returns whether it waits for other ranks. On a GPU any line can, so a user's line does not tell."""
     stack = without_ours(rank.stack)
     if not stack:
         return None
@@ -65,7 +65,7 @@ def with_waits(job: Job) -> Job:
 
 
 def _behind(ranks: Sequence[RankSnapshot]) -> set[int]:
-    """The ranks that have launched fewer of some group's ops than another member, by NCCL's counts."""
+    """Returns the ranks that have launched fewer of a group's ops than another member, by NCCL's counts."""
     counts = [
         (r.rank, v.key, v.entered) for r in ranks for v in r.groups if v.counted and v.entered is not None
     ]
@@ -74,7 +74,7 @@ def _behind(ranks: Sequence[RankSnapshot]) -> set[int]:
 
 
 def _with_credible_counts(ranks: Sequence[RankSnapshot], world_size: int) -> Sequence[RankSnapshot]:
-    """A rank that launches an op alone leaves all the others behind, so the counts would blame them."""
+    """Drops NCCL's counts where they would blame all the others for one rank's lone op."""
     behind = _behind(ranks)
     ahead = (rank for rank in ranks if rank.rank not in behind)
     under_a_test = any(singles_out(branch, [rank.rank]) for rank in ahead for branch in rank.branches)
