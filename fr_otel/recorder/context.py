@@ -34,6 +34,8 @@ def _in_backward(site: Frame) -> Frame:
 
 
 class Context:
+    """Holds when steps, calls, backward passes and captures began. The rank's reports add to it."""
+
     def __init__(self) -> None:
         self.sites: list[Frame] = []
         self._step_starts: list[int] = []

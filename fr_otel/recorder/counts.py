@@ -22,6 +22,8 @@ class _Unfinished(NamedTuple):
 
 
 class Counts:
+    """Holds each group's unfinished op, as far as counters show it."""
+
     def __init__(self) -> None:
         self._unfinished: dict[Group, _Unfinished] = {}
 

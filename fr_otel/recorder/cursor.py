@@ -20,6 +20,8 @@ class Advance(NamedTuple):
 
 
 class Cursor:
+    """Holds the next id to be read, and those to be read again. Each dump advances it."""
+
     def __init__(self) -> None:
         self._next_id: int | None = None
         self._last_start_ns = 0

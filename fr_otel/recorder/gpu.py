@@ -14,7 +14,7 @@ _FOREVER = 1 << 64
 
 
 class Gpu:
-    """The rank's OpLog tells it what has finished, and the rank's reports set the marks."""
+    """Holds the marks that the rank's reports set, and what its OpLog has seen to finish."""
 
     def __init__(self) -> None:
         # torch's own timing is on, so an entry without a start has not been reached.

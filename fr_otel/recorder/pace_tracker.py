@@ -30,12 +30,16 @@ _COLLECTIVE, _DONE = Kind.COLLECTIVE, Status.DONE
 _SlotKey = tuple[str, str, int | None, bool, Frame | None]
 
 
+def _never_timed(_start_ns: int) -> None:
+    return None
+
+
 class PaceTracker:
-    """One rank's. `add` runs for every op of a node, so it does little, and `pace` does the rest."""
+    """Holds one rank's waits and steps. `add` runs for every op, so it leaves most of the work to `pace`."""
 
     def __init__(
         self,
-        wait_of: Callable[[int], tuple[int, int] | None] = lambda _: None,
+        wait_of: Callable[[int], tuple[int, int] | None] = _never_timed,
         blocks: bool = True,
         on_step: OnStep | None = None,
     ) -> None:

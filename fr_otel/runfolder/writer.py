@@ -30,6 +30,8 @@ def attempt_folder(root: str, run: str, attempt: str) -> Path:
 
 
 class RunWriter:
+    """Holds the size of each file that it has written, to keep within the cap. One thread uses it."""
+
     def __init__(self, root: str, run: str, head: AttemptHead, agent: str, most_bytes: float) -> None:
         self.attempt = attempt_folder(root, run, head.attempt)
         self._run = run

@@ -56,6 +56,8 @@ class _Durations:
 
 
 class Totals:
+    """Holds each rank's counts and the node's histograms. The agent adds each op and step that ends."""
+
     def __init__(self) -> None:
         self._ranks: dict[int, _Rank] = {}
         self._durations: dict[tuple[str, str, DurationSource], _Durations] = {}

@@ -61,6 +61,8 @@ def _complain(to: Destination, result: Result) -> None:
 
 
 class Otlp:
+    """Holds a channel for each signal that is on, and the gauges that are owed a zero."""
+
     def __init__(
         self,
         settings: Settings,

@@ -33,6 +33,8 @@ def attempt_of(job: Job) -> str:
 
 
 class Replay:
+    """Holds a job's saved records, joined by op."""
+
     def __init__(self, job: Job, verdict: Verdict) -> None:
         self.job = job
         self._indexed = IndexedJob(job)

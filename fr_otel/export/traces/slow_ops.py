@@ -37,6 +37,8 @@ def _next_peak(peak: float, value: int, limit: float) -> float:
 
 
 class SlowOps:
+    """Holds the recent peaks of each kind of op. The tracer shows it every op."""
+
     def __init__(self, stall_s: float) -> None:
         self.stall_s = stall_s
         self._last_ends: dict[tuple[str, tuple[int, ...]], int] = {}

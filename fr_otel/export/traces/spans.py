@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fr_otel import __version__
 from fr_otel.catalog import attributes as names
-from fr_otel.model.record import DurationSource, Frame, Kind, Record
+from fr_otel.model.record import DurationSource, Frame, Kind, Record, Status
 from fr_otel.model.verdict import Cause
 from fr_otel.phases import phase_of
 from fr_otel.text import group_name, printable
@@ -66,6 +66,13 @@ class Span(NamedTuple):
     # For a span of the attempt's trace: its name, and the trace and span ids that it links to.
     title: str = ""
     links: tuple[tuple[int, int], ...] = ()
+
+
+def ended_span(ids: tuple[int, int, int], member: Member, record: Record, desc: str, size: int) -> Span:
+    """Returns the span of a rank's op that has ended. `ids` are the trace's, its own and its parent's."""
+    end_ns = record.start_ns + (record.duration_ns or 0)
+    state = State.FAILED if record.status is Status.FAILED else State.DONE
+    return Span(*ids, record.start_ns, end_ns, member, record, desc, size, state, message=record.error or "")
 
 
 class Rendered(NamedTuple):

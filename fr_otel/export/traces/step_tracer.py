@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from fr_otel.catalog import attributes as names
 from fr_otel.export.traces.ids import Ids, span_id
-from fr_otel.export.traces.spans import GroupInfo, Member, Span, State
+from fr_otel.export.traces.spans import GroupInfo, Member, Span, ended_span
 from fr_otel.export.traces.tracer import Emit
-from fr_otel.model.record import Kind, Record, Status
+from fr_otel.model.record import Kind, Record
 
 # Jaeger slows down above this. A larger job gets a trace for each block of ranks.
 MOST_SPANS = 1999
@@ -36,6 +36,8 @@ class _Part:
 
 
 class StepTracer:
+    """Holds each rank's part in the sampled steps that have yet to be sent."""
+
     def __init__(self, ids: Ids, members: Mapping[int, Member], world_size: int, emit: Emit) -> None:
         self._ids = ids
         self._members = members
@@ -68,25 +70,13 @@ class StepTracer:
                 break
         else:
             return
-        end_ns = record.start_ns + (record.duration_ns or 0)
-        part.end_ns = max(part.end_ns, end_ns)
+        part.end_ns = max(part.end_ns, record.start_ns + (record.duration_ns or 0))
         part.ops += 1
         if part.ops <= self._ops_a_rank:
             trace_id = self._trace_id(key)
-            span = Span(
-                trace_id,
-                span_id(trace_id, rank, part.ops),
-                span_id(trace_id, rank),
-                record.start_ns,
-                end_ns,
-                self._members[rank],
-                record,
-                group.desc,
-                len(group.ranks or ()) if record.kind is Kind.COLLECTIVE else 2,
-                State.FAILED if record.status is Status.FAILED else State.DONE,
-                message=record.error or "",
-            )
-            self._emit(span, False)
+            ids = trace_id, span_id(trace_id, rank, part.ops), span_id(trace_id, rank)
+            size = len(group.ranks or ()) if record.kind is Kind.COLLECTIVE else 2
+            self._emit(ended_span(ids, self._members[rank], record, group.desc, size), False)
 
     def expire(self, now: float | None) -> None:
         """Sends the steps that every rank of the node has left; with None, it sends all."""

@@ -15,7 +15,7 @@ from fr_otel.catalog import attributes as names
 from fr_otel.export.traces.ids import Ids, OpKey, op_key, span_id
 from fr_otel.export.traces.lateness import late_ranks
 from fr_otel.export.traces.slow_ops import SlowOps
-from fr_otel.export.traces.spans import GroupInfo, Member, Span, State
+from fr_otel.export.traces.spans import GroupInfo, Member, Span, State, ended_span
 from fr_otel.model.pace import Lag
 from fr_otel.model.record import Frame, Kind, Record, Status
 from fr_otel.text import duration
@@ -60,6 +60,8 @@ class _Begun:
 
 
 class Tracer:
+    """Holds the ops that await other ranks' records, and those of which a part has been sent."""
+
     def __init__(
         self,
         ids: Ids,
@@ -146,23 +148,11 @@ class Tracer:
         trace_id = self._ids.trace(key)
         root_id = span_id(trace_id, "root")
         late = late_ranks(by_rank := sorted(op.records.items()), self.lags)
-        children = [
-            Span(
-                trace_id,
-                span_id(trace_id, rank),
-                root_id,
-                record.start_ns,
-                record.start_ns + (record.duration_ns or 0),
-                self._members[rank],
-                record,
-                op.desc,
-                len(op.ranks),
-                State.FAILED if record.status is Status.FAILED else State.DONE,
-                message=record.error or "",
-                late_s=late.get(rank),
-            )
-            for rank, record in by_rank
-        ]
+        children = []
+        for rank, record in by_rank:
+            ids = trace_id, span_id(trace_id, rank), root_id
+            child = ended_span(ids, self._members[rank], record, op.desc, len(op.ranks))
+            children.append(child._replace(late_s=late[rank]) if rank in late else child)
         if self._owns(op.ranks) and not (begun and begun.has_root):
             worst = max(children, key=lambda child: child.state is State.FAILED)
             self._emit(_root_over(children, worst, _MOST_FINISHED), failed)
