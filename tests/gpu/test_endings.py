@@ -2,6 +2,7 @@
 
 import pytest
 
+from fr_otel.runfolder.outcome import read_outcomes
 from tests.gpu.scripts import on_standin_only
 from tests.harness.jobs import STALL_SECONDS
 from tests.harness.matrix import verdict_of
@@ -42,6 +43,8 @@ def test_a_rank_that_dies_of_its_cuda_error_with_an_op_open_is_named(on_gpus, ho
     job.tell("fault")
     job.wait_for("rank 2 failed first")
     assert job.until(lambda: verdict_of(job.dir).culprits, "the crash in the folder") == (2,), job.output
+    (saved,) = job.until(lambda: read_outcomes(job.dir.glob("*/attempt-*")), "the failure in the folder")
+    assert (saved.failure.domain, saved.failure.is_ambiguous) == ("unknown", True), job.output
 
 
 @on_standin_only
