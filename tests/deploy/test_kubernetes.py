@@ -147,6 +147,7 @@ def start_pod(container, index, on_this_machine, log):
     fields = {
         "metadata.namespace": "research",
         "metadata.labels['batch.kubernetes.io/job-name']": "train",
+        "metadata.labels['fr-otel/owner']": "research",
         "metadata.name": f"train-{index}-abcde",
         "spec.nodeName": f"gpu-{index}",
     }
