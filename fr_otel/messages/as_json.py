@@ -1,17 +1,12 @@
-"""A verdict and its evidence as plain data: what `fr-otel diagnose --json` prints."""
+"""Turns a verdict and its evidence into the plain data that `fr-otel diagnose --json` prints."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import wait_times
-from fr_otel.messages.links import links_as_json
-from fr_otel.messages.lost_time_words import lost_time_as_json
+from fr_otel.messages import json_parts, wording
 from fr_otel.messages.others import site_of
-from fr_otel.messages.out_of_step import out_of_step_as_json
-from fr_otel.messages.parting import parting_as_json
-from fr_otel.messages.recurrence_words import recurrence_as_json
-from fr_otel.messages.straggler_words import lag_as_json
 from fr_otel.messages.verdict_words import explain, notes
 from fr_otel.model.record import Frame, Record
 from fr_otel.model.snapshot import Job, RankSnapshot
@@ -22,10 +17,9 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
     indexed = IndexedJob(job)
     waited_s, timeout_in_s, _ = wait_times(indexed, verdict)
     excuse, mismatch, cause = verdict.excuse, verdict.mismatch, verdict.cause
-    stacks: dict[tuple[Frame, ...], list[int]] = {}
-    for rank in indexed.ranks.values():
-        if rank.stack:
-            stacks.setdefault(rank.stack, []).append(rank.rank)
+    stacks = wording.grouped(
+        (n for n, rank in indexed.ranks.items() if rank.stack), lambda n: indexed.ranks[n].stack
+    )
     return {
         "verdict": verdict.kind.value,
         "confidence": verdict.confidence.value,
@@ -40,9 +34,9 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
         "cause": cause and cause.name,
         "domain": cause and cause.domain.value,
         "advice": cause and cause.advice,
-        "out_of_step": verdict.out_of_step and out_of_step_as_json(verdict.out_of_step),
+        "out_of_step": verdict.out_of_step and json_parts.out_of_step(verdict.out_of_step),
         "hosts": hosts_of(job, verdict),
-        "lost_time": lost_time_as_json(verdict.lost_time),
+        "lost_time": json_parts.lost_time(verdict.lost_time),
         "longest_still_seconds": job.limits.longest_still_s or None,
         "run": job.run,
         "attempt": job.attempt,
@@ -51,7 +45,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
         "message": explain(job, verdict).text(),
         "evidence": {
             "cause": (cause and cause.evidence) or None,
-            "history": cause and cause.recurrence and recurrence_as_json(cause.recurrence),
+            "history": cause and cause.recurrence and json_parts.recurrence(cause.recurrence),
             "aftermath": job.aftermath,
             "location": job.location,
             "partial": job.partial,
@@ -61,7 +55,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
             "severity": verdict.severity and verdict.severity.value,
             "stalls": [_stall(indexed, stall) for stall in verdict.stalls],
             "waits_for": [list(link) for link in verdict.waits_for],
-            "stragglers": [lag_as_json(indexed, lag) for lag in verdict.lags],
+            "stragglers": [json_parts.straggler(indexed, lag) for lag in verdict.lags],
             "mismatch": mismatch
             and {
                 "differs_in": mismatch.differs_in,
@@ -69,8 +63,8 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
                     {"ranks": list(side.ranks), **_op(indexed, side.record)} for side in mismatch.sides
                 ],
             },
-            "links": verdict.links and links_as_json(job, verdict.links),
-            "parted": verdict.parting and parting_as_json(verdict.parting),
+            "links": verdict.links and json_parts.bad_links(job, verdict.links),
+            "parted": verdict.parting and json_parts.parting(verdict.parting),
             "excuse": excuse
             and {
                 "kind": excuse.kind.value,
@@ -88,7 +82,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
 
 
 def hosts_of(job: Job, verdict: Verdict) -> list[str]:
-    """The culprits' hosts. A log can show a host's link to be dead, and not say which ranks ran there."""
+    """Returns the culprits' hosts."""
     culprits = set(verdict.culprits)
     hosts = {rank.host for rank in job.ranks if rank.rank in culprits}
     return sorted(filter(None, {*hosts, verdict.links.host if verdict.links else None}))

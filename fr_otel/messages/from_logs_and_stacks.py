@@ -1,11 +1,10 @@
-"""The words that differ for a job that is known only from its log or from its stacks."""
+"""Has the words that differ for a job that is known only from its log or from its stacks."""
 
 import os
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.messages import wording
 from fr_otel.messages.message import Message, Row
-from fr_otel.model.log import Quote
 from fr_otel.model.snapshot import Job, Source
 from fr_otel.model.verdict import Confidence, Verdict
 from fr_otel.text import printable
@@ -14,6 +13,7 @@ _MOST_QUOTES = 6
 
 
 def retold(job: Job, verdict: Verdict) -> Message | None:
+    """Returns the message that fr-otel wrote into the log, if that is the verdict."""
     if not (job.told and verdict.retold):
         return None
     title, _, summary = job.told.headline.partition(" ")
@@ -23,10 +23,8 @@ def retold(job: Job, verdict: Verdict) -> Message | None:
 
 
 def quoted(job: Job, verdict: Verdict) -> list[str]:
-    """The lines of the ranks that are named, and those of one rank for each op that is waited in."""
-    by_rank: dict[int | None, list[Quote]] = {}
-    for quote in job.quotes:
-        by_rank.setdefault(quote.rank, []).append(quote)
+    """Quotes the log's lines of the named ranks, and of one rank for each op that is waited in."""
+    by_rank = wording.grouped(job.quotes, lambda quote: quote.rank)
     sides = verdict.mismatch.sides if verdict.mismatch else ()
     witnesses = [side.ranks[0] for side in sides] or [stall.waiting[0] for stall in verdict.stalls[:2]]
     named = [rank for rank in verdict.culprits or verdict.suspects if rank in by_rank][:2]
@@ -46,11 +44,8 @@ def _short(path: str) -> str:
 
 
 def other_call(indexed: IndexedJob, verdict: Verdict) -> list[str]:
-    stack = wording.stack(indexed.ranks[verdict.culprits[0]].stack)
-    return [
-        f"{wording.who_all(indexed, verdict.culprits)} made a call that the others are not in",
-        f"in {stack}",
-    ]
+    who, stack = wording.who_all(indexed, verdict.culprits), indexed.ranks[verdict.culprits[0]].stack
+    return [f"{who} made a call that the others are not in", f"in {wording.stack(stack)}"]
 
 
 def situation(indexed: IndexedJob, verdict: Verdict) -> str:

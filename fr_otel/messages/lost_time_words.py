@@ -1,10 +1,9 @@
-"""Lost time in words and as plain data."""
+"""Says how much of a job's time is lost, to what, and what to do about it."""
 
-from typing import Any
-
+from fr_otel.diagnosis.link_cause import end_in_words, pairs_in_words
 from fr_otel.messages import wording
-from fr_otel.messages.links import hosts_at, slow_links
 from fr_otel.model.lost_time import LossCause, LostTime, Part
+from fr_otel.text import printable
 
 # What each cause is, given its ranks, and what to do about it.
 _WORDS = {
@@ -40,8 +39,9 @@ def advice(cause: LossCause) -> str:
 
 
 def _cause(part: Part) -> str:
-    if part.links:
-        return slow_links(part.links, part.ranks)
+    if links := part.links:
+        where = f"of {end_in_words(links.pairs[0][0])}" if links.host else pairs_in_words(links)
+        return printable(f"the slow or lossy link {where}, with {wording.ranks(part.ranks)}")
     return _WORDS[part.cause][0].format(wording.ranks(part.ranks))
 
 
@@ -57,7 +57,7 @@ def _total(lost: LostTime) -> str:
 
 
 def describe(lost: LostTime | None, advised: bool = False) -> list[str]:
-    """`advised`: the message is about the largest part, and already says what to do."""
+    """Describes each loss. `advised` means that the message has advice on the largest already."""
     if lost is None:
         return []
     if lost.slowdown is None:
@@ -78,24 +78,3 @@ def largest_part(lost: LostTime) -> str:
 
 def in_one_line(lost: LostTime) -> str:
     return f"{_total(lost)}: {'; '.join(map(_part, lost.parts[:2]))}. Next, {advice(lost.parts[0].cause)}"
-
-
-def lost_time_as_json(lost: LostTime | None) -> dict[str, Any] | None:
-    if lost is None:
-        return None
-    return {
-        "slowdown": lost.slowdown and round(lost.slowdown, 4),
-        "parts": [
-            {
-                "cause": part.cause.value,
-                "ranks": list(part.ranks),
-                "hosts": hosts_at(part.links) if part.links else [],
-                "share": round(part.share, 4),
-                "share_if_removed": round(part.share_if_removed or part.share, 4),
-                "advice": advice(part.cause),
-            }
-            for part in lost.parts
-        ],
-        "steps": lost.steps,
-        "limit": lost.limit or None,
-    }

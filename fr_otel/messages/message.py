@@ -1,4 +1,4 @@
-"""A message as data. The log, the terminal and the report each lay it out in their own way."""
+"""Defines a message as data, which the log, the terminal and the report each lay out in their own way."""
 
 from typing import NamedTuple
 

@@ -1,7 +1,7 @@
 """Says whom the ranks that are not at fault wait for, and where they are."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from functools import cache
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.stacks import users_frames
@@ -15,15 +15,14 @@ _MOST_SHOWN = 4
 
 
 def site_of(indexed: IndexedJob, stall: Stall) -> Frame | None:
-    """The user's line that issued the op, or else the one at which a rank waits for it."""
+    """Returns the user's line that issued the op, or else the one at which a rank waits for it."""
     if stall.record.site:
         return stall.record.site
     rank = indexed.ranks[stall.waiting[0]]
     return next(iter(users_frames(rank.stack or (rank.ending.traceback if rank.ending else ()))), None)
 
 
-def _subject(ranks: Iterable[int], one: str, many: str) -> str:
-    ranks = list(ranks)
+def _subject(ranks: list[int], one: str, many: str) -> str:
     return f"{wording.ranks(ranks)} {one if len(ranks) == 1 else many}"
 
 
@@ -63,23 +62,19 @@ def who_waits(indexed: IndexedJob, verdict: Verdict) -> list[str]:
 
 
 def where_they_are(indexed: IndexedJob, verdict: Verdict) -> list[str]:
+    """Says where in their code the ranks are that the message's first row has not described."""
     if verdict.kind in (VerdictKind.HEALTHY, VerdictKind.CRASHED, VerdictKind.STRAGGLER):
         return []
     named = (VerdictKind.ABSENT, VerdictKind.UNRESPONSIVE, VerdictKind.PAUSED)
     described = set(waits.described(verdict) if verdict.kind in named else ())
-    same: dict[tuple[Frame, ...], list[int]] = {}
-    for rank in indexed.ranks.values():
-        if rank.stack and rank.rank not in described and (rank.exiting or rank.state is not RankState.ENDED):
-            same.setdefault(rank.stack, []).append(rank.rank)
-    places: dict[str, list[int]] = {}
-    for stack, ranks in same.items():
-        places.setdefault(
-            wording.stack(stack, callers=2 * (verdict.kind is VerdictKind.ALL_STUCK)), []
-        ).extend(ranks)
+    alive = (rank for rank in indexed.ranks.values() if rank.exiting or rank.state is not RankState.ENDED)
+    stacks = {rank.rank: rank.stack for rank in alive if rank.stack and rank.rank not in described}
+    place_of = cache(lambda stack: wording.stack(stack, callers=0))
     # A place that few ranks share says the most.
-    order = sorted(places.items(), key=lambda item: len(item[1]))
+    order = sorted(
+        wording.grouped(stacks, lambda r: place_of(stacks[r])).items(), key=lambda item: len(item[1])
+    )
     shown = order if len(order) <= _MOST_SHOWN else [*order[: _MOST_SHOWN - 1], order[-1]]
     lines = [f"{_subject(ranks, 'is', 'are')} in {place}" for place, ranks in shown]
-    return lines + (
-        [f"the rest are in {len(order) - len(shown)} other places"] if len(order) > len(shown) else []
-    )
+    rest = len(order) - len(shown)
+    return lines + [f"the rest are in {rest} other places"] * bool(rest)

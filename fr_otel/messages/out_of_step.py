@@ -1,7 +1,5 @@
 """Says which ranks are out of step in a job that runs on, and which lines they pair."""
 
-from typing import Any
-
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.messages import wording
 from fr_otel.messages.message import Row
@@ -33,15 +31,3 @@ def rows(indexed: IndexedJob, found: OutOfStep) -> tuple[Row, ...]:
         Row("paired", (*lines, seen) if found.samples else ("the job's log has the lines",)),
         Row("next", (_ADVICE,)),
     )
-
-
-def out_of_step_as_json(found: OutOfStep) -> dict[str, Any]:
-    return {
-        "ranks": list(found.ranks),
-        "group": found.group,
-        "since_seq": found.since,
-        "sides": [
-            {"ranks": list(way.ranks), "seq": way.seq, "site": way.site and way.site.as_json()}
-            for way in found.ways
-        ],
-    }

@@ -1,7 +1,5 @@
 """Says at which line of the job's code the ranks parted, and which side went which way."""
 
-from typing import Any
-
 from fr_otel.diagnosis.parting_cause import call_of
 from fr_otel.messages import wording
 from fr_otel.model.history import Branch, BranchKind
@@ -70,22 +68,3 @@ def describe(parting: Parting | None) -> list[str]:
     if (since := min((way.ops_since for way in parting.ways if way.op), default=0)) > 0:
         lines.append(f"that was {since} {'op' if since == 1 else 'ops'} before the hang")
     return lines
-
-
-def way_as_json(way: Way) -> dict[str, Any]:
-    return {
-        "ranks": list(way.ranks),
-        "op": way.op or None,
-        "group": way.group or None,
-        "seq": way.seq or None,
-        "module": way.module or None,
-        "site": way.site and way.site.as_json(),
-    }
-
-
-def parting_as_json(parting: Parting) -> dict[str, Any]:
-    return {
-        "conditions": [{**branch.frame.as_json(), "text": branch.text} for branch in parting.branches],
-        "passes": parting.passes,
-        "sides": [{**way_as_json(way), "turn": way.turn.value} for way in parting.ways],
-    }

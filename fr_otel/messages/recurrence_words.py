@@ -1,6 +1,4 @@
-"""What earlier failures say about this one, as lines of a message and as JSON."""
-
-from typing import Any
+"""Says what earlier failures show about this one."""
 
 from fr_otel.model.recurrence import FailedAttempt, Recurrence
 from fr_otel.text import printable, ranks_in_words, utc
@@ -18,23 +16,3 @@ def _earlier(one: FailedAttempt, run: str | None) -> str:
     step = "" if one.step is None else f", in step {one.step}" + " of that attempt" * one.step_is_counted
     what = "a crash" if one.cause == "unknown" else one.cause.replace("_", " ")
     return f"{which}: {what} on {who}{step}, at {utc(one.time_ns)}"
-
-
-def recurrence_as_json(found: Recurrence) -> dict[str, Any]:
-    return {
-        "points_to": found.pattern.value,
-        "reason": found.reason,
-        "earlier": [
-            {
-                "run": one.run,
-                "attempt": one.attempt,
-                "time": utc(one.time_ns, "%Y-%m-%dT%H:%M:%SZ"),
-                "cause": one.cause,
-                "culprits": list(one.culprits),
-                "hosts": list(one.hosts),
-                "step": one.step,
-                "step_is_counted": one.step_is_counted,
-            }
-            for one in found.earlier
-        ],
-    }

@@ -17,14 +17,10 @@ def describe(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     named = set(verdict.culprits)
     stalls = [stall for stall in verdict.stalls if named.intersection(stall.waiting)]
     if verdict.parting and verdict.parting.ways[-1].is_caller:
-        stalls = [
-            stall
-            for stall in verdict.stalls
-            if named.intersection(stall.absent) and stall.record.kind is Kind.COLLECTIVE
-        ] or stalls
+        collectives = (stall for stall in verdict.stalls if stall.record.kind is Kind.COLLECTIVE)
+        stalls = [stall for stall in collectives if named.intersection(stall.absent)] or stalls
     stall = (stalls or verdict.stalls)[0]
-    site = others.site_of(indexed, stall)
-    call = wording.op(indexed, stall.record) + (f", from {wording.frame(site)}" if site else "")
+    call = wording.op(indexed, stall.record) + wording.from_site(others.site_of(indexed, stall))
     if not verdict.culprits:
         return [f"ranks disagree on {call}"]
     who = wording.who_all(indexed, verdict.culprits)
@@ -39,23 +35,16 @@ def _mismatch(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     record = sides[0].record
     place = f"#{record.seq}" if record.kind is Kind.COLLECTIVE else "a message"
     about = f"the {verdict.mismatch.differs_in} of {place} on {wording.group(indexed, record.group)}"
-    if not set(verdict.culprits) <= {rank for side in sides for rank in side.ranks}:
-        lines = [
-            f"{wording.who_all(indexed, verdict.culprits)} went another way",
-            f"ranks disagree on {about}",
-        ]
-    elif len(verdict.culprits) == 1:
-        lines = [f"{wording.who(indexed, verdict.culprits[0])} disagrees with the others on {about}"]
-    elif verdict.culprits:
-        lines = [f"{wording.ranks(verdict.culprits)} disagree with the others on {about}"]
-    else:
-        lines = [f"ranks disagree on {about}"]
+    culprits, lines = verdict.culprits, [f"ranks disagree on {about}"]
+    if not set(culprits) <= {rank for side in sides for rank in side.ranks}:
+        lines.insert(0, f"{wording.who_all(indexed, culprits)} went another way")
+    elif len(culprits) == 1:
+        lines = [f"{wording.who(indexed, culprits[0])} disagrees with the others on {about}"]
+    elif culprits:
+        lines = [f"{wording.ranks(culprits)} disagree with the others on {about}"]
     for side in (*sides[:-1][: _MOST_SHOWN - 1], sides[-1]):
         call = " ".join(filter(None, (printable(side.record.name, 60), wording.tensors(side.record))))
-        site = side.record.site
-        lines.append(
-            f"{wording.ranks(side.ranks)}: {call}" + (f", from {wording.frame(site)}" if site else "")
-        )
+        lines.append(f"{wording.ranks(side.ranks)}: {call}{wording.from_site(side.record.site)}")
     return lines + ([f"and {len(sides) - _MOST_SHOWN} more sides"] if len(sides) > _MOST_SHOWN else [])
 
 
@@ -63,9 +52,8 @@ def _deadlock(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     cycle = set(verdict.awaited or verdict.suspects or verdict.culprits)
     parts = [(inside, s) for s in verdict.stalls if (inside := [rank for rank in s.waiting if rank in cycle])]
     parts.sort(key=lambda part: len(part[0]))
-    lines = [
-        f"{wording.ranks(cycle)} are in a deadlock: they issued ops in different orders, or one skipped an op"
-    ]
+    why = "they issued ops in different orders, or one skipped an op"
+    lines = [f"{wording.ranks(cycle)} are in a deadlock: {why}"]
     if verdict.culprits and set(verdict.culprits) < cycle:
         lines.insert(0, f"{wording.who_all(indexed, verdict.culprits)} left the order that the others keep")
     for inside, stall in parts[:_MOST_SHOWN]:

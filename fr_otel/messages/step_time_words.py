@@ -1,4 +1,4 @@
-"""A step's parts, and a slowdown, in words."""
+"""Says how a job has slowed down, and which part of its step has grown."""
 
 from fr_otel.model.step_time import Change, Slowdown, StepPart
 from fr_otel.text import duration, printable
@@ -12,7 +12,7 @@ _ADVICE = {
 
 
 def seconds(value: float) -> str:
-    """With enough digits to show a change of a few percent."""
+    """Gives a time with enough digits to show a change of a few percent."""
     if value >= 100:
         return duration(value)
     return f"{value:.3g} s" if value >= 0.9995 else f"{round(value * 1000, 2):.3g} ms"

@@ -1,6 +1,4 @@
-"""A straggler verdict in words and as plain data."""
-
-from typing import Any
+"""Says which ranks are slow, what they cost, and where their time goes."""
 
 from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob
 from fr_otel.messages import wording
@@ -41,12 +39,10 @@ def _cost(indexed: IndexedJob, lag: Lag) -> str:
 
 
 def _since(lag: Lag) -> str:
-    lasted = _seconds(lag.lasted_s)
     if lag.from_start:
-        return f"it has been slow for at least {lasted}"
-    return f"it has been slow for {lasted}" + (
-        "" if lag.since_step is None else f", since about step {lag.since_step}"
-    )
+        return f"it has been slow for at least {_seconds(lag.lasted_s)}"
+    since = "" if lag.since_step is None else f", since about step {lag.since_step}"
+    return f"it has been slow for {_seconds(lag.lasted_s)}{since}"
 
 
 def _place(indexed: IndexedJob, lag: Lag) -> str:
@@ -55,7 +51,7 @@ def _place(indexed: IndexedJob, lag: Lag) -> str:
         return f"collectives on {wording.group(indexed, lag.group)}"
     text = f"{printable(slot.op, 60)} on {wording.group(indexed, slot.group)}"
     text += ", the step's first op" if slot.opens_step else ""
-    return text + (f", from {wording.frame(slot.site)}" if slot.site else "")
+    return text + wording.from_site(slot.site)
 
 
 def _why(indexed: IndexedJob, lag: Lag) -> list[str]:
@@ -76,28 +72,5 @@ def describe(indexed: IndexedJob, verdict: Verdict) -> list[str]:
         hosts = {indexed.ranks[lag.rank].host for lag in lags}
         where = f", all on {printable(host, 80)}" if len(hosts) == 1 and (host := hosts.pop()) else ""
         rows.append(f"so do {wording.ranks(rest)}{where}")
-    rows += [_since(lags[0]), f"it is late for {_place(indexed, lags[0])}"]
-    rows += _why(indexed, lags[0])
-    if any(lag.basis is Basis.ARRIVAL for lag in lags):
-        rows.append(_HOST_ONLY)
-    return rows
-
-
-def lag_as_json(indexed: IndexedJob, lag: Lag) -> dict[str, Any]:
-    slot = lag.slot
-    group = slot.group if slot else lag.group
-    pace = indexed.ranks[lag.rank].pace
-    return {
-        "rank": lag.rank,
-        "basis": lag.basis.value,
-        "cost_ratio": round(lag.share, 4),
-        "step_delay_seconds": lag.step_delay_s and round(lag.step_delay_s, 6),
-        "time_goes_to": lag.place and lag.place.value,
-        "throttled_by": list(pace.throttled if pace else ()),
-        "since_step": lag.since_step,
-        "lasted_seconds": round(lag.lasted_s, 3),
-        "op": slot and slot.op,
-        "group": group,
-        "group_desc": indexed.view(group).desc or None,
-        "site": slot.site.as_json() if slot and slot.site else None,
-    }
+    rows += [_since(lags[0]), f"it is late for {_place(indexed, lags[0])}", *_why(indexed, lags[0])]
+    return rows + [_HOST_ONLY] * any(lag.basis is Basis.ARRIVAL for lag in lags)
