@@ -250,7 +250,8 @@ def _nothing_has_worked(indexed: IndexedJob, verdict: Verdict) -> bool:
 
 
 def _advice_on_its_wait(rank: RankSnapshot) -> str | None:
-    if rank.ending:
+    # A rank that was cancelled with the whole job had kept the others waiting before that.
+    if rank.ending and rank.state is not RankState.CANCELLED:
         return "find why the culprit ended before it had issued this op"
     if rank.peer:
         return "check the server that the culprit waits for, and give that call a timeout"

@@ -69,4 +69,9 @@ def section(attempts: Attempts, own: str | None) -> Markup | None:
     for attempt in (one for one in timed if one == own or one in timed[-_MOST_BARS:]):
         name = f"Attempt {printable(attempt.partition('-')[0], 20)}"
         bars.append(_bar(name + " (this report)" * (attempt == own and len(timed) > 1), attempts[attempt]))
-    return join([hint("Goodput is the share of the time that went to steps which were kept."), *bars])
+    text = "Goodput is the share of the time that went to steps which were kept."
+    if goodput(_total(attempts)) is None:
+        text += (
+            " Only a torch.optim optimizer or fr_otel.step() shows steps; without them, all work is “other”."
+        )
+    return join([hint(text), *bars])

@@ -1,8 +1,12 @@
 """Write one HTML page about a run, a job's log or Flight Recorder dumps.
 
-The page has the verdict, a timeline of the latest 200,000 ops, who waits for whom, stacks and tables. It
-fetches nothing. It holds host names, file paths and exception messages, so read it before you make it public.
-In a table's filter, `rank 11` or `ranks 8-15` finds the rows about those ranks.
+The page has the verdict, a timeline of the latest 200,000 ops, who waits for whom, stacks and tables. Where
+they apply, it also shows where the ranks parted, dead links, each rank's work in a step, and the run's
+goodput. A dashed arrow is a wait that is inferred and was not seen. In a table's filter, `rank 11` or `8-15`
+finds the rows about those ranks.
+
+The page fetches nothing. It holds host names, file paths and exception messages, so read it before you make
+it public.
 
 It exits with 0 once the page is written, whatever the verdict, and with 2 if nothing could be read or
 written.
