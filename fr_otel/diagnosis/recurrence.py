@@ -11,7 +11,8 @@ from fr_otel.model.verdict import Cause, Confidence, Domain, Verdict, VerdictKin
 AMBIGUOUS_CAUSES = ("cuda_error", "gpu_stuck")
 _AMBIGUOUS_SIGNALS = ("SIGSEGV", "SIGILL", "SIGABRT")
 # A host is named only if a bug that strikes ranks at random would single it out no more often than this.
-_MOST_CHANCE = 0.25
+# A bad GPU fails again itself, so failures on several of a host's GPUs have to show more.
+_MOST_CHANCE_ON_ONE_GPU, _MOST_CHANCE = 0.25, 0.1
 # A GPU runs behind its host, so one kernel's error may show in either of two steps.
 _STEP_SLACK = 1
 _MOST_CULPRITS, _MOST_SHOWN = 64, 4
@@ -55,6 +56,7 @@ def failed_attempt(job: Job, verdict: Verdict, time_ns: int) -> FailedAttempt:
         size,
         sum(rank.host in hosts for rank in job.ranks) / size if is_spared else 1.0,
         is_open and (cause.name in AMBIGUOUS_CAUSES or is_native_crash),
+        tuple(rank.gpu for rank in failed[:_MOST_CULPRITS] if rank.gpu),
     )
 
 
@@ -146,7 +148,7 @@ def _on_one_host(
     for among in (own, alike):
         repeats = _at_different_steps(now, [one for one in telling if one in among])
         tried = [one for one in among if one not in here and one.hosts_share < 1]
-        if repeats and _chance(now, repeats, len(tried)) <= _MOST_CHANCE:
+        if repeats and _is_beyond_chance(now, repeats, len(tried)):
             return _found(
                 Pattern.MACHINE, f"{host} has failed at different steps, so it is the machine", repeats
             )
@@ -183,12 +185,12 @@ def _at_different_steps(now: FailedAttempt, earlier: list[FailedAttempt]) -> lis
     return kept[:0:-1]
 
 
-def _chance(now: FailedAttempt, repeats: list[FailedAttempt], elsewhere: int) -> float:
-    """Returns how often so many random failures would meet on one host, beside `elsewhere` that did not."""
-    shares = (
-        len(now.culprits) / min(one.world_size, now.world_size)
-        if one.culprits == now.culprits
-        else max(one.hosts_share, now.hosts_share)
-        for one in repeats
-    )
-    return math.comb(len(repeats) + 1 + elsewhere, elsewhere) * math.prod(shares)
+def _is_beyond_chance(now: FailedAttempt, repeats: list[FailedAttempt], elsewhere: int) -> bool:
+    """Returns whether so many random failures would seldom meet on one host, beside `elsewhere` others."""
+    chance, limit = float(math.comb(len(repeats) + 1 + elsewhere, elsewhere)), _MOST_CHANCE_ON_ONE_GPU
+    for one in repeats:
+        if one.gpus == now.gpus if one.gpus and now.gpus else one.culprits == now.culprits:
+            chance *= len(now.culprits) / max(min(one.world_size, now.world_size), 1)
+        else:
+            chance, limit = chance * max(one.hosts_share, now.hosts_share), _MOST_CHANCE
+    return chance <= limit

@@ -27,6 +27,8 @@ class FailedAttempt:
     hosts_share: float = 1.0
     # A bug and a bad machine can both cause this failure.
     is_ambiguous: bool = False
+    # The UUIDs of the culprits' GPUs. A GPU may have another rank in the next attempt.
+    gpus: tuple[str, ...] = ()
 
 
 class Pattern(str, Enum):

@@ -44,9 +44,10 @@ def outcomes(*failures):
 PATTERNS = {
     "one failure": ([at(9, 50)], None),
     "one rank at two steps": ([at(9, 50), at(9, 80)], "machine"),
-    "two ranks of one host in four": ([at(9, 50, 32), at(10, 30, 32)], "machine"),
-    "two ranks of one host in two": ([at(9, 50), at(10, 80)], "suspect"),
-    "and a third": ([at(9, 50), at(10, 80), at(11, 20)], "machine"),
+    "one GPU under two ranks": ([at(9, 50, gpus=("a",)), at(10, 80, gpus=("a",))], "machine"),
+    "two ranks of one host in sixteen": ([at(9, 50, 128), at(10, 30, 128)], "machine"),
+    "two ranks of one host in four": ([at(9, 50, 32), at(10, 80, 32)], "suspect"),
+    "and a third": ([at(9, 50, 32), at(10, 80, 32), at(11, 20, 32)], "machine"),
     "one step on two hosts": ([at(9, 50), at(1, 51)], "code"),
     "one step on one host": ([at(9, 50), at(9, 50), at(9, 51)], "nothing"),
     "one host in the job": ([at(3, 50, 8), at(3, 80, 8)], "nothing"),
@@ -84,7 +85,7 @@ def test_a_bug_that_strikes_at_random_seldom_costs_a_host_and_a_bad_gpu_always_d
         decisions = (decide(outcomes(*failures[:count])) for count in range(1, 5))
         return next((bool(one.hosts) for one in decisions if one.hosts or not one.restart), False)
 
-    assert sum(is_left_out(lambda: chance.randrange(size)) for _ in range(300)) < 300 * 0.3
+    assert sum(is_left_out(lambda: chance.randrange(size)) for _ in range(300)) < 300 * 0.2
     assert is_left_out(lambda: size - 1)
 
 
@@ -93,7 +94,7 @@ RESTARTS = {
     "unknown, once": ([at(9, 50), at(9, 50)], [True, False]),
     "and once more after a person has started it": ([at(9, 50)] * 3, [True, False, True]),
     "or after a day": ([at(9, 50), at(9, 50, time_ns=25 * HOUR_NS)], [True, True]),
-    "a suspect": ([at(9, 90), at(10, 80), at(11, 70)], [True, True, "node-1"]),
+    "a suspect": ([at(9, 90, 32), at(10, 80, 32), at(11, 70, 32)], [True, True, "node-1"]),
     "the code after all": ([at(9, 50), at(1, 50)], [True, False]),
     "a link": ([at(9, 50, **LINK)], ["node-1"]),
     "a pair of links": ([at(9, 50, **LINK, hosts=())], [True]),
