@@ -83,6 +83,12 @@ def _job_id(environ: Mapping[str, str]) -> str | None:
     return None
 
 
+def find_allocation(environ: Mapping[str, str]) -> tuple[str | None, str | None]:
+    """Returns what the launches of one job have in common: on any host, and only among one host's jobs."""
+    slurm, ray = environ.get("SLURM_JOB_ID"), environ.get("RAY_JOB_ID")
+    return slurm and f"slurm {slurm[:40]}", ray and f"ray {ray[:40]} {environ.get('RAY_RAYLET_PID', '')[:10]}"
+
+
 def _attributes(environ: Mapping[str, str]) -> dict[str, str]:
     table = _ATTRIBUTES | (_KUBERNETES_ATTRIBUTES if "KUBERNETES_SERVICE_HOST" in environ else {})
     found = {key: next(filter(None, map(environ.get, names)), None) for key, names in table.items()}

@@ -16,6 +16,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 RELEASES = ("2.8.0", "2.9.1", "2.11.0", "2.13.0", "2.14.1", "2.16.0")
+# torchft imports a class that later releases of the SDK lack.
+TORCHFT = ["torchft", "opentelemetry-sdk<1.46"]
 TOOLS = ["numpy", "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "pyyaml", "tabulate"]
 TOOLS += ["opentelemetry-exporter-otlp-proto-http"]
 # Only these files have such tests. The others need tools that these environments lack.
@@ -40,6 +42,7 @@ def environments():
             "transformers",
             "deepspeed",
             "ninja",
+            *TORCHFT,
         ],
     )
     return {**found, "floors": ("3.10", [f"torch=={RELEASES[0]}", *floors()])}

@@ -27,6 +27,7 @@ from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.agent.shutdown import OTHER_NODES_S, Phase, Shutdown
 from fr_otel.agent.telemetry import Telemetry
 from fr_otel.agent.tick_rate import ALERT_TICK_S, CALM_TICK_S, LEAVING_TICK_S, is_near_threshold
+from fr_otel.agent.worlds.other_worlds import OtherWorlds
 from fr_otel.host.processes import Process
 from fr_otel.model.snapshot import Job, Limits, RankState
 from fr_otel.runfolder.last_attempt import Learned, learned_limits
@@ -74,6 +75,7 @@ class Node:
         self._telemetry = Telemetry(loop, hosting, identity, first, self.ranks, self._accountant)
         number = min(self.ranks.expected, default=first.rank)
         self._others = OtherNodes(loop, settings, number, first.point, self._heard)
+        self._worlds = OtherWorlds(loop, settings, first)
         evidence = EvidenceWriter(settings, identity.agent, identity.started_ns, loop.failures)
         self._saver = Saver(evidence, self.ranks.trackers.values(), loop.failures, loop.outside)
         self._notifier = Notifier(settings, identity.owner, loop.failures)
@@ -142,7 +144,9 @@ class Node:
     @property
     def drained(self) -> bool:
         """All is saved and sent that can be."""
-        return self._saver.evidence.idle and self._telemetry.otlp.drained and self._posted
+        return (
+            self._saver.evidence.idle and self._telemetry.otlp.drained and self._posted and self._worlds.idle
+        )
 
     def tick(self, now: float) -> None:
         self.due_at = now + CALM_TICK_S
@@ -152,6 +156,7 @@ class Node:
         turn = self._judge_and_tell(report, now)
         with self._failures.guard("other_nodes"):
             self._post(turn, now)
+            self._worlds.update(report.job, turn.findings.job, turn.findings.speaks, turn.last, now)
         with self._failures.guard("metrics"):
             self._account(turn, now)
         with self._failures.guard("save"):
@@ -265,7 +270,8 @@ class Node:
     def _export(self, turn: _Turn, now: float) -> None:
         job, findings, incidents = turn.report.job, turn.findings, self._incidents
         in_trouble = incidents.told is not None and incidents.told.is_hang_or_crash
-        self._telemetry.export_spans(job, findings, incidents.is_told(findings.verdict), in_trouble, now)
+        is_told = incidents.is_told(findings.verdict)
+        self._telemetry.export_spans(job, findings, is_told, in_trouble, self._worlds.tokens, now)
         ends = self.ranks.all_left or any(rank.state is RankState.CRASHED for rank in job.ranks)
         with self._failures.guard("metrics"):
             final = turn.last and (turn.changed or turn.news)
@@ -326,6 +332,7 @@ class Node:
             partial=len(ranks) < first.world_size,
             location=str(run_folder(settings.evidence_dir, name[0])),
             owner=identity.owner,
+            others=self._worlds.others(now),
         )
         finished = self.ranks.all_left
         return NodeReport(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from fr_otel.agent.ranks.tracker import RankTracker
+from fr_otel.agent.worlds.shared_traces import SharedTraces
 from fr_otel.config import Settings
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.export.traces.absence import absence
@@ -33,7 +34,12 @@ class SpanBuilder:
         self._settings = settings
         self._steps = StepTracer(ids, members, world_size, emit) if settings.step_traces else None
         self._tracer = Tracer(ids, members, emit, settings.stall_seconds, self._in_step_trace)
-        self.trace_id = self._tracer.trace_id
+        self._shared = SharedTraces(settings, members, str(ids.attempt_trace()), emit)
+
+    def trace_id(self, rank: int, record: Record, group_ranks: Sequence[int] | None) -> int | None:
+        if record.group in self._shared:
+            return self._shared.trace_id(rank, record)
+        return self._tracer.trace_id(rank, record, group_ranks)
 
     def _in_step_trace(self, record: Record) -> bool:
         return self._steps is not None and record.step is not None
@@ -46,15 +52,28 @@ class SpanBuilder:
         now: float,
     ) -> None:
         infos = {group: GroupInfo(group.desc, group.ranks) for group in {group for _, group in ended}}
-        self._tracer.add(rank, ((record, infos[group]) for record, group in ended), now)
+        own = ended
+        if any(group.shared for group in infos):
+            own = [pair for pair in ended if not pair[1].shared]
+            for record, group in ended:
+                if group.shared:
+                    self._shared.add(rank, record, group.desc, group.shared, now)
+        self._tracer.add(rank, ((record, infos[group]) for record, group in own), now)
         if self._steps:
             for number, start_ns, _ in steps:
                 self._steps.begin(rank, number, start_ns, now)
-            for record, group in ended:
+            for record, group in own:
                 self._steps.add(rank, record, infos[group])
 
     def follow(self, verdict: Verdict) -> None:
         self._tracer.lags = verdict.lags
+
+    def follow_shared(self, job: Job, tokens: Mapping[str, str | None], now: float, final: bool) -> None:
+        for rank in job.ranks if tokens else ():
+            for view in rank.groups:
+                if view.shared and not view.shared.destroyed:
+                    self._shared.note(view.key, view.desc, rank.rank, view.shared, now)
+        self._shared.expire(tokens, now, final)
 
     def expire(self, now: float | None) -> None:
         """Sends the traces that have waited long enough; with None, all of them."""
@@ -97,16 +116,23 @@ class SpanBuilder:
                     # An earlier agent had it beyond the threshold.
                     due[key] = record.start_ns + (stall_s + 1) * 1e9 < tracker.hello.sent_until_ns
         for key, quietly in due.items():
-            self._tracer.stuck(ops[key][1], ops[key][0], quietly)
+            if key.group in self._shared:
+                self._shared.stuck(ops[key][1], quietly)
+            else:
+                self._tracer.stuck(ops[key][1], ops[key][0], quietly)
 
     def explain_stalls(self, job: Job, verdict: Verdict, with_absent: bool) -> None:
         """Gives stuck traces their roots, and a span for each rank that they wait for."""
         indexed = IndexedJob(job)
         ranks = indexed.ranks
         waits_for, culprits = dict(verdict.waits_for), set(verdict.culprits)
+        if with_absent:
+            self._shared.explain_stalls(indexed, verdict)
         for stall in verdict.stalls[:STALLS_SHOWN]:
             record = stall.record
-            if not (stall.members and stall.waiting and self._is_stuck(record)):
+            if record.group in self._shared or not (
+                stall.members and stall.waiting and self._is_stuck(record)
+            ):
                 continue
             desc = next((g.desc for rank in job.ranks for g in rank.groups if g.key == record.group), "")
             unseen = () if job.partial else stall.unseen
@@ -126,12 +152,19 @@ class SpanBuilder:
             )
 
     def _is_stuck(self, record: Record) -> bool:
-        waited = record.status is Status.OPEN and (record.age_s or 0) >= self._settings.stall_seconds
-        return waited and bool(record.group)
+        waited = (
+            record.status is Status.OPEN
+            and (record.start_ns or record.group not in self._shared)
+            and (record.age_s or 0) >= self._settings.stall_seconds
+        )
+        return bool(waited and record.group)
 
     def trace_of(self, verdict: Verdict) -> int | None:
         """The trace of the op nearest to the cause, if that has been exported."""
         for stall in verdict.stalls:
             if stall.waiting and (self._is_stuck(stall.record) or stall.record.status is Status.FAILED):
-                return self._tracer.trace_id(stall.waiting[0], stall.record, stall.members or None)
-        return None
+                return self.trace_id(stall.waiting[0], stall.record, stall.members or None)
+        theirs = (one.waits_in for one in verdict.outsiders if one.waits_in and self._is_stuck(one.waits_in))
+        return next(
+            (self.trace_id(-1, record, None) for record in theirs if record.group in self._shared), None
+        )

@@ -128,7 +128,15 @@ class Telemetry:
             self.otlp.traces.put(span, urgent)
             self._totals.add_exemplar(span)
 
-    def export_spans(self, job: Job, findings: Findings, told: bool, alarmed: bool, now: float) -> None:
+    def export_spans(
+        self,
+        job: Job,
+        findings: Findings,
+        told: bool,
+        alarmed: bool,
+        tokens: Mapping[str, str | None],
+        now: float,
+    ) -> None:
         """Counts and traces the ops that have ended, and then the stuck ones. `job` has this node's ranks."""
         guard, spans, trackers = self._failures.guard, self._spans, self._ranks.trackers.values()
         if spans:
@@ -149,6 +157,7 @@ class Telemetry:
             return
         with guard("spans"):
             spans.expire(None if self._ranks.all_left else now)
+            spans.follow_shared(findings.job, tokens, now, self._ranks.all_left)
         with guard("spans"):
             spans.export_stuck(
                 trackers, {rank.rank: rank for rank in job.ranks}, (findings.local, findings.verdict), alarmed

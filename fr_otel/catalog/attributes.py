@@ -29,7 +29,8 @@ GROUP = _declare(
     "span",
     "string",
     "torch's name of the process group; with `~2` once the default group has been remade, `#2` where the "
-    "name is used again, and `@<lowest rank>` where sibling groups share it.",
+    "name is used again, `@<lowest rank>` where sibling groups share it, and `+` and a hash where it spans "
+    "worlds.",
 )
 GROUP_DESC = _declare("collective.group_desc", "span", "string", "Its description: `default_pg`, `mesh_tp`.")
 GROUP_SIZE = _declare("collective.group_size", "span", "int", "How many ranks take part.")

@@ -1,6 +1,7 @@
 """The one diagnosis: from what is known of a job to a verdict. Pure, and linear in the records."""
 
 from dataclasses import replace
+from functools import partial
 
 from fr_otel.diagnosis.blame import blame, verdict_on
 from fr_otel.diagnosis.dead_links import with_dead_links
@@ -14,6 +15,7 @@ from fr_otel.diagnosis.link_cause import with_link_cause
 from fr_otel.diagnosis.mismatch import Disagreement, Mismatches, in_pair
 from fr_otel.diagnosis.no_stall import without_a_stall
 from fr_otel.diagnosis.ops import Op
+from fr_otel.diagnosis.other_worlds import diagnose_among_worlds, is_one_of_several
 from fr_otel.diagnosis.out_of_step import with_out_of_step
 from fr_otel.diagnosis.recurrence import with_saved_recurrence
 from fr_otel.diagnosis.reported import as_reported
@@ -31,6 +33,17 @@ _NO_CULPRIT = (VerdictKind.ALL_WAITING, VerdictKind.UNKNOWN)
 def diagnose(job: Job, stragglers: bool = True) -> Verdict:
     if job.reported:
         return as_reported(job, job.reported)
+    if is_one_of_several(job):
+        return diagnose_among_worlds(job, partial(_of_one_world, stragglers=stragglers), _by_waits)
+    return _of_one_world(job, stragglers)
+
+
+def _by_waits(job: Job) -> Verdict:
+    indexed = IndexedJob(job)
+    return with_cause(indexed, judge(indexed, _who_is_awaited(indexed, stragglers=False)))
+
+
+def _of_one_world(job: Job, stragglers: bool) -> Verdict:
     indexed = IndexedJob(job)
     finding = with_dead_links(indexed, _who_is_awaited(indexed, stragglers))
     verdict = with_divergence(indexed, judge(indexed, finding))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from fr_otel.diagnosis.endings import Endings
 from fr_otel.diagnosis.indexed_job import DEAD, STARTING, IndexedJob, last_state, waited_s
+from fr_otel.diagnosis.roles import all_stand_still
 from fr_otel.diagnosis.stacks import is_leaving, waits_for_commands
 from fr_otel.diagnosis.waits import Waits
 from fr_otel.model.record import Status
@@ -69,9 +70,11 @@ def _standing_still(waits: Waits, whole: bool) -> Verdict | None:
         if indexed.seen(rank.rank) and (rank.state is not RankState.ENDED or rank.exiting)
     ]
     confidence = Confidence.CERTAIN if whole else Confidence.INFERRED
+    run_is_still = all_stand_still(indexed.job)
 
     def stands_for(rank: RankSnapshot, limit_s: float) -> bool:
-        return (rank.idle_s or 0.0) >= limit_s and not (indexed.excuse(rank.rank) or waits_for_commands(rank))
+        may_idle = indexed.excuse(rank.rank) or (waits_for_commands(rank) and not run_is_still)
+        return (rank.idle_s or 0.0) >= limit_s and not may_idle
 
     if leaving := tuple(r.rank for r in ranks if is_leaving(r) and stands_for(r, limits.pause_s)):
         return Verdict(VerdictKind.ABSENT, Confidence.CERTAIN, leaving, missing=indexed.missing)

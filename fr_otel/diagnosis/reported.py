@@ -28,6 +28,7 @@ def as_reported(job: Job, said: Verdict) -> Verdict:
         waited_s=said.waited_s,
         out_of_step=said.out_of_step,
         links=said.links,
+        outsiders=said.outsiders,
     )
 
 

@@ -103,6 +103,11 @@ def waits_for_commands(rank: RankSnapshot) -> bool:
     return any(_INTERACTIVE.search(frame.file) for frame in rank.stack)
 
 
+def has_no_command(stack: Sequence[Frame]) -> bool:
+    """Whether a notebook or an actor is between two commands."""
+    return bool(stack) and all(_INTERACTIVE.search(frame.file) for frame in stack)
+
+
 def with_site_of_wait(records: tuple[Record, ...], stack: Sequence[Frame], alone: bool) -> tuple[Record, ...]:
     """Gives the op that still blocks its line from the stack, since the hook notes that only on return.
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from fr_otel.hook.torch import shared_groups
 from fr_otel.hook.torch.state import tables
 from fr_otel.text import REMAKE, rank_ranges, without_remake
 from fr_otel.wire import Message
@@ -31,6 +32,22 @@ def _shares_its_name(name: str, group: Any) -> bool:
     if not name.isdigit() or name == "0" or getattr(group, "bound_device_id", None) is None:
         return False
     return bool(sys.modules["torch"].__version__ < "2.10")
+
+
+def _has_own_numbers(group: Any, ranks: Sequence[int]) -> bool:
+    """Whether what torch's table gives as a group's ranks cannot be ranks of this world."""
+    default = tables().default_pg
+    if default is None or group is default:
+        return False
+    return max(ranks) >= default.size() or ranks[group.rank() :][:1] != [default.rank()]
+
+
+def _as_shared(described: Message, shared: Message) -> Message:
+    """Two such groups of one world may have the same name, so the key has a part of the id."""
+    name = described["name"]
+    # What a remade default group adds to the key stays, since the group's numbers start again too.
+    key = f"{name[:100].partition('+')[0]}+{shared['id'][:6]}{described['key'].removeprefix(name)}"
+    return {**described, "key": key, "ranks": None, "shared": shared}
 
 
 class Groups:
@@ -62,7 +79,7 @@ class Groups:
         with self._scanning:
             self.scan()
             self._world, self._table_size = None, 0
-            for name in list(self.live):
+            for name in [name for name in self.live if name not in shared_groups.bare]:
                 self._remove(name)
             del self._news[:-_MOST_UNSENT]
 
@@ -85,6 +102,13 @@ class Groups:
         """Making a group waits for all its members, so a job can hang here. A split is reported apart."""
         self._creating[name] = group = self._describe(name, desc, ranks, timeout_s, time.time_ns())
         self._news.append({**group, "event": "creating", "at": None if splits else time.monotonic()})
+
+    def creating_shared(self, name: str, desc: str, shared: Message, timeout_s: float | None) -> None:
+        """The same for a group whose members are not numbered as the ranks of this world."""
+        self._creating[name] = group = _as_shared(
+            self._describe(name, desc, (), timeout_s, time.time_ns()), shared
+        )
+        self._news.append({**group, "event": "creating", "at": time.monotonic()})
 
     def created(self, name: str, group: Any) -> None:
         """`group` is None where making it failed."""
@@ -113,7 +137,9 @@ class Groups:
         }
 
     def _add(self, described: Message, group: Any) -> None:
-        backends = backends_of_group(group)
+        bare = shared_groups.bare.get(described["name"])
+        backends = (bare.kind,) if bare else backends_of_group(group)
+        described = {**described, "pg_id": bare.pg_id} if bare else described
         self.backends = self.backends | set(backends)
         self.has_nccl |= is_nccl(backends)
         self.live[described["name"]] = ready = {**described, "event": "ready", "backends": backends}
@@ -127,13 +153,19 @@ class Groups:
 
     def _scan(self) -> None:
         world = tables()
-        if len(world.pg_group_ranks) == self._table_size == len(self.live) or self._creating:
+        bare = shared_groups.living()
+        size = len(world.pg_names) + len(bare)
+        if (size == self._table_size == len(self.live) and bare <= self.live.keys()) or self._creating:
             return
-        self._table_size = len(world.pg_group_ranks)
+        self._table_size = size
         known = dict(self.live)
         names = dict(world.pg_names)
-        for name in known.keys() - set(names.values()):
+        for name in known.keys() - set(names.values()) - bare:
             self._remove(name)
+        for name in bare - known.keys() - self._creating.keys():
+            self._add(
+                _as_shared(self._describe(name, "", (), None, 0), shared_groups.bare[name].shared), None
+            )
         for group, name in names.items():
             positions = world.pg_group_ranks.get(group)
             if positions and name not in self._creating and name not in self.live:
@@ -141,6 +173,9 @@ class Groups:
                 described = self._describe(name, group.group_desc, ranks, None, self._world_ns)
                 if _shares_its_name(name, group):
                     described["key"] += f"@{min(ranks)}"
+                if _has_own_numbers(group, ranks):
+                    shared = shared_groups.sharing(world.pg_map[group][1], group.rank(), group.size())
+                    described = _as_shared(described, shared)
                 self._add(described, group)
 
     def news(self) -> list[Message]:

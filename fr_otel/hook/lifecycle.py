@@ -18,7 +18,16 @@ from fr_otel.hook.attempt import Attempt, Options, agents_view, environment
 from fr_otel.hook.groups import backends_of_group, is_nccl
 from fr_otel.hook.guard import guarded
 from fr_otel.hook.session import Session
-from fr_otel.hook.torch import control_plane, dynamo, intercepts, native, new_groups, patches, recorders
+from fr_otel.hook.torch import (
+    control_plane,
+    dynamo,
+    intercepts,
+    native,
+    new_groups,
+    patches,
+    recorders,
+    shared_groups,
+)
 from fr_otel.hook.torch.state import has_distributed, tables
 from fr_otel.launchers import find_place
 from fr_otel.wire import DESTROYED, WITHDRAW, Message
@@ -34,6 +43,8 @@ class _Init(NamedTuple):
     world_size: int | None
     store: Any = None
     began_ns: int = 0
+    # It stands in for a call that has not come, in a process that has only shared groups.
+    is_implied: bool = False
 
 
 def _bye(reason: str, error: BaseException | None) -> Message:
@@ -144,16 +155,21 @@ class _Rank:
     @guarded("starting")
     def rendezvous_begins(self, arguments: dict[str, Any]) -> None:
         if tables().default_pg is None:
+            self._drop_implied_world()
             point = introduction.meeting_point(arguments.get("url"))
             init = _Init(point, _known(arguments.get("rank")), _known(arguments.get("world_size")))
             self._enter(init, arguments.get("timeout"))
 
     @guarded("following groups")
     def group_begins(self, arguments: dict[str, Any]) -> None:
+        if shared_groups.is_shared(arguments):
+            self.shared_begins(shared_groups.of_helper(arguments))
+            return
         ranks = arguments["global_ranks_in_group"]
         if tables().default_pg is None:
             if str(arguments["backend"]) == "fake":
                 return
+            self._drop_implied_world()
             given, ranks = arguments["store"], range(_known(arguments["group_size"]) or 0)
             if not self._init:
                 point, rank = introduction.meeting_point(None, given), _known(arguments["group_rank"])
@@ -169,7 +185,31 @@ class _Rank:
         if session := self._live():
             session.groups.created(arguments["group_name"], group)
             self.split_ends()
+            if self._init and self._init.is_implied and self.attempt and group is not None:
+                following.follow_training(session, self.attempt.settings)
             self.group_registered()
+
+    @guarded("following groups")
+    def shared_begins(self, group: shared_groups.Begun) -> None:
+        """A process may have no other group. It then has its launcher's rank, or is a world of one rank."""
+        if not (self._init or self.attempt):
+            rank, size = (None, None) if self._claim else (0, 1)
+            self._enter(_Init(introduction.meeting_point(None), rank, size, is_implied=True), None)
+            if (session := self._live()) and (attempt := self.attempt):
+                # A library may make its groups on a thread of its own.
+                session.trains_on(threading.main_thread().ident or 0)
+                attempt.agree(None, session.report_soon)
+                attempt.world.is_ready = True
+        if session := self._live():
+            new_groups.adding_begins()
+            session.groups.creating_shared(*group)
+            session.report_soon()
+
+    def _drop_implied_world(self) -> None:
+        """init_process_group has come after all, and begins the first attempt here as on the other ranks."""
+        if self._init and self._init.is_implied and self.attempt:
+            self.attempt.world.inits = 0
+            self._init = self.attempt = None
 
     @guarded("following groups")
     def group_registered(self) -> None:

@@ -30,6 +30,7 @@ _COUNTERS_EVERY_S = 2.0
 _ROWS_A_MESSAGE = 400
 # The agent remembers only so many destroyed groups, so their entries must not wait for long.
 _GROUPS_A_DUMP = 300
+_MOST_THREADS = 256
 
 
 def _take(rows: deque[Any]) -> list[Any]:
@@ -242,6 +243,11 @@ class Reporter:
                 for thread in alive.values()
                 if thread.name.startswith("fr-otel") and thread.native_id
             ],
+            "python_threads": [
+                os.getpid() if thread is threading.main_thread() else thread.native_id
+                for thread in alive.values()
+                if thread.native_id and not thread.name.startswith("fr-otel")
+            ][:_MOST_THREADS],
             **({"random_at": self._random.changed_at(now)} if still else {}),
             "dead_thread": in_hand.dead_thread,
             "threads": standstill.other_threads(training.ident or 0),

@@ -21,6 +21,7 @@ _NUMBERS = {
     "poll": ((7,), ()),
     "ppoll": ((271,), (73,)),
     "epoll": ((232, 281), (22,)),
+    "accept": ((43, 288), (202, 242)),
     "futex": ((202,), (98,)),
     "wait": ((61,), (260,)),
 }
@@ -58,6 +59,8 @@ def blocked_call(pid: int, thread: int) -> tuple[Call, tuple[str, ...]]:
         return Call.POLL if fourth else Call.LOCK, ()
     if name == "wait":
         return Call.POLL, (f"pid:{first}",)
+    if name == "accept":
+        return Call.POLL, _files(pid, [first])
     if name == "transfer":
         return Call.TRANSFER, _files(pid, [first])
     if name == "epoll":

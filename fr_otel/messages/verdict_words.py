@@ -8,6 +8,7 @@ from fr_otel.diagnosis.ops import INIT
 from fr_otel.messages import (
     culprits,
     lost_time_words,
+    other_worlds,
     others,
     out_of_step,
     parting,
@@ -49,14 +50,16 @@ def explain(
         return desync(job, verdict.out_of_step)
     suspects = verdict.suspects if verdict.kind is not VerdictKind.MISMATCH else ()
     why = verdict.reason if verdict.alarming and verdict.kind is not VerdictKind.STRAGGLER else ""
+    is_named = verdict.culprits or other_worlds.has_culprit(verdict)
     rows: dict[str, Sequence[str | None]] = {
-        "culprit" if verdict.culprits else "problem" if verdict.alarming else "awaited": _what(
-            indexed, verdict
-        ),
+        "culprit" if is_named else "problem" if verdict.alarming else "awaited": [
+            *other_worlds.awaited(indexed, verdict),
+            *_what(other_worlds.as_judged(indexed, verdict), verdict),
+        ],
         "parted": parting.describe(verdict.parting),
         "cause": [_why(verdict.cause)],
         "history": recurrence_words.describe(verdict.cause.recurrence if verdict.cause else None, job.run),
-        "why": [why and (why if verdict.culprits else f"no rank is named: {why}")],
+        "why": [why and (why if is_named else f"no rank is named: {why}")],
         "wait": waits.judgement(verdict),
         "suspects": [wording.ranks(suspects)] if suspects else [],
         "next": [printable(verdict.cause.advice) if verdict.cause else waits.what_follows(indexed, verdict)],
@@ -65,6 +68,7 @@ def explain(
             *others.who_waits(indexed, verdict),
             *others.where_they_are(indexed, verdict),
         ],
+        "worlds": other_worlds.where_they_are(indexed, verdict),
         "evidence": [_evidence(indexed, verdict, trace_id)],
         "log": unprepared.quoted(job, verdict),
         "note": notes(indexed, verdict),
@@ -135,7 +139,7 @@ def _about(job: Job, text: str, step: str | None = None) -> str:
     names = [printable(job.run, 100)] if job.run else []
     names += [f"attempt {printable(job.attempt.partition('-')[0], 20)}"] if job.attempt else []
     # Such as a rank's subprocess makes, whose messages must not pass for the job's.
-    names += ["a world of one rank"] if job.world_size == 1 and names else []
+    names += ["a world of one rank"] if job.world_size == 1 and names and not job.others else []
     names += [step] if step else []
     return f"{', '.join(names)}: {text}" if names else text
 
@@ -225,12 +229,14 @@ def _what(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     kind = verdict.kind
     if kind is VerdictKind.PAUSED:
         return waits.awaited(indexed, verdict)
+    if kind is VerdictKind.DEADLOCK and verdict.outsiders:
+        return ["the worlds wait for each other: they issued ops in different orders, or one skipped an op"]
     if kind is VerdictKind.MISMATCH and not (verdict.stalls or verdict.mismatch):
         return unprepared.other_call(indexed, verdict) if indexed.job.source is not Source.RECORDS else []
     if kind in (VerdictKind.MISMATCH, VerdictKind.DEADLOCK):
         return sides.describe(indexed, verdict)
     if kind is VerdictKind.ALL_STUCK:
-        return ["no rank is in an op, and none moves or works"]
+        return [] if verdict.stalls else ["no rank is in an op, and none moves or works"]
     is_a_link = verdict.cause is not None and verdict.cause.name == "link"
     if verdict.culprits and (verdict.links or (is_a_link and kind is VerdictKind.ALL_WAITING)):
         return [f"{wording.who_all(indexed, verdict.culprits)}: the host is cut off from the others"]
@@ -252,7 +258,7 @@ def _what(indexed: IndexedJob, verdict: Verdict) -> list[str]:
         if ended and verdict.stalls:
             rank = min(ended)[1]
             lines.append(f"{wording.who(indexed, rank)} {culprits.how_it_ended(indexed.ranks[rank].ending)}")
-    if not verdict.culprits and verdict.stalls:
+    if not (verdict.culprits or other_worlds.has_culprit(verdict)) and verdict.stalls:
         inside: dict[str, set[int]] = {}
         for stall in verdict.stalls:
             inside.setdefault(wording.op(indexed, stall.record), set()).update(stall.waiting)

@@ -2,7 +2,7 @@
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import all_gpus_compute, place_of
-from fr_otel.messages import wording
+from fr_otel.messages import other_worlds, wording
 from fr_otel.model.snapshot import RankSnapshot
 from fr_otel.model.verdict import Activity, Excuse, ExcuseKind, Proof, Verdict, VerdictKind
 from fr_otel.text import duration, printable
@@ -30,6 +30,8 @@ def summary(indexed: IndexedJob, verdict: Verdict, waited_s: float | None) -> st
     text += "" if waited_s is None else f" {duration(waited_s)}"
     if all_gpus_compute(indexed, verdict):
         return f"{text}, while every GPU computes"
+    if not verdict.awaited and (elsewhere := other_worlds.summary(indexed.job, verdict)):
+        return f"{text} for {elsewhere}"
     if not verdict.awaited or set(verdict.awaited) >= set(verdict.waiting):
         return f"{text} in an op that has yet to finish"
     text += f" for {wording.ranks(verdict.awaited)}"

@@ -68,6 +68,8 @@ def op(indexed: IndexedJob, record: Record) -> str:
         name += f" #{record.seq}"
     if record.kind is not Kind.COLLECTIVE and record.peer is not None:
         name += f" {'to' if record.kind is Kind.SEND else 'from'} rank {record.peer}"
+    elif record.kind is not Kind.COLLECTIVE and record.peer_member is not None:
+        name += f" {'to' if record.kind is Kind.SEND else 'from'} member {record.peer_member}"
     return f"{name} on {group(indexed, record.group)}"
 
 

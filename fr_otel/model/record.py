@@ -108,6 +108,8 @@ class Record(NamedTuple):
     backward: int | None = None
     # None where that is not known, and for the ops that gloo runs on the host.
     stage: Stage | None = None
+    # In place of `peer` on a shared group: the other end's number in that group, which is no rank.
+    peer_member: int | None = None
 
     @property
     def name(self) -> str:

@@ -41,6 +41,13 @@ class ThreadState(str, Enum):
     WAITS_FOR_GPU = "waits_for_gpu"
 
 
+class Listening(str, Enum):
+    """Which of a rank's Python threads waits for a connection on a port of its own."""
+
+    TRAINING_THREAD = "training_thread"
+    ANOTHER_THREAD = "another_thread"
+
+
 BLOCKED = (ThreadState.BLOCKED, ThreadState.WAITS_FOR_GPU)
 
 
@@ -74,6 +81,20 @@ class WaitCounter:
 
 
 @dataclass(frozen=True, slots=True)
+class Sharing:
+    """A process's part in a group with its own numbering, whose members may belong to other worlds."""
+
+    # The same on all members, in every world.
+    id: str
+    member: int
+    size: int
+    # The group's TCPStore. The port is 0 for another kind of store.
+    host: str = ""
+    port: int = 0
+    destroyed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class GroupView:
     """A process group as one member sees it."""
 
@@ -92,6 +113,8 @@ class GroupView:
     inferred: bool = False
     # Only `entered` is known, and not whether that collective has ended.
     counted: bool = False
+    # Such a group has no `ranks`.
+    shared: Sharing | None = None
 
 
 class BlockKind(str, Enum):
@@ -219,6 +242,10 @@ class RankSnapshot:
     # How often it has entered init_process_group in this attempt, and the timeout of the last such call.
     inits: int = 1
     init_timeout_s: float | None = None
+    # Read once it has stood still for a while.
+    listening: Listening | None = None
+    # Its training thread is in one long sleep, and so does not poll for anything.
+    sleeps_on: bool = False
 
     @property
     def longest_wait_s(self) -> float:
@@ -240,6 +267,25 @@ def sharing_calls(ranks: Iterable[RankSnapshot]) -> tuple[RankSnapshot, ...]:
         return rank if first == rank.rank else replace(rank, calls=own, branches=())
 
     return tuple(map(shared, ranks))
+
+
+@dataclass(frozen=True, slots=True)
+class World:
+    """Another world of the same run, as its agent has last told. Its ranks are numbered in its own way."""
+
+    run: str
+    attempt: str
+    # Its script or module.
+    program: str = ""
+    ranks: tuple[RankSnapshot, ...] = ()
+    # The TCP ports on which it listens, where it has been asked.
+    ports: tuple[int, ...] = ()
+    # Its agent ends it when it hangs.
+    aborts: bool = False
+    # A third world that it knows of moves.
+    sees_movement: bool = False
+    # Its agent has stopped telling, so nothing is known of it but its processes' names.
+    unheard: bool = False
 
 
 class Source(str, Enum):
@@ -299,3 +345,5 @@ class Job:
     account: Account | None = None
     # How it has failed, and what its agents made of the earlier failures. Only a run's folder has it.
     outcome: Outcome | None = None
+    # The other worlds of the run. Only the node that diagnoses the whole job has them.
+    others: tuple[World, ...] = ()

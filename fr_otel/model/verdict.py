@@ -196,6 +196,31 @@ class OutOfStep:
     since: int | None = None
 
 
+class Part(str, Enum):
+    """How a process of another world comes into a wait."""
+
+    CULPRIT = "culprit"
+    AWAITED = "awaited"
+    WAITING = "waiting"
+
+
+@dataclass(frozen=True, slots=True)
+class Outsider:
+    """A process that is no rank of this world. Without fr-otel there, only its group and member are known."""
+
+    part: Part
+    # The key of a group that it shares with this world, and its number in that group.
+    group: str = ""
+    member: int | None = None
+    # Its world, which `Job.others` has, and its rank there.
+    run: str | None = None
+    attempt: str | None = None
+    rank: int | None = None
+    # The op that it waits in, and one that it has not entered.
+    waits_in: Record | None = None
+    absent_from: Record | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Verdict:
     kind: VerdictKind
@@ -241,6 +266,8 @@ class Verdict:
     out_of_step: OutOfStep | None = None
     # The links that are dead, where the cause is `link` and the nodes have shown which.
     links: BadLinks | None = None
+    # The first few processes of other worlds that have a part in the wait. No other field has them.
+    outsiders: tuple[Outsider, ...] = ()
 
     @property
     def alarming(self) -> bool:

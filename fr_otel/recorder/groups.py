@@ -4,17 +4,17 @@ import sys
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from fr_otel.model.record import Kind, Record
-from fr_otel.model.snapshot import GroupView
+from fr_otel.model.snapshot import GroupView, Sharing
 from fr_otel.recorder.entries import Entry
 from fr_otel.scrub import scrubbed
-from fr_otel.text import parse_rank_ranges, printable
+from fr_otel.text import MOST_RANKS, parse_rank_ranges, printable
 from fr_otel.wire import LANES
 
 _RECENT = 8
@@ -51,6 +51,8 @@ class Group:
     error: str | None = None
     # The number of the attempt's default group that it belongs to.
     world: int = 1
+    # Only for a group with its own numbering, which has no `ranks`.
+    shared: Sharing | None = None
     collectives: deque[Record] = field(default_factory=lambda: deque(maxlen=_RECENT))
     transfers: deque[Record] = field(default_factory=lambda: deque(maxlen=_RECENT))
     # Sends and recvs seen for each (direction, peer); None once some may have been missed.
@@ -61,8 +63,9 @@ class Group:
             return None
         return self.ranks[position]
 
-    def next_on_channel(self, kind: Kind, peer: int | None) -> int:
+    def next_on_channel(self, kind: Kind, position: int | None) -> int:
         """torch's p2p counter is not per peer, so a send and its recv are paired by their order."""
+        peer = position if self.shared else self.global_rank(position)
         if peer is None:
             self.channels = None
         if self.channels is None or peer is None:
@@ -72,9 +75,17 @@ class Group:
 
     def view(self, recorded: bool) -> GroupView:
         entered = self.entered if recorded else None
+        shared = replace(self.shared, destroyed=True) if self.shared and self.destroyed else self.shared
         return GroupView(
-            self.key, self.desc, self.backend, self.ranks, entered, self.idle, counted=self.counted
+            self.key, self.desc, self.backend, self.ranks, entered, self.idle, False, self.counted, shared
         )
+
+
+def _sharing(told: Mapping[str, Any]) -> Sharing:
+    member, size = int(told["member"]), int(told["size"])
+    if not 0 <= member < size <= MOST_RANKS:
+        raise ValueError(f"member {member} of {size}")
+    return Sharing(printable(told["id"], 20), member, size, printable(told["host"], 255), int(told["port"]))
 
 
 class GroupTable:
@@ -91,16 +102,24 @@ class GroupTable:
         # The most recently made or used come last.
         self.recent: dict[str, Group] = {}
         self.paired = True
+        # Of the stores of its shared groups.
+        self.store_ports: set[int] = set()
+        # The entries of a bare back end have no name that we know, but only its kind and its `pg_id`.
+        self._bare: dict[tuple[str, int], Group] = {}
 
     def apply(self, event: Mapping[str, Any]) -> None:
         name, key, kind = str(event["name"]), printable(event["key"], 200), event["event"]
         group = self.by_key.get(key)
-        if group is None or group.ranks is None:
+        if group is None or not (group.ranks or group.shared):
             ranks, world = event["ranks"], int(event.get("world", self.world))
             if world > self.world:
                 self.world, self.first = world, None
             group = self._add(name, key, event["desc"])
-            group.ranks = _members(ranks) if isinstance(ranks, str) else tuple(map(int, ranks))
+            if ranks is None:
+                group.shared = _sharing(event["shared"])
+                self.store_ports |= {group.shared.port} - {0}
+            else:
+                group.ranks = _members(ranks) if isinstance(ranks, str) else tuple(map(int, ranks))
             group.timeout_s = float(event["timeout_s"]) if event["timeout_s"] else None
             group.since_ns = int(event["since_ns"])
         backends = list(event.get("backends", ()))
@@ -108,6 +127,8 @@ class GroupTable:
             backends.remove("gloo")
             group.gloo_half = group.gloo_half or self._part_of(group, "gloo", "gloo")
         group.backend = printable("+".join(backends), 40)
+        if "pg_id" in event:
+            self._bare[group.backend, int(event["pg_id"])] = group
         if kind == "creating" and event["at"] is not None:
             group.creating_at = float(event["at"])
             self.creating[key] = group
@@ -121,6 +142,7 @@ class GroupTable:
     def _part_of(self, group: Group, suffix: str, backend: str) -> Group:
         part = Group(group.name, f"{group.key}:{suffix}", group.desc, group.ranks, backend, group.timeout_s)
         part.since_ns, part.idle, part.world = group.since_ns, group.idle, group.world
+        part.shared = group.shared and replace(group.shared, id=f"{group.shared.id}:{suffix}")
         part.channels = {} if self.paired else None
         self.by_key[part.key] = part
         self.touch(part)
@@ -163,26 +185,40 @@ class GroupTable:
                 named.remove(gone)
                 if not named:
                     del self._by_name[gone.name]
+            if gone.shared:
+                self._bare = {key: group for key, group in self._bare.items() if group is not gone}
 
-    def resolve(self, name: str, desc: str, start_ns: int, backend: str) -> Group:
-        """The group that had this name when an entry was made. One outside torch's tables has no ranks."""
-        named = self._by_name.get(name)
+    def _bare_group(self, entry: Entry) -> Group | None:
+        """The hook's count of gloo's back ends is too low if torch has made some in C++."""
+        if found := self._bare.get((entry.backend, entry.pg_id)):
+            return found
+        earlier = [
+            (pg_id, group)
+            for (backend, pg_id), group in self._bare.items()
+            if backend == entry.backend == "gloo" and pg_id < entry.pg_id and group.since_ns <= entry.start_ns
+        ]
+        if not earlier or (found := max(earlier, key=itemgetter(0))[1]).entered:
+            return None
+        self._bare[entry.backend, entry.pg_id] = found
+        return found
+
+    def resolve(self, entry: Entry) -> Group:
+        """The group that had its name when an entry was made. One that the hook has not seen has no ranks."""
+        named = self._by_name.get(entry.group)
+        if not (named and (named[-1].ranks or named[-1].shared)) and (bare := self._bare_group(entry)):
+            return bare
         if named is None:
-            return self._add(name, printable(name, 200) or "unnamed", desc)
-        group = named[max(0, bisect_right(named, start_ns, key=attrgetter("since_ns")) - 1)]
-        return group.gloo_half if group.gloo_half and backend == "gloo" else group
+            return self._add(entry.group, printable(entry.group, 200) or "unnamed", entry.desc)
+        group = named[max(0, bisect_right(named, entry.start_ns, key=attrgetter("since_ns")) - 1)]
+        return group.gloo_half if group.gloo_half and entry.backend == "gloo" else group
 
     def resolve_all(self, entries: Sequence[Entry]) -> list[Group]:
         """Each entry's group. They count as used, in this order."""
         names = list(map(attrgetter("group"), entries))
         # Nearly always a name has stood for one group only.
-        plain = {
-            n: g[0] for n in set(names) if len(g := self._by_name.get(n, [])) == 1 and not g[0].gloo_half
-        }
-        groups = [
-            plain.get(name) or self.resolve(name, entry.desc, entry.start_ns, entry.backend)
-            for name, entry in zip(names, entries, strict=True)
-        ]
+        known = (named[0] for name in set(names) if len(named := self._by_name.get(name, [])) == 1)
+        plain = {group.name: group for group in known if group.ranks and not group.gloo_half}
+        groups = [plain.get(name) or self.resolve(entry) for name, entry in zip(names, entries, strict=True)]
         for group in reversed(dict.fromkeys(reversed(groups))):
             self.touch(group)
         return groups

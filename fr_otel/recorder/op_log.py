@@ -135,7 +135,7 @@ class OpLog(Ledger):
 
         # A peer may still wait in the world before this rank's present one.
         recent = islice(reversed(self.groups.recent.values()), _GROUPS_SHOWN)
-        latest = [group for group in recent if group.world >= self.groups.world - 1]
+        latest = [group for group in recent if group.world >= self.groups.world - 1 or group.shared]
         busy = [group for _, group in open_records if group is not NO_GROUP]
         records = [record for record, _ in open_records]
         for group in dict.fromkeys((*busy, *latest[:_GROUPS_WITH_RECORDS])):

@@ -96,8 +96,9 @@ class OwnOps:
 
     def _before_its_entry(self, record: Record, group: Group) -> Record | None:
         """Returns a wait of NCCL's that has no entry yet, or None if its number is a finished op's."""
-        if record.kind is not Kind.COLLECTIVE and record.peer is not None and group.channels is not None:
-            record = record._replace(seq=group.channels.get((record.kind, record.peer), 0) + 1)
+        peer = record.peer_member if group.shared else record.peer
+        if record.kind is not Kind.COLLECTIVE and peer is not None and group.channels is not None:
+            record = record._replace(seq=group.channels.get((record.kind, peer), 0) + 1)
         elif group.collectives and group.collectives[-1].seq >= record.seq > 0:
             return None
         if record.stage is Stage.CONNECTING and record.op != SPLIT:

@@ -71,7 +71,7 @@ class PaceTracker:
     def add(self, record: Record, group_size: int) -> None:
         (
             group, op, seq, kind, status, start_ns, duration_ns, source, payload, backend, _, peer, _, called,
-            _, _, step, site, _, _, _,
+            _, _, step, site, _, _, _, _,
         ) = record  # fmt: skip
         if status is not _DONE or group_size == 1:
             return

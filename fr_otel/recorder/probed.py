@@ -110,6 +110,7 @@ def own_record(row: Mapping[str, Any], group: Group, context: Context, is_open: 
         step=context.at(start_ns, -1)[0],
         site=context.site(row.get("site")),
         stage=stage,
+        peer_member=row.get("peer") if group.shared else None,
     )
 
 

@@ -49,5 +49,6 @@ def record_of(
         None,
         backward,
         None,
+        position if group.shared else None,
     )
     return _new(Record, fields)

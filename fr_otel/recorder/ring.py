@@ -142,7 +142,7 @@ class Ring:
             if not retired and context.was_capturing(entry.start_ns):
                 continue
             if entry.kind is not _COLLECTIVE:
-                seq = group.next_on_channel(entry.kind, group.global_rank(entry.peer_position))
+                seq = group.next_on_channel(entry.kind, entry.peer_position)
             elif recounts:
                 # One counter serves all its communicators, and a count that has missed some matches nothing.
                 group.recounted = True

@@ -90,6 +90,7 @@ def _join(copies: Sequence[Sequence[_Source]]) -> Job:
         job,
         ranks=tuple(best[number][1] for number in sorted(best)),
         partial=len(best) < (job.world_size or 0) and (not reaches_all or any(n.incomplete for n in nodes)),
+        others=next((node.job.others for node in reversed(nodes) if node.job.others), ()),
         notes=tuple(dict.fromkeys(note for node in nodes for note in node.job.notes)),
     )
 

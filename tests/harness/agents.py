@@ -259,7 +259,7 @@ class Agents:
         def with_store(function, *args):
             if function.__name__ == "TcpStore":
                 return self.store.connect(*args, is_on_this_host=node == 0)
-            if function.__name__ == "FolderBoard":
+            if function.__name__ in ("FolderBoard", "folders_of_worlds"):
                 raise OSError("the nodes share no folder")
             return answer(function, *args)
 

@@ -60,6 +60,9 @@ class MemoryConnection:
     def set(self, key, value):
         self._values()[key] = value
 
+    def first(self, key, value):
+        return self._values().setdefault(key, value)
+
     def append(self, key, value):
         self.set(key, self._values().get(key, b"") + value)
 

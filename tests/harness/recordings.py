@@ -24,7 +24,15 @@ from tests.harness.agents import NO_FOLDER, Agent, Agents, FakeProcess, Unanswer
 _EARLIER_S, _LATER_S = 0.15, 3.0
 _CONTAINERS = {"dict": dict, "tuple": tuple, "set": set, "frozenset": frozenset}
 # A replay makes these calls anew, or needs no answer.
-_NOT_KEPT = ("avoid", "remove_socket", "kill", "TcpStore", "FolderBoard", "learned_limits")
+_NOT_KEPT = (
+    "avoid",
+    "remove_socket",
+    "kill",
+    "TcpStore",
+    "FolderBoard",
+    "folders_of_worlds",
+    "learned_limits",
+)
 
 
 def revived(data):

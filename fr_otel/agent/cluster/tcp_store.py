@@ -65,6 +65,10 @@ class TcpStore:
     def set(self, key: str, value: bytes) -> None:
         self._ask(_SET + _key(key) + _string(value))
 
+    def first(self, key: str, value: bytes) -> bytes:
+        """Sets the key unless it has a value, and returns the value that it has then."""
+        return self._ask(_COMPARE_SET + _key(key) + _string(b"") + _string(value), [True])[0]
+
     def append(self, key: str, value: bytes) -> None:
         self._ask(_APPEND + _key(key) + _string(value))
 

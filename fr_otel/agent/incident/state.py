@@ -5,9 +5,10 @@ from enum import Enum
 from typing import NamedTuple
 
 from fr_otel.agent.incident.findings import Findings, has_gone_on
+from fr_otel.diagnosis.roles import all_stand_still
 from fr_otel.diagnosis.stacks import users_frames, waits_for_commands
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState
-from fr_otel.model.verdict import Activity, Confidence, Verdict, VerdictKind
+from fr_otel.model.verdict import Activity, Confidence, Part, Verdict, VerdictKind
 
 # Ranks are read at different moments, so a verdict must hold for a while before it is believed.
 STEADY_S = 0.75
@@ -133,7 +134,7 @@ def _time(state: State, findings: Findings, now: float) -> State:
     if not verdict.is_incident:
         since = now if state.candidate else state.candidate_since
         return replace(state, candidate=None, candidate_since=since, alarmed_since=None, held_since=None)
-    candidate = verdict.kind, verdict.culprits
+    candidate = verdict.kind, _named(verdict)
     unread = not verdict.culprits and any(map(_is_about_to_be_read, findings.job.ranks))
     return replace(
         state,
@@ -142,6 +143,12 @@ def _time(state: State, findings: Findings, now: float) -> State:
         alarmed_since=state.alarmed_since or now,
         held_since=(state.held_since or now) if findings.awaited or unread else None,
     )
+
+
+def _named(verdict: Verdict) -> set[object]:
+    """Returns the culprits, in this world and in others."""
+    elsewhere = ((one.run, one.attempt, one.rank) for one in verdict.outsiders if one.part is Part.CULPRIT)
+    return {*verdict.culprits, *elsewhere}
 
 
 def _is_about_to_be_read(rank: RankSnapshot) -> bool:
@@ -183,7 +190,7 @@ def _is_news(state: State, job: Job, verdict: Verdict, now: float, last: bool) -
         )
     # What follows the first failure is its aftermath, unless the first message could name nobody.
     failed = any(rank.state in _FAILED for rank in job.ranks)
-    names_more = bool(set(verdict.culprits) - set(told.culprits)) and not (failed and told.culprits)
+    names_more = bool(_named(verdict) - _named(told)) and not (failed and _named(told))
     # The first rank to raise was named, and the others have since raised the same.
     names_none = bool(verdict.failed_alike and told.culprits and not told.hangs)
     return (names_more or names_none) and (last or steady_s >= (_STRAGGLER_GONE_S if slow else _CORRECTION_S))
@@ -204,11 +211,16 @@ def _pause(state: State, job: Job, verdict: Verdict, now: float) -> tuple[State,
     is_meant = verdict.excuse or (
         not verdict.stalls and any(r.excuse or waits_for_commands(r) for r in ranks)
     )
-    if is_meant or not ranks or job.world_size == 1 or now - pause.since < STEADY_S:
+    # A world of one rank, or an actor, that pauses is no news unless other worlds have a part in that.
+    is_among_worlds = verdict.outsiders or all_stand_still(job)
+    is_meant = bool(verdict.excuse if is_among_worlds else is_meant or job.world_size == 1)
+    if is_meant or not ranks or now - pause.since < STEADY_S:
         return state, []
     # A rank that stopped a moment after the others began to wait gets no PAUSED just before its STALL.
     still_s = verdict.still_s or 0.0
     is_nearly_still = still_s > waited_s / 2 or (still_s > 0 and not any(rank.working for rank in ranks))
+    # Nor is a member said to be outside the job just before its agent is heard.
+    is_nearly_still |= any(one.rank is None for one in verdict.outsiders)
     if verdict.activity is Activity.MOVING and is_nearly_still and now - pause.since < _NEARLY_STILL_S:
         return state, []
     # A rank that works is seen at many lines, all called from the same outer ones.

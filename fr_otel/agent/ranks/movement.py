@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Container
 from dataclasses import replace
 from itertools import chain
 from operator import add, sub
@@ -19,6 +20,8 @@ _MOST_PLACES = 256
 _OP_LAG_S = 1.0
 # Bytes a second by which a thread must add to the process's memory. A loop that only polls leaks far less.
 _LEAST_GROWTH = 32e3
+# A sleep that has lasted this share of the stall threshold is no pause between two polls.
+_LONG_SLEEP = 0.5
 _UNREADABLE = "what it does cannot be read"
 
 
@@ -39,6 +42,8 @@ class Signs(NamedTuple):
     gpu_behind_since: float | None = None
     # When it was last heard that its GPU had finished that work and was busy with more.
     gpu_moved_at: float = -math.inf
+    # The kernel's ids of the job's own Python threads, as opposed to those of gloo, NCCL or gRPC.
+    python_threads: tuple[int, ...] = ()
 
 
 class _Sample(NamedTuple):
@@ -60,7 +65,9 @@ def sample_after_s(stall_s: float) -> float:
 class Movement:
     """Holds one rank's recent samples, and when it last moved. The sampler feeds it."""
 
-    def __init__(self, stall_s: float, store_port: int | None, began_at: float) -> None:
+    def __init__(
+        self, stall_s: float, store_port: int | None, began_at: float, other_stores: Container[int] = ()
+    ) -> None:
         self.moved_at = began_at
         # What has moved since it last trained, in words.
         self.work = ""
@@ -68,6 +75,10 @@ class Movement:
         self._stall_s = stall_s
         # NCCL's monitor asks the job's store something every second, whatever the rank does.
         self.store_port = store_port
+        # The ports of the stores of shared groups. The agents talk through all these, which is no movement.
+        self._other_stores = other_stores
+        self._store_threads: set[int] = set()
+        self._of_libraries: frozenset[str] = frozenset()
         self._began_at = began_at
         self._steps = False
         self._trained_share = 1.0
@@ -101,6 +112,7 @@ class Movement:
         trains = still_s < sample_after_s(self._stall_s) + sample_every_s(self._stall_s)
         working = still_s < self._stall_s if self.work else trains
         work = self.work or ("it takes steps" if self._steps else "it issues other ops")
+        unwoken_s = self._last.at - self._woke_at if self._last else 0.0
         work = work if working else self._waits_in()
         return replace(
             snapshot,
@@ -108,6 +120,7 @@ class Movement:
             working=working,
             work=work,
             thread_state=self.thread_state,
+            sleeps_on=self.thread_state is ThreadState.SLEEPING and unwoken_s >= _LONG_SLEEP * self._stall_s,
             peer=self._peer(),
             waits_in_store=self._peer().endswith(f":{self.store_port}"),
         )
@@ -212,9 +225,24 @@ class Movement:
             then = (last.usage.connections or {}).get(name) or now._replace(sent_bytes=0, received_bytes=0)
             # The kernel counts a connection's opening as one byte.
             moved = max(0, now.sent_bytes - max(1, then.sent_bytes)), now.received_bytes - then.received_bytes
-            if any(moved) and now.peer_port != self.store_port:
+            if any(moved) and not (self._is_a_store(now.peer_port) or self._is_a_store(now.local_port)):
                 connections[name] = moved
         return Used(tasks, connections)
+
+    def _is_a_store(self, port: int) -> bool:
+        return port == self.store_port or port in self._other_stores
+
+    def _note_who_serves(self, usage: Usage, signs: Signs) -> None:
+        """Notes the threads that serve a store in this process, and the connections of libraries' threads.
+
+        A thread that runs at this moment shows no connection, so what was seen before still holds.
+        """
+        threads = [task for task in usage.tasks if task.name is None and signs.python_threads]
+        names = self._of_libraries.union(*(task.waits_on for task in threads))
+        names = names.difference(*(task.waits_on for task in threads if task.id in signs.python_threads))
+        self._of_libraries = names.intersection(usage.connections or ())
+        served = {name for name, one in (usage.connections or {}).items() if self._is_a_store(one.local_port)}
+        self._store_threads |= {task.id for task in usage.tasks if not served.isdisjoint(task.waits_on)}
 
     def _recent(self, last: _Sample, sample: _Sample, used: Used, woke: bool) -> Recent:
         self._intervals.append((last.at, used))
@@ -247,9 +275,11 @@ class Movement:
             sample.trainer,
             waits_for_helpers or in_distributed(stack),
             before & self._transferring,
+            self._of_libraries,
         )
 
     def _weigh(self, last: _Sample, sample: _Sample, used: Used, woke: bool) -> None:
+        self._note_who_serves(sample.usage, sample.signs)
         signs, recent = sample.signs, self._recent(last, sample, used, woke)
         # A thread that waits for its GPU, or for other ranks, spins. So does NCCL's proxy beside it.
         in_one_call = signs.ran_python_at <= last.at
@@ -259,7 +289,7 @@ class Movement:
         work = f"it {own}" if own else self._other_signs(last, sample, woke and not (on_gpu or in_an_op))
         if work:
             self._thread_moved_at = sample.at
-        ours = (sample.trainer.id, *signs.own_threads)
+        ours = (sample.trainer.id, *signs.own_threads, *self._store_threads)
         helpers = [task for task in sample.usage.tasks if task.id not in ours]
         of_helpers = () if on_gpu or own else work_of_helpers(helpers, recent)
         if work := next(chain(transfers(helpers, recent), of_helpers), None) or work:

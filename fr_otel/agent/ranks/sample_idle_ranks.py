@@ -13,9 +13,10 @@ from fr_otel.agent.ranks.standstill import Surroundings
 from fr_otel.agent.ranks.tracker import RankTracker
 from fr_otel.diagnosis.stacks import waits_for_a_child
 from fr_otel.host import processes
+from fr_otel.host.ports import listening_threads
 from fr_otel.host.usage import ENDED, Usage, usage
 from fr_otel.model.record import Frame
-from fr_otel.model.snapshot import Child
+from fr_otel.model.snapshot import Child, Listening
 from fr_otel.sources.stacks.spy import spy_on
 
 _MOST_CHILDREN = 8
@@ -29,6 +30,8 @@ class _Subject(NamedTuple):
     children: list[int]
     earlier: tuple[Child, ...]
     since_s: float
+    # Empty once the rank has taken a step, since it is then no server.
+    python_threads: tuple[int, ...]
 
 
 def _child(pid: int, subject: _Subject, outside: Outside) -> Child:
@@ -50,7 +53,15 @@ def _surroundings(subject: _Subject, outside: Outside) -> Surroundings:
     pids = sorted(subject.children, reverse=True)[:_MOST_CHILDREN] if waits_for_a_child(subject.stack) else []
     children = tuple(_child(pid, subject, outside) for pid in pids)
     kernel = outside.call(processes.kernel_view, subject.pid, subject.thread)
-    return Surroundings(subject.stack, outside.call(blocks_around, subject.stack), kernel, children)
+    blocks = outside.call(blocks_around, subject.stack)
+    return Surroundings(subject.stack, blocks, kernel, children, _listening(subject, outside))
+
+
+def _listening(subject: _Subject, outside: Outside) -> Listening | None:
+    found = subject.python_threads and outside.call(listening_threads, subject.pid, subject.python_threads)
+    if not found:
+        return None
+    return Listening.TRAINING_THREAD if subject.thread in found else Listening.ANOTHER_THREAD
 
 
 def _signs(tracker: RankTracker, now: float) -> Signs:
@@ -142,6 +153,7 @@ class IdleSampler:
             children,
             earlier,
             since_s,
+            tracker.standstill.signs.python_threads if tracker.op_log.context.step is None else (),
         )
         self._looked_at[tracker.rank] = None
         self._loop.in_background(lambda: _surroundings(subject, self._outside), keep)

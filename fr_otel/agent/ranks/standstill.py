@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fr_otel.agent.ranks.movement import Movement, Signs
 from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.model.record import Frame
-from fr_otel.model.snapshot import Block, Child, Ending, KernelView, RankSnapshot
+from fr_otel.model.snapshot import Block, Child, Ending, KernelView, Listening, RankSnapshot
 from fr_otel.recorder.context import frames
 from fr_otel.scrub import scrubbed
 from fr_otel.text import printable
@@ -36,6 +36,7 @@ class Surroundings(NamedTuple):
     blocks: tuple[Block, ...] = ()
     kernel: KernelView | None = None
     children: tuple[Child, ...] = ()
+    listening: Listening | None = None
 
 
 class Standstill:
@@ -69,6 +70,7 @@ class Standstill:
         self.signs = signs._replace(
             thread=int(report.get("thread") or signs.thread),
             own_threads=tuple(map(int, report.get("own_threads", signs.own_threads))),
+            python_threads=tuple(map(int, report.get("python_threads", signs.python_threads))),
             random_at=float(report.get("random_at", signs.random_at)),
             stack=stack,
             ran_python_at=now if "position" in report or stack != signs.stack else signs.ran_python_at,
@@ -94,6 +96,7 @@ class Standstill:
             blocks=tuple(block for block in near.blocks if block.frame in snapshot.stack),
             kernel=near.kernel if same_place else None,
             children=near.children if same_place else (),
+            listening=near.listening if same_place else None,
             threads=self._threads,
             handling=snapshot.handling if snapshot.ending else self._handling,
             exit_handler=self._exit_handler,

@@ -59,7 +59,9 @@ class RankTracker:
         self.call_paths = CallPaths(hello.rank, settings.stall_seconds)
         self.excuses = Excuses(hello.rank, settings)
         began_at = now - max(0.0, (outside.now_ns() - hello.since_ns) / 1e9) if hello.since_ns else now
-        movement = Movement(settings.stall_seconds, hello.store_port, began_at)
+        movement = Movement(
+            settings.stall_seconds, hello.store_port, began_at, self.op_log.groups.store_ports
+        )
         # Where the ranks of its latest world meet.
         self.point = hello.point
         self.standstill = Standstill(hello.pid, movement)

@@ -47,6 +47,8 @@ class Recent(NamedTuple):
     waits_for_helpers: bool
     # The helpers that have read or written in each of the last two intervals.
     steady: frozenset[int]
+    # The connections that a library's own threads serve. Light traffic there may be its heartbeat.
+    of_libraries: frozenset[str] = frozenset()
 
 
 class _Deed(NamedTuple):
@@ -159,8 +161,9 @@ def transfers(helpers: list[Task], recent: Recent) -> Iterator[str]:
     by_amount = sorted(recent.used.connections.items(), key=lambda item: -sum(item[1]))
     for name, (sent, received) in by_amount:
         connection = (usage.connections or {}).get(name)
-        usual = 0.0 if name in awaited else share * sum(recent.usual.connections.get(name, ()))
-        least = 0.0 if name in near or name in awaited else _LEAST_BYTES
+        is_awaited = name in awaited and (name in trainer.waits_on or name not in recent.of_libraries)
+        usual = 0.0 if is_awaited else share * sum(recent.usual.connections.get(name, ()))
+        least = 0.0 if is_awaited or (name in near and name not in recent.of_libraries) else _LEAST_BYTES
         if connection and not _is_background(sent + received, usual, least, _MOST_LIGHT_BYTES, recent):
             if sent > received:
                 yield f"it sends {_rate(sent, recent.seconds)} to {connection.peer}"

@@ -69,7 +69,7 @@ class Totals:
         for record, group_size in ended:
             (
                 group, op, _, kind, status, start_ns, duration_ns, source, payload, _, _, _, _, called, _, _,
-                step, _, _, _, _,
+                step, _, _, _, _, _,
             ) = record  # fmt: skip
             name = called or op
             if REMAKE in group:

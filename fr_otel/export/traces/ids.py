@@ -36,8 +36,8 @@ def op_key(rank: int, record: Record, group_ranks: Sequence[int] | None) -> tupl
         if group_ranks and (record.seq or record.op == "new_group"):
             # Half the cost of OpKey's own constructor, for every op of a node.
             return tuple.__new__(OpKey, (record.group, record.seq, ())), group_ranks
-    elif record.seq and record.peer is not None:
-        ends = (rank, record.peer) if record.kind is Kind.SEND else (record.peer, rank)
+    elif record.seq and (peer := record.peer_member if record.peer is None else record.peer) is not None:
+        ends = (rank, peer) if record.kind is Kind.SEND else (peer, rank)
         return OpKey(record.group, record.seq, (*ends, record.tag)), ends
     return OpKey(record.group, record.seq, (rank, record.start_ns)), (rank,)
 
@@ -87,6 +87,17 @@ class Ids:
     def _is_drawn(self, trace_id: int) -> bool:
         ratio = _LATER_RATIO if self._ratio is None else self._ratio
         return trace_id % _RANDOM_RANGE >= (1 - ratio) * _RANDOM_RANGE
+
+
+class SharedIds(Ids):
+    """For one shared group. Each world has a key of its own for it, so none may bear on an ID or a choice."""
+
+    def trace(self, key: OpKey) -> int:
+        return super().trace(key._replace(group=""))
+
+    def samples_op(self, key: OpKey, is_local: bool) -> bool:
+        # The default group's name, since between replicas this group has its place.
+        return super().samples_op(key._replace(group="0"), False)
 
 
 def span_id(trace_id: int, *role: object) -> int:

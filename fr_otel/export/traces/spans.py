@@ -36,6 +36,13 @@ class Member(NamedTuple):
     local_rank: int | None = None
     # Only for a culprit.
     cause: Cause | None = None
+    # Only in a shared group: its number there.
+    number: int | None = None
+
+    @property
+    def place(self) -> int:
+        """What tells it from all others that take part in the op."""
+        return self.rank if self.number is None else self.number
 
 
 class GroupInfo(NamedTuple):

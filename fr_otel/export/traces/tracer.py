@@ -190,10 +190,10 @@ class Tracer:
             )
         shown = set(_every_nth(ranks, _MOST_WAITING)) if spans else ()
         for span in () if quietly else spans:
-            if span.member is None or len(ranks) <= _MOST_WAITING or span.member.rank in shown:
+            if span.member is None or len(ranks) <= _MOST_WAITING or span.member.place in shown:
                 self._emit(span, True)
             else:
-                begun.left_out[span.member.rank] = span
+                begun.left_out[span.member.place] = span
         if op := self._joining.pop(key, None):
             self._send(op)
 
@@ -220,10 +220,10 @@ class Tracer:
             begun.has_root = True
             self._emit(_root_over([pattern], pattern, _MOST_WAITING)._replace(start_ns=top_ns), True)
         for member, doing, stack in absent:
-            if (State.ABSENT, member.rank) not in begun.sent:
-                begun.sent.add((State.ABSENT, member.rank))
+            if (State.ABSENT, member.place) not in begun.sent:
+                begun.sent.add((State.ABSENT, member.place))
                 span = pattern._replace(
-                    span_id=span_id(pattern.trace_id, member.rank, "absent"),
+                    span_id=span_id(pattern.trace_id, member.place, "absent"),
                     start_ns=top_ns,
                     end_ns=top_ns,
                     member=member,
@@ -251,14 +251,14 @@ def _within_bound(children: list[Span], ranks: Sequence[int]) -> list[Span]:
     failed = [child for child in children if child.state is State.FAILED]
     latest = max(children, key=lambda child: child.late_s or 0)
     odd = failed[0] if 0 < len(failed) < len(children) else latest if latest.late_s else None
-    return [child for child in children if child is odd or (child.member and child.member.rank in shown)]
+    return [child for child in children if child is odd or (child.member and child.member.place in shown)]
 
 
 def _unfinished(trace_id: int, member: Member, record: Record, desc: str, size: int) -> Span:
     age_s = record.age_s or 0
     return Span(
         trace_id,
-        span_id(trace_id, member.rank, "stuck"),
+        span_id(trace_id, member.place, "stuck"),
         span_id(trace_id, "root"),
         record.start_ns,
         record.start_ns + int(age_s * 1e9),

@@ -6,11 +6,17 @@ helpers up in its module each time it runs, so they are.
 
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from fr_otel.hook.guard import hide_own_frame
-from fr_otel.hook.torch.state import python_side
+from fr_otel.hook.torch import shared_groups
+from fr_otel.hook.torch.state import c10d, python_side
+
+# The threads that are in `_new_process_group_helper`, whose back ends are not bare.
+_in_helper: set[int] = set()
 
 
 class Listener(Protocol):
@@ -20,6 +26,7 @@ class Listener(Protocol):
     def group_begins(self, arguments: dict[str, Any]) -> None: ...
     def group_ends(self, arguments: dict[str, Any], group: Any) -> None: ...
     def group_registered(self) -> None: ...
+    def shared_begins(self, group: shared_groups.Begun) -> None: ...
     def split_begins(self, parent: Any) -> None: ...
     def split_ends(self) -> None: ...
     def default_group_changed(self, group: Any) -> None: ...
@@ -29,8 +36,10 @@ def _around(
     original: Callable[..., Any],
     before: Callable[[dict[str, Any]], None],
     after: Callable[[dict[str, Any], Any], None],
+    names: Sequence[str] = ("self",),
 ) -> Callable[..., Any]:
-    names = list(inspect.signature(original).parameters) if inspect.isfunction(original) else ["self"]
+    """`names` are the first parameters of a function in C++, which has no signature."""
+    names = list(inspect.signature(original).parameters) if inspect.isfunction(original) else names
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(names, args, strict=False)), **kwargs}
@@ -40,6 +49,7 @@ def _around(
             result = original(*args, **kwargs)
         except BaseException as error:
             hide_own_frame(error)
+            arguments["raised"] = True
             raise
         finally:
             after(arguments, result)
@@ -50,14 +60,66 @@ def _around(
     return functools.wraps(original)(wrapper)
 
 
-def install(listener: Listener) -> None:
-    module = python_side()
-    module.rendezvous = _around(module.rendezvous, listener.rendezvous_begins, lambda *_: None)
-    module._new_process_group_helper = _around(
-        module._new_process_group_helper,
-        listener.group_begins,
-        lambda arguments, result: listener.group_ends(arguments, result[0] if result else None),
+def _is_called_by_torch() -> bool:
+    """For a `before` of `_around`. Scripts import torch's helpers to make groups of their own."""
+    caller = sys._getframe(2).f_back
+    return caller is not None and caller.f_globals is vars(python_side())
+
+
+def _follow_stores_and_owners() -> None:
+    def prefixed(arguments: dict[str, Any], _: Any) -> None:
+        if "prefix" in arguments and arguments.get("store") is not None:
+            shared_groups.note_prefix(arguments["self"], arguments["prefix"], arguments["store"])
+
+    def registered(arguments: dict[str, Any], _: Any) -> None:
+        if shared_groups.bare:
+            shared_groups.note_owner(arguments["self"], arguments.get("backend"))
+
+    store, group = c10d().PrefixStore, c10d().ProcessGroup
+    store.__init__ = _around(store.__init__, lambda _: None, prefixed, ("self", "prefix", "store"))
+    group._register_backend = _around(
+        group._register_backend, lambda _: None, registered, ("self", "device", "backend_type", "backend")
     )
+
+
+def _follow_bare(listener: Listener, kind: str, backend: Any) -> None:
+    def begins(arguments: dict[str, Any]) -> None:
+        arguments["pg_id"] = shared_groups.count_backend(kind)
+        is_bare = threading.get_ident() not in _in_helper and not _is_called_by_torch()
+        if is_bare and (group := shared_groups.of_bare(kind, arguments)):
+            arguments["begun"] = group
+            listener.shared_begins(group)
+
+    def ends(arguments: dict[str, Any], _: Any) -> None:
+        if group := arguments.get("begun"):
+            made = None if arguments.get("raised") else arguments["self"]
+            if made is not None:
+                shared_groups.add_bare(group, kind, arguments["pg_id"], made)
+            listener.group_ends({"group_name": group.name}, made)
+
+    backend.__init__ = _around(backend.__init__, begins, ends, ("self", "store", "rank", "size"))
+
+
+def install(listener: Listener) -> None:
+    def rendezvous_begins(arguments: dict[str, Any]) -> None:
+        if _is_called_by_torch():
+            listener.rendezvous_begins(arguments)
+
+    def group_begins(arguments: dict[str, Any]) -> None:
+        listener.group_begins(arguments)
+        _in_helper.add(threading.get_ident())
+
+    def group_ends(arguments: dict[str, Any], result: Any) -> None:
+        _in_helper.discard(threading.get_ident())
+        listener.group_ends(arguments, result[0] if result else None)
+
+    module = python_side()
+    module.rendezvous = _around(module.rendezvous, rendezvous_begins, lambda *_: None)
+    module._new_process_group_helper = _around(module._new_process_group_helper, group_begins, group_ends)
+    _follow_stores_and_owners()
+    for kind, name in (("gloo", "ProcessGroupGloo"), ("nccl", "ProcessGroupNCCL")):
+        if hasattr(c10d(), name):
+            _follow_bare(listener, kind, getattr(c10d(), name))
     module._update_default_pg = _around(
         module._update_default_pg,
         lambda _: None,

@@ -11,7 +11,7 @@ from typing import Any
 
 from fr_otel.hook.groups import Groups
 from fr_otel.hook.sites import Sites
-from fr_otel.hook.torch import new_groups
+from fr_otel.hook.torch import new_groups, shared_groups
 from fr_otel.hook.torch.probe.last_op import LastOp, what_of
 from fr_otel.hook.torch.probe.track import TAG_BUCKETS, Track
 from fr_otel.wire import BETWEEN_OPS, IN_AN_OP, LAST_OP
@@ -73,7 +73,7 @@ class Probe:
         Returns None on another back end. `name` is the op's in the recorder, and `tensor` is its input, where
         that says how large it is.
         """
-        known = self._live.get(group.group_name)
+        known = self._live.get(group.group_name) or self._live.get(shared_groups.names.get(group, ""))
         if known is None:
             return None
         track = self._tracks.get(known["name"])

@@ -1,0 +1,1 @@
+"""The other worlds of the run: finding them, and telling each other a small state."""

@@ -1,0 +1,123 @@
+"""The verdict on a world that is one of several, or that may be a server. Pure."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fr_otel.diagnosis import roles
+from fr_otel.diagnosis.explain import with_cause
+from fr_otel.diagnosis.indexed_job import IndexedJob
+from fr_otel.diagnosis.joined_worlds import Joined, join, own_part
+from fr_otel.diagnosis.judge import judge
+from fr_otel.diagnosis.replicas import left_out, with_unrecorded_waits
+from fr_otel.model.snapshot import Job, RankSnapshot, World
+from fr_otel.model.verdict import Cause, Confidence, Outsider, Part, Verdict, VerdictKind
+
+# The diagnosis of one world; and only its graph and its judge, which compare no paths through the code.
+Diagnose = Callable[[Job], Verdict]
+
+_MOST_ASKED = 16
+_LEFT_OUT = "the other members of its group have gone on without it"
+_UNKNOWN = Cause(advice="look at the other members of that group; with FR_OTEL=1 there too, they are named")
+_ASKED = Cause(advice="find why that world does not reply; none of its processes moves")
+
+
+def is_one_of_several(job: Job) -> bool:
+    return bool(job.others) or any(
+        rank.listening or any(view.shared for view in rank.groups) for rank in job.ranks
+    )
+
+
+def diagnose_among_worlds(job: Job, alone: Diagnose, by_waits: Diagnose) -> Verdict:
+    with_waits = with_unrecorded_waits(job, IndexedJob(job).skew_s)
+    joined = join(IndexedJob(with_waits))
+    if joined and (verdict := _of_shared_wait(job, with_waits, joined, alone, by_waits)):
+        return verdict
+    if behind := left_out(job):
+        return _of_left_out(job, behind, alone(job))
+    verdict = alone(roles.with_roles(job))
+    if verdict.kind is VerdictKind.PAUSED and roles.only_await_requests(job, verdict.awaited):
+        return replace(verdict, severity=None)
+    return _with_asked_worlds(job, verdict)
+
+
+def _of_shared_wait(
+    job: Job, with_waits: Job, joined: Joined, alone: Diagnose, by_waits: Diagnose
+) -> Verdict | None:
+    """None where that wait is no concern of this world's."""
+    lent = {rank.rank: rank for rank in roles.with_roles(with_waits, joined.worlds).ranks}
+
+    def as_lent(rank: RankSnapshot) -> RankSnapshot:
+        new = lent.get(rank.rank, rank)
+        return replace(rank, idle_s=new.idle_s, working=new.working, work=new.work)
+
+    whole = by_waits(replace(joined.job, ranks=tuple(map(as_lent, joined.job.ranks))))
+    verdict = own_part(joined, whole)
+    if not (verdict.stalls or (verdict.awaited and verdict.alarming)):
+        return None
+    # Where the cause is here, this world alone can compare its ranks' paths and links.
+    own = alone(job)
+    is_here = all(outsider.part is Part.WAITING for outsider in verdict.outsiders)
+    if (is_here and whole.alarming and own.culprits) or (own.proof and own.hangs):
+        return replace(own, outsiders=tuple(one for one in verdict.outsiders if one.part is Part.WAITING))
+    return (
+        verdict
+        if is_here and verdict.kind is not VerdictKind.DEADLOCK
+        else _with_cause_elsewhere(verdict, joined.worlds)
+    )
+
+
+def _with_cause_elsewhere(verdict: Verdict, worlds: tuple[World, ...]) -> Verdict:
+    if verdict.kind is VerdictKind.DEADLOCK:
+        # Different programs have no common order that one side could have left.
+        outsiders = (
+            replace(o, part=Part.AWAITED) if o.part is Part.CULPRIT else o for o in verdict.outsiders
+        )
+        return replace(verdict, culprits=(), suspects=verdict.culprits, outsiders=tuple(outsiders))
+    culprits = [one for one in verdict.outsiders if one.part is Part.CULPRIT]
+    if not culprits:
+        is_blind = all(one.rank is None or one.part is Part.WAITING for one in verdict.outsiders)
+        if is_blind and verdict.alarming and not verdict.culprits:
+            return replace(verdict, kind=VerdictKind.UNKNOWN, reason="", cause=_UNKNOWN)
+        return verdict
+    names = {(one.run, one.attempt) for one in culprits}
+    # That world is ended first, and this one may well go on without it.
+    is_theirs = all(world.aborts for world in worlds if (world.run, world.attempt) in names)
+    return (
+        replace(verdict, abort_in_s=None)
+        if is_theirs and not (verdict.proof or verdict.culprits)
+        else verdict
+    )
+
+
+def _of_left_out(job: Job, behind: set[int], verdict: Verdict) -> Verdict:
+    limit_s = job.limits.still_limit_s
+    culprits = tuple(r.rank for r in job.ranks if r.rank in behind and (r.idle_s or 0.0) >= limit_s)
+    indexed = IndexedJob(job)
+    if not culprits or verdict.stalls or verdict.culprits or any(map(indexed.excuse, culprits)):
+        return verdict
+    finding = Verdict(
+        VerdictKind.ABSENT, Confidence.INFERRED, culprits, missing=indexed.missing, reason=_LEFT_OUT
+    )
+    return with_cause(indexed, judge(indexed, finding))
+
+
+def _with_asked_worlds(job: Job, verdict: Verdict) -> Verdict:
+    """A rank that waits for a reply from another world is not at fault."""
+    asked = [roles.asked_world(job, rank) for rank in job.ranks if rank.rank in verdict.culprits]
+    if not (verdict.kind is VerdictKind.ABSENT and verdict.stalls and asked and all(asked)):
+        return verdict
+    outsiders = [
+        Outsider(Part.AWAITED, run=world.run, attempt=world.attempt, rank=rank.rank)
+        for world in {id(world): world for world in asked if world}.values()
+        for rank in roles.live(world.ranks)
+        if roles.is_in_no_op(rank)
+    ]
+    return replace(
+        verdict,
+        kind=VerdictKind.ALL_STUCK,
+        confidence=Confidence.INFERRED,
+        culprits=(),
+        parting=None,
+        cause=_ASKED,
+        outsiders=tuple(outsiders[:_MOST_ASKED]),
+    )

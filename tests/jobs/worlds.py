@@ -1,0 +1,136 @@
+"""One of a trainer and a server, each of which is a world of its own. Start both in one folder.
+
+    worlds.py trainer|server SCENE PORT
+
+A rank that stops does so until a file named `release` appears.
+"""
+
+import http.client
+import http.server
+import os
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _new_process_group_helper, _world, rendezvous
+
+ROLE, SCENE, PORT = sys.argv[1], sys.argv[2], int(sys.argv[3])
+RANK, BACKEND = int(os.environ["RANK"]), os.environ.get("JOB_BACKEND", "gloo")
+TIMEOUT = timedelta(seconds=600)
+DEVICE = torch.device("cuda", 0) if BACKEND == "nccl" else torch.device("cpu")
+
+
+def released():
+    return os.path.exists("release")
+
+
+def load_weights():
+    while not released():
+        time.sleep(0.05)
+
+
+def generate():
+    while not released():
+        sum(range(100_000))
+
+
+def wait_for(name):
+    """All ranks go on together, and the job keeps moving meanwhile."""
+    found = torch.zeros(1, device=DEVICE)
+    while not found.item():
+        time.sleep(0.05)
+        dist.all_reduce(found.fill_(os.path.exists(name)))
+
+
+def weights_group(member):
+    """As RL trainers make it: the trainer's first rank is member 0, and the server's ranks follow."""
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+    store = dist.PrefixStore("weights", next(rendezvous(f"tcp://127.0.0.1:{PORT}", member, 3))[0])
+    if os.environ.get("BARE"):
+        return dist.ProcessGroupGloo(store, member, 3, TIMEOUT)
+    group, _ = _new_process_group_helper(3, member, [], BACKEND, store, group_name="weights", timeout=TIMEOUT)
+    _world.pg_group_ranks[group] = {number: number for number in range(3)}
+    return group
+
+
+def train():
+    weight = torch.ones(4, device=DEVICE, requires_grad=True)
+    weight.sum().backward()
+    dist.all_reduce(weight.grad)
+    torch.optim.SGD([weight], lr=0.1).step()
+
+
+def send_weights():
+    """At the third update the server's second rank stops, or works for long."""
+    member = RANK + 1 if ROLE == "server" else None if RANK else 0
+    group = None if member is None else weights_group(member)
+    for update in range(5):
+        if ROLE == "trainer":
+            train()
+        if (member, update) == (2, 2):
+            {"stops": load_weights, "works": generate}[SCENE]()
+        if group is not None:
+            weights = torch.ones(8, device=DEVICE)
+            group.broadcast(weights, 0).wait()
+            weights.sum().item()
+        dist.barrier()
+    wait_for("finish")
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        dist.broadcast_object_list([self.path])
+        answer(self.path)
+        self.send_response(200)
+        self.end_headers()
+        if self.path == "/close":
+            threading.Thread(target=self.server.shutdown).start()
+
+    def log_message(self, *_):
+        pass
+
+
+def answer(path):
+    if path == "/generate":
+        {"replies": generate, "never-replies": threading.Event().wait}[SCENE]()
+
+
+def serve():
+    if RANK == 0:
+        server = http.server.HTTPServer(("127.0.0.1", PORT), Handler)
+        open("serving", "w").close()
+        server.serve_forever()
+    request = [None]
+    while RANK and request != ["/close"]:
+        dist.broadcast_object_list(request)
+
+
+def ask(path):
+    connection = http.client.HTTPConnection("127.0.0.1", PORT)
+    connection.request("GET", path)
+    connection.getresponse().read()
+
+
+def ask_for_rollouts():
+    wait_for("serving")
+    for path in ("/generate", "/close"):
+        train()
+        if RANK == 0:
+            ask(path)
+        dist.barrier()
+
+
+if __name__ == "__main__":
+    if BACKEND == "nccl":
+        DEVICE = torch.device("cuda", (RANK + 2 * (ROLE == "server")) % torch.cuda.device_count())
+        torch.cuda.set_device(DEVICE)
+    dist.init_process_group(BACKEND)
+    print(f"{ROLE} {RANK} has pid {os.getpid()}\n", end="", flush=True)
+    if SCENE in ("stops", "works"):
+        send_weights()
+    else:
+        serve() if ROLE == "server" else ask_for_rollouts()
+    dist.destroy_process_group()
