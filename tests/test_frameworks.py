@@ -46,7 +46,7 @@ def deepspeed_job(launch, env=()):
     job = launch.prepare({"DS_ACCELERATOR": "cpu", "FR_OTEL_STALL_SECONDS": 6, **dict(env)})
     job.env |= {"TORCH_EXTENSIONS_DIR": str(job.folder / "built"), "MAX_JOBS": "1"}
     ranks = base64.urlsafe_b64encode(b'{"localhost": [0, 1]}').decode()
-    launcher = [sys.executable, "-m", "deepspeed.launcher.launch", f"--world_info={ranks}"]
+    launcher = [sys.executable, "-m", "deepspeed.launcher.launch", f"--world_info={ranks}", "--no_local_rank"]
     return job, [*launcher, f"--master_port={free_port()}", JOBS / "frameworks.py", "deepspeed"]
 
 
