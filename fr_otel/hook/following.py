@@ -23,6 +23,11 @@ def _splits_default_group(backend: str) -> bool:
     return is_nccl(backends_of_group(default)) and (backend == "undefined" or is_nccl(backends_of(backend)))
 
 
+def _is_all_gloo(session: Session) -> bool:
+    groups = session.groups
+    return groups.backends == {"gloo"} and len(groups.live) == len(tables().pg_names)
+
+
 def group_begins(session: Session, arguments: dict[str, Any], ranks: Any, rank: int | None) -> None:
     splits, is_member = _splits_default_group(str(arguments["backend"])), rank in ranks
     if splits:
@@ -62,6 +67,8 @@ def follow_training(session: Session, settings: Settings) -> None:
 def follow_calls(session: Session, settings: Settings) -> None:
     """Again for each new group: a job that began on gloo alone may make others later."""
     calls = session.calls
+    if session.reporter.probe and intercepts.watching is calls and _is_all_gloo(session):
+        return  # The probe follows these, and a job that remakes its groups comes here often.
     on_nccl = session.groups.has_nccl or any(is_nccl(backends_of_group(g)) for g in list(tables().pg_names))
     if on_nccl and graphs.watching is None:
         calls.marks = marks.of_process() if settings.gpu_marks else None

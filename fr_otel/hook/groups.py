@@ -1,5 +1,6 @@
 """The process groups of this rank, from Python's own tables: the recorder's `pg_config` is unreliable."""
 
+import functools
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ from fr_otel.wire import Message
 _MOST_UNSENT = 20_000
 
 
+@functools.lru_cache(maxsize=32)
 def backends_of(config: str) -> tuple[str, ...]:
     """`cpu:gloo,cuda:nccl` names two."""
     return tuple(sorted({part.rpartition(":")[2].strip().lower() for part in config.split(",")} - {""}))

@@ -12,6 +12,7 @@ _BUSY_INTERVAL_S = 2.0
 _QUIET_INTERVAL_S = 1.0
 # Where dumps cost more than this share of a core they are rarer, down to the poller's longest interval.
 _BUDGET = 0.0075
+_MANY_GROUPS = 256
 # At each check that finds new ops.
 _BURST_FADING = 0.98
 # Without a way to free the GIL, all ranks dump on these wall-clock ticks, so that their pauses coincide.
@@ -41,6 +42,8 @@ class Poller:
         # The status shows an op that has not completed.
         self.busy = False
         self.changed_at = 0.0
+        # When the next check is due at the earliest, unless a dump is forced.
+        self.affordable_at = 0.0
         self.unread = 0
         self.ops_per_s = 0.0
         # The most ops between two checks, of late.
@@ -52,11 +55,17 @@ class Poller:
         return self.changed_at <= self._dumped_at and not self._forced
 
     def force(self) -> None:
-        self._forced = True
+        self._forced, self.affordable_at = True, 0.0
 
     def check(self, now: float) -> None:
         assert self.recorder.status
-        status = self.recorder.status()
+        began_s = time.thread_time()
+        self._read_status(self.recorder.status(), now)
+        # torch's status keeps every group that the process has ever had, so it can become dear to read.
+        if len(self._counters) > _MANY_GROUPS:
+            self.affordable_at = now + min(_BUSY_INTERVAL_S, (time.thread_time() - began_s) / _BUDGET)
+
+    def _read_status(self, status: bytes, now: float) -> None:
         elapsed, self._checked_at = now - self._checked_at, now
         if status == self._status:
             self.ops_per_s = 0.0

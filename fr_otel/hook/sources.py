@@ -63,7 +63,8 @@ class Sources:
         dumps = []
         for name, poller in list(self.pollers.items()):
             try:
-                poller.check(now)
+                if now >= poller.affordable_at:
+                    poller.check(now)
                 if dump := poller.dump_if_due(now):
                     dumps.append((poller.recorder, dump))
             except Exception as error:
