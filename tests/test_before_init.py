@@ -1,8 +1,10 @@
 """From `import torch` to init_process_group: a start is watched, and what is no rank does no harm."""
 
 import re
+import socket
 import sys
 import textwrap
+import time
 
 import pytest
 
@@ -153,3 +155,25 @@ def test_a_launcher_that_slurm_has_started_as_a_rank_leaves_only_its_ranks_run(l
     assert len(list(job.dir.glob("*/attempt-*"))) == 1 and not re.search(HEADLINE, job.output), job.output
     assert [rank.state.value for rank in read_run(job.dir).ranks] == ["ended"] * 2
     assert parent != "torchrun" or len(first_lines(job)) == 1
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("how", ["download()", "ThreadPoolExecutor().submit(download).result()"])
+def test_a_slow_download_is_no_stall_until_it_stops(launch, how):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        code = f"""
+            import socket
+            from concurrent.futures import ThreadPoolExecutor
+            def download():
+                with socket.create_connection({server.getsockname()}) as connection:
+                    while connection.recv(1 << 20):
+                        pass
+            {how} if rank else build()
+        """
+        job = starting(launch, code)
+        with server.accept()[0] as connection:
+            for _ in range(150):
+                connection.sendall(bytes(50_000))
+                time.sleep(0.1)
+            assert not re.search(HEADLINE, job.output), job.output
+            job.wait_for("STALL.*no rank has reached init_process_group")

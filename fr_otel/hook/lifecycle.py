@@ -373,7 +373,8 @@ class _Rank:
             session.leave(bye)
         else:
             self._note(DESTROYED)
-            session.flush()
+            # While a rank that serves the store is held up here, its peers' next init would connect to it.
+            session.flush(waits=bool(self.attempt and self.attempt.place.rank) or store.is_in_launcher())
 
     def _let_go_of_store(self) -> None:
         """A store that rank 0 serves keeps its port for as long as anything refers to it."""

@@ -29,7 +29,7 @@ _REPORT_NOW_S = 0.2
 # Before init_process_group, the pause between two looks at what the process seems to be.
 _LOOK_S = 0.5
 # A destroy waits for a last report unless that would take more than this share of the rank's time.
-_FLUSH_SHARE = 0.005
+_FLUSH_SHARE, _LEAST_FLUSH_S = 0.005, 0.02
 
 
 class Session:
@@ -110,11 +110,11 @@ class Session:
         if not self._orders:
             self._order(lambda: self._report(self.reporter.tick), _REPORT_NOW_S)
 
-    def flush(self) -> None:
-        """After a destroy, since the process may now end without a word."""
+    def flush(self, waits: bool) -> None:
+        """Sends all that there is after a destroy, since the process may now end without a word."""
         if (began := time.monotonic()) >= self._flush_at:
-            self._order(lambda: self._report(lambda: self.reporter.last_tick(clean=True)), EXIT_BUDGET_S)
-            self._flush_at = began + (time.monotonic() - began) / _FLUSH_SHARE
+            self._order(lambda: self._report(lambda: self.reporter.last_tick(True)), EXIT_BUDGET_S * waits)
+            self._flush_at = began + max(_LEAST_FLUSH_S, time.monotonic() - began) / _FLUSH_SHARE
 
     def leave(self, bye: Message) -> None:
         """The attempt is over for this rank. The process may begin another."""

@@ -127,6 +127,11 @@ def agree(store: Any, proposal: Proposal, epoch: int = 0) -> tuple[Identity, int
         epoch += 1
 
 
+def is_in_launcher() -> bool:
+    """Whether torchrun serves the job's store. Otherwise it is most often rank 0 that does."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 def announce_new_attempt(store: Any) -> None:
     """Tells the ranks that would take this world for a remake. It comes before they can finish making it."""
     with contextlib.suppress(Exception):
@@ -188,8 +193,9 @@ class Agreement(_Asker):
             self._wake()
             # A rank that died early in the last attempt has just claimed that attempt's slot. That takes a
             # store which outlives the ranks, so not one that rank 0 serves.
-            in_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-            for pause_s in _RECHECKS_S if in_launcher or not hasattr(without_prefix(store), "port") else ():
+            for pause_s in (
+                _RECHECKS_S if is_in_launcher() or not hasattr(without_prefix(store), "port") else ()
+            ):
                 if self._closed.wait(pause_s):
                     return
                 if store.check([_key(self._proposal, epoch + 1, "id")]):
