@@ -12,6 +12,8 @@ RUNS = (
     "remakes",
     "agent",
     "nodes",
+    "nodes --fault link",
+    "links --runs 3",
     "diagnose",
     "history",
     "logs",

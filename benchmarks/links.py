@@ -51,7 +51,10 @@ def main():
         for name, (senders, receivers, expected) in [*FAULTS.items()] * options.runs:
             message, late_s = run(launch, options.threshold, senders, receivers)
             is_right = re.search(expected, message) and "proof=link_dead" in message
-            print(f"{name}: told {late_s:.1f} s after the threshold, {'rightly' if is_right else message}", flush=True)
+            print(
+                f"{name}: told {late_s:.1f} s after the threshold, {'rightly' if is_right else message}",
+                flush=True,
+            )
             wrong += not is_right
     raise SystemExit(bool(wrong))
 

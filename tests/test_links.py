@@ -265,6 +265,16 @@ def test_a_link_that_is_slow_or_lossy_is_no_stall_and_is_named_in_the_lost_time(
 
 
 @extended
+def test_a_late_rank_is_not_taken_for_a_slow_link(launch, network):
+    late = STEPS.replace("time.sleep(0.02)", "time.sleep(0.1 if rank == 2 else 0.02)")
+    job = start(launch, network(4), late, SIZE=1_000_000, FR_OTEL_STALL_SECONDS=15)
+    job.wait_for("SLOW")
+    job.tell("finish")
+    found = seen(job.succeeds())
+    assert found["culprits"] == [2] and not any(part["hosts"] for part in found["lost_time"]["parts"])
+
+
+@extended
 def test_an_op_that_crawls_over_a_living_link_is_moving(launch, network):
     hosts = network(3)
     job = start(launch, hosts, SIZE=1_000_000, FR_OTEL_ABORT_SECONDS=5, FR_OTEL_STALL_SECONDS=5)
