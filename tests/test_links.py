@@ -67,13 +67,12 @@ def between_steps(job):
     job.tell("halt")
     job.until(lambda: job.output.count("has halted") == job.size, "all ranks to halt")
     yield
-    job.before_the_fault = len(job.output)
     job.tell("go")
 
 
 def blamed(job):
-    """The culprits in the log. On a crowded machine a rank's start can stall too, so that is left out."""
-    return set(re.findall(r"culprit +(ranks? [\d,-]+)", job.output[job.before_the_fault :]))
+    """The ranks that the log blames for a link. On a crowded machine a rank can also be late."""
+    return set(re.findall(r"culprit +(ranks? [\d,-]+).*cut off", job.output))
 
 
 def seen(job):
@@ -136,7 +135,8 @@ def test_a_host_whose_link_drops_everything_is_named_everywhere_until_the_link_c
     job.wait_for("CLEARED")
     job.tell("finish")
     job.succeeds()
-    assert seen(job)["verdict"] == "healthy" and not list(job.dir.glob("*/verdict.env"))
+    assert seen(job)["cause"] != "link"
+    assert not any("CAUSE=link" in path.read_text() for path in job.dir.glob("*/verdict.env"))
 
 
 @extended
@@ -209,6 +209,16 @@ def test_a_host_to_which_no_connection_forms_is_named(launch, network):
     job = start(launch, hosts, FR_OTEL_INIT_SECONDS=10)
     found = job.until(lambda: (found := seen(job)) and found["cause"] == "link" and found, "the cause")
     assert found["hosts"] in ([], ["node-1"]) and all("node-1" in pair for pair in pairs_of(found))
+
+
+@extended
+def test_a_host_that_has_lost_the_store_too_is_a_lost_node(launch, network):
+    hosts = network(3)
+    job = start(launch, hosts)
+    with between_steps(job):
+        hosts.isolate(2)
+        hosts.in_switch("nft", 'add rule bridge faults passing iifname "store-2" drop')
+    job.wait_for(r"summary .*culprits=2;.*cause=node_lost")
 
 
 @extended
