@@ -64,7 +64,9 @@ class _Joiner:
     def __init__(
         self, indexed: IndexedJob, worlds: tuple[World, ...], keys: dict[str, str], longest_s: float
     ) -> None:
-        self._job, self._worlds, self._keys, self._longest_s = indexed.job, worlds, keys, longest_s
+        # Of a job that has gone silent, the index has the ranks as they were at their last report.
+        self._job = replace(indexed.job, ranks=tuple(indexed.ranks.values()))
+        self._worlds, self._keys, self._longest_s = worlds, keys, longest_s
         self._first = indexed.world_size
         self._outsiders: dict[int, Outsider] = {}
         # For each world, by rank.

@@ -7,7 +7,7 @@ from collections import defaultdict
 from functools import cache
 from typing import NamedTuple
 
-from fr_otel.model.verdict import Stall, Verdict, VerdictKind
+from fr_otel.model.verdict import Outsider, Part, Stall, Verdict, VerdictKind
 
 
 class RankWait(NamedTuple):
@@ -17,6 +17,19 @@ class RankWait(NamedTuple):
     targets: tuple[int, ...]
     # The data does not show that its op needs the targets. They follow from the rest of the verdict.
     is_inferred: bool = False
+    # The processes of other worlds that it waits for.
+    outsiders: tuple[Outsider, ...] = ()
+
+
+def _with_outsiders(verdict: Verdict, wait: RankWait) -> RankWait:
+    """Adds the processes of other worlds that its op lacks, or else those at which the waiting ends."""
+    op = wait.stall and wait.stall.record[:3]
+    absent = tuple(one for one in verdict.outsiders if one.absent_from and one.absent_from[:3] == op)
+    ends = tuple(one for one in verdict.outsiders if one.part is not Part.WAITING)
+    absent_ends = tuple(one for one in absent if one in ends)
+    if wait.targets or not (absent or ends):
+        return wait._replace(outsiders=absent_ends)
+    return wait._replace(outsiders=absent_ends or absent or ends, is_inferred=not absent)
 
 
 def wait_graph(verdict: Verdict) -> dict[int, RankWait]:
@@ -29,8 +42,6 @@ def wait_graph(verdict: Verdict) -> dict[int, RankWait]:
         for rank in stall.waiting:
             indexes_of[rank].append(index)
 
-    # A thousand ranks in one op share one answer.
-    @cache
     def in_stall(index: int, next_rank: int | None, is_culprit: bool, is_queued: bool) -> RankWait:
         stall, holding = stalls[index], frozenset[int]() if is_queued else holders[index]
         if next_rank in ends & holding:
@@ -43,6 +54,12 @@ def wait_graph(verdict: Verdict) -> dict[int, RankWait]:
             # They issued another op, left no data, or are named for their machine.
             return RankWait(stall, tuple(sorted(named)), is_inferred=verdict.mismatch is None)
         return RankWait(stall, tuple(sorted(ends.intersection(stall.unseen))), is_inferred=True)
+
+    # A thousand ranks in one op share one answer.
+    @cache
+    def shared_wait(index: int, next_rank: int | None, is_culprit: bool, is_queued: bool) -> RankWait:
+        wait = in_stall(index, next_rank, is_culprit, is_queued)
+        return _with_outsiders(verdict, wait) if verdict.outsiders else wait
 
     def without_stall(rank: int) -> RankWait:
         if rank in next_ranks:
@@ -59,7 +76,10 @@ def wait_graph(verdict: Verdict) -> dict[int, RankWait]:
         else:
             leading = [i for i in (*reached, *indexes) if next_rank in holders[i]]
         index = (leading or reached or indexes)[0]
-        waits[rank] = in_stall(index, next_rank, rank in culprits, rank in holders[index])
+        waits[rank] = shared_wait(index, next_rank, rank in culprits, rank in holders[index])
+    if verdict.kind is VerdictKind.ALL_STUCK and verdict.outsiders:
+        # These are in no op, but wait for a reply.
+        waits |= dict.fromkeys(verdict.awaited, _with_outsiders(verdict, RankWait(None, ())))
     return waits | {rank: without_stall(rank) for rank in verdict.waiting if rank not in waits}
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import wait_times
 from fr_otel.messages import json_parts, wording
-from fr_otel.messages.other_worlds import outsiders_as_json, worlds_as_json
+from fr_otel.messages.evidence import notes
 from fr_otel.messages.others import site_of
-from fr_otel.messages.verdict_words import explain, notes
+from fr_otel.messages.verdict_words import explain
 from fr_otel.model.record import Frame, Record
 from fr_otel.model.snapshot import Job, RankSnapshot
 from fr_otel.model.verdict import Stall, Verdict
@@ -26,7 +26,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
         "confidence": verdict.confidence.value,
         "culprits": list(verdict.culprits),
         "awaited": list(verdict.awaited),
-        "outsiders": outsiders_as_json(job, verdict),
+        "outsiders": json_parts.outsiders(job, verdict),
         "proof": verdict.proof and verdict.proof.value,
         "activity": verdict.activity and verdict.activity.value,
         "suspects": list(verdict.suspects),
@@ -76,7 +76,7 @@ def as_json(job: Job, verdict: Verdict) -> dict[str, Any]:
             },
             "ranks": [_rank(rank) for rank in sorted(job.ranks, key=lambda rank: rank.rank)],
             "stacks": [{"ranks": ranks, "frames": _frames(stack)} for stack, ranks in stacks.items()],
-            "worlds": worlds_as_json(job),
+            "worlds": json_parts.worlds(job),
             "source": job.source.value,
             "log": [quote._asdict() for quote in job.quotes],
             "notes": notes(indexed, verdict, most=None),

@@ -5,8 +5,8 @@ import os
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.messages import wording
 from fr_otel.messages.message import Message, Row
-from fr_otel.model.snapshot import Job, Source
-from fr_otel.model.verdict import Confidence, Verdict
+from fr_otel.model.snapshot import Job
+from fr_otel.model.verdict import Verdict
 from fr_otel.text import printable
 
 _MOST_QUOTES = 6
@@ -53,24 +53,3 @@ def situation(indexed: IndexedJob, verdict: Verdict) -> str:
     if not count:
         return "the stacks cannot tell how the job is" if not verdict.culprits else "the job does not go on"
     return f"{count} of {indexed.world_size} ranks {'waits' if count == 1 else 'wait'} and did not move"
-
-
-def evidence(indexed: IndexedJob, verdict: Verdict) -> str:
-    job, size = indexed.job, indexed.world_size
-    if job.source is Source.LOG:
-        parts = [f"lines of {len(indexed.ranks)} of {size} ranks"]
-    else:
-        parts = [f"stacks of {sum(bool(rank.stack) for rank in job.ranks)} of {size} ranks"]
-        if counted := sum(any(view.counted for view in rank.groups) for rank in job.ranks):
-            parts.append(f"NCCL's counts of {counted}")
-    if job.source is Source.LOG and not indexed.ranks:
-        parts = []
-    elif verdict.missing:
-        parts.append(f"nothing from {wording.ranks(verdict.missing)}")
-    if verdict.confidence is Confidence.INFERRED and verdict.culprits:
-        parts.append("the blame is inferred")
-    if job.location:
-        parts.append(
-            f"{'read from' if job.source is Source.LOG else 'saved in'} {printable(job.location, 300)}"
-        )
-    return "; ".join(parts)

@@ -4,12 +4,13 @@ from typing import Any
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.messages.lost_time_words import advice
+from fr_otel.messages.other_worlds import find
 from fr_otel.model.lost_time import LostTime
 from fr_otel.model.network import BadLinks, End
 from fr_otel.model.pace import Lag
 from fr_otel.model.recurrence import Recurrence
 from fr_otel.model.snapshot import Job
-from fr_otel.model.verdict import OutOfStep, Parting, Way
+from fr_otel.model.verdict import OutOfStep, Outsider, Parting, Verdict, Way
 from fr_otel.text import utc
 
 
@@ -131,3 +132,45 @@ def recurrence(found: Recurrence) -> dict[str, Any]:
             for one in found.earlier
         ],
     }
+
+
+def outsiders(job: Job, verdict: Verdict) -> list[dict[str, Any]]:
+    def as_json(outsider: Outsider) -> dict[str, Any]:
+        world, rank = find(job, outsider) or (None, None)
+        return {
+            "part": outsider.part.value,
+            "group": outsider.group or None,
+            "member": outsider.member,
+            "run": outsider.run,
+            "attempt": outsider.attempt,
+            "rank": outsider.rank,
+            "host": rank and rank.host,
+            "pid": rank and rank.pid,
+            "moves": None if rank is None or (world and world.unheard) else rank.working,
+            "frames": [frame.as_json() for frame in rank.stack] if rank else [],
+        }
+
+    return list(map(as_json, verdict.outsiders))
+
+
+def worlds(job: Job) -> list[dict[str, Any]]:
+    return [
+        {
+            "run": world.run,
+            "attempt": world.attempt,
+            "program": world.program,
+            "is_heard": not world.unheard,
+            "ranks": [
+                {
+                    "rank": rank.rank,
+                    "state": rank.state.value,
+                    "host": rank.host,
+                    "pid": rank.pid,
+                    "still_seconds": rank.idle_s,
+                    "frames": [frame.as_json() for frame in rank.stack],
+                }
+                for rank in world.ranks
+            ],
+        }
+        for world in job.others
+    ]

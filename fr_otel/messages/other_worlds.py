@@ -1,7 +1,6 @@
 """Says what the processes of other worlds do. Such a process is never called by a bare rank."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from fr_otel.diagnosis import roles
 from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob
@@ -39,6 +38,22 @@ def _who(job: Job, outsider: Outsider) -> str:
         return f"a process of the run {printable(outsider.run or '', 100)}"
     where = "which is not seen from this node" if job.partial else "outside this job"
     return f"member {outsider.member} of this group, {where},"
+
+
+def short_name(job: Job, outsider: Outsider) -> str:
+    """Names a process of another world in a few words."""
+    if found := find(job, outsider):
+        return _process(found[1])
+    return "another world" if outsider.member is None else f"member {outsider.member} of a shared group"
+
+
+def whereabouts(indexed: IndexedJob, outsider: Outsider) -> list[str]:
+    """Says in two short lines which world a process is of, and where it is."""
+    if (found := find(indexed.job, outsider)) is None:
+        return ["not seen from here"]
+    world, rank = found
+    place = _op(indexed, outsider.waits_in) if outsider.waits_in else wording.stack(rank.stack, callers=0)
+    return [f"rank {rank.rank} of {_name(indexed.job, world)}", place and f"in {place}"]
 
 
 def _op(indexed: IndexedJob, record: Record) -> str:
@@ -108,13 +123,14 @@ def where_they_are(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     waiting = [one for one in waits if one.waits_in and one.waits_in.group in indexed.views]
     is_mismatch = verdict.kind is VerdictKind.MISMATCH
     lines = [next(_lines(indexed, one, is_mismatch)) for one in waiting[:_MOST_SHOWN]]
+
+    def place_of(rank: RankSnapshot) -> str:
+        place = f"in {wording.stack(rank.stack, callers=1)}" if rank.stack else "where no stack shows"
+        return "moving" if rank.working else place
+
     places: dict[str, list[tuple[World, list[RankSnapshot]]]] = {}
     for world in roles.live_worlds(job):
-        by_place: dict[str, list[RankSnapshot]] = {}
-        for rank in roles.live(world.ranks):
-            place = f"in {wording.stack(rank.stack, callers=1)}" if rank.stack else "where no stack shows"
-            by_place.setdefault("moving" if rank.working else place, []).append(rank)
-        for place, ranks in by_place.items():
+        for place, ranks in wording.grouped(roles.live(world.ranks), place_of).items():
             places.setdefault(place, []).append((world, ranks))
     # A place that few processes share says the most.
     order = sorted(places.items(), key=lambda item: sum(len(ranks) for _, ranks in item[1]))
@@ -126,45 +142,3 @@ def where_they_are(indexed: IndexedJob, verdict: Verdict) -> list[str]:
         who += f", and {count - len(ranks)} in other worlds," * (len(found) > 1)
         lines.append(f"{_name(job, world)}: {who} {'is' if count == 1 else 'are'} {place}")
     return lines + [f"the rest are in {len(order) - _MOST_PLACES} other places"] * (len(order) > _MOST_PLACES)
-
-
-def outsiders_as_json(job: Job, verdict: Verdict) -> list[dict[str, Any]]:
-    def as_json(outsider: Outsider) -> dict[str, Any]:
-        world, rank = find(job, outsider) or (None, None)
-        return {
-            "part": outsider.part.value,
-            "group": outsider.group or None,
-            "member": outsider.member,
-            "run": outsider.run,
-            "attempt": outsider.attempt,
-            "rank": outsider.rank,
-            "host": rank and rank.host,
-            "pid": rank and rank.pid,
-            "moves": None if rank is None or (world and world.unheard) else rank.working,
-            "frames": [frame.as_json() for frame in rank.stack] if rank else [],
-        }
-
-    return list(map(as_json, verdict.outsiders))
-
-
-def worlds_as_json(job: Job) -> list[dict[str, Any]]:
-    return [
-        {
-            "run": world.run,
-            "attempt": world.attempt,
-            "program": world.program,
-            "is_heard": not world.unheard,
-            "ranks": [
-                {
-                    "rank": rank.rank,
-                    "state": rank.state.value,
-                    "host": rank.host,
-                    "pid": rank.pid,
-                    "still_seconds": rank.idle_s,
-                    "frames": [frame.as_json() for frame in rank.stack],
-                }
-                for rank in world.ranks
-            ],
-        }
-        for world in job.others
-    ]

@@ -6,9 +6,9 @@ from functools import cache
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.stacks import users_frames
 from fr_otel.diagnosis.wait_graph import RankWait, wait_graph
-from fr_otel.messages import waits, wording
+from fr_otel.messages import other_worlds, waits, wording
 from fr_otel.model.record import Frame
-from fr_otel.model.snapshot import RankState
+from fr_otel.model.snapshot import Job, RankState
 from fr_otel.model.verdict import Stall, Verdict, VerdictKind
 
 _MOST_SHOWN = 4
@@ -20,6 +20,14 @@ def site_of(indexed: IndexedJob, stall: Stall) -> Frame | None:
         return stall.record.site
     rank = indexed.ranks[stall.waiting[0]]
     return next(iter(users_frames(rank.stack or (rank.ending.traceback if rank.ending else ()))), None)
+
+
+def awaited_in(job: Job, wait: RankWait) -> str:
+    """Names all that a rank waits for: ranks, and processes of other worlds. Empty where there are none."""
+    names = [wording.ranks(wait.targets)] if wait.targets else []
+    if len(wait.outsiders) > 1:
+        return " and ".join([*names, f"{len(wait.outsiders)} processes of other worlds"])
+    return " and ".join([*names, *(other_worlds.short_name(job, one) for one in wait.outsiders)])
 
 
 def _subject(ranks: list[int], one: str, many: str) -> str:
@@ -40,7 +48,7 @@ def who_waits(indexed: IndexedJob, verdict: Verdict) -> list[str]:
         steps = distance(wait.targets)
         # Further from the cause the place says little, and the sides of a mismatch have lines of their own.
         site = site_of(indexed, wait.stall) if wait.stall and not (steps or verdict.mismatch) else None
-        text = f" for {wording.ranks(wait.targets)}" if wait.targets else ""
+        text = f" for {awaited}" if (awaited := awaited_in(indexed.job, wait)) else ""
         is_doubted = bool(wait.targets) and wait.is_inferred and not verdict.culprits
         return steps, is_doubted, text + (f" in {wording.frame(site)}" if site else "")
 

@@ -1,4 +1,4 @@
-"""The judgement of a wait in words: who is awaited, what moves, and what follows from that."""
+"""Says how a wait is judged: who is awaited, what moves, and what follows from that."""
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.judge import all_gpus_compute, place_of
@@ -19,12 +19,12 @@ _PROOFS = {
 
 
 def described(verdict: Verdict) -> tuple[int, ...]:
-    """The ranks that the message's first row is about."""
+    """Returns the ranks that the message's first row is about."""
     return verdict.awaited if verdict.kind is VerdictKind.PAUSED else verdict.culprits
 
 
 def summary(indexed: IndexedJob, verdict: Verdict, waited_s: float | None) -> str:
-    """The headline of a pause."""
+    """Makes the headline of a pause."""
     waiting = [rank for rank in verdict.waiting if rank not in verdict.awaited] or verdict.waiting
     text = f"{wording.ranks(waiting)} {'has' if len(waiting) == 1 else 'have'} waited"
     text += "" if waited_s is None else f" {duration(waited_s)}"
@@ -57,15 +57,14 @@ def _declared(excuse: Excuse) -> str:
 
 
 def _place(indexed: IndexedJob, rank: RankSnapshot) -> str:
-    """A rank that issues other ops has no stack taken, but its last op shows where it is."""
+    """Says where a rank is. One that issues other ops has no stack taken, but its last op shows it."""
     if rank.stack:
         return f"in {wording.stack(rank.stack)}"
     if not rank.records:
         return ""
     last = rank.records[-1]
-    return f"at {wording.op(indexed, last._replace(seq=0))}" + (
-        f", in {wording.frame(last.site)}" if last.site else ""
-    )
+    site = f", in {wording.frame(last.site)}" if last.site else ""
+    return f"at {wording.op(indexed, last._replace(seq=0))}{site}"
 
 
 def _doing(indexed: IndexedJob, rank: RankSnapshot) -> str:
@@ -77,35 +76,30 @@ def _doing(indexed: IndexedJob, rank: RankSnapshot) -> str:
 
 
 def awaited(indexed: IndexedJob, verdict: Verdict) -> list[str]:
-    """Where the awaited ranks of a pause are, and what moves. Ranks at the same place are said together."""
-    lines = (
-        [f"{wording.who(indexed, verdict.excuse.rank)} {_declared(verdict.excuse)}"] if verdict.excuse else []
-    )
-    ranks = [indexed.ranks[rank] for rank in verdict.awaited if indexed.seen(rank)]
-    alike: dict[tuple[str, bool], list[RankSnapshot]] = {}
-    for rank in sorted(ranks, key=lambda rank: not rank.working):
-        alike.setdefault((_place(indexed, rank), rank.working), []).append(rank)
+    """Says where the awaited ranks of a pause are, and what moves. Those at one place go together."""
+    excuse, ranks = verdict.excuse, [indexed.ranks[rank] for rank in verdict.awaited if indexed.seen(rank)]
+    lines = [f"{wording.who(indexed, excuse.rank)} {_declared(excuse)}"] if excuse else []
+    moving_first = sorted(ranks, key=lambda rank: not rank.working)
+    alike = wording.grouped(moving_first, lambda rank: (_place(indexed, rank), rank.working))
     for (place, _), same in list(alike.items())[:_MOST_SHOWN]:
         where = f" {'is' if len(same) == 1 else 'are'} {place}" if place else ""
         doing = _doing(indexed, same[0])
         doing = f"rank {same[0].rank}: {doing}" if doing and len(same) > 1 else doing
-        lines.append(
-            "; ".join(filter(None, (wording.who_all(indexed, [r.rank for r in same]) + where, doing)))
-        )
+        who = wording.who_all(indexed, [rank.rank for rank in same])
+        lines.append("; ".join(filter(None, (who + where, doing))))
     if rest := [rank.rank for same in list(alike.values())[_MOST_SHOWN:] for rank in same]:
         lines.append(f"also awaited: {wording.ranks(rest)}")
     if unseen := [rank for rank in verdict.awaited if not indexed.seen(rank)]:
         lines.append(f"nothing is known here of {wording.ranks(unseen)}")
-    if not any(rank.working for rank in ranks) and verdict.activity is Activity.MOVING and not verdict.excuse:
-        busy = (indexed.ranks[rank] for rank in verdict.waiting if rank not in verdict.awaited)
-        lines += [f"rank {r.rank} is not blocked yet; {printable(r.work, 200)}" for r in busy if r.working][
-            :1
-        ]
+    if not any(rank.working for rank in ranks) and verdict.activity is Activity.MOVING and not excuse:
+        waiting = (indexed.ranks[rank] for rank in verdict.waiting if rank not in verdict.awaited)
+        if busy := next((rank for rank in waiting if rank.working), None):
+            lines.append(f"rank {busy.rank} is not blocked yet; {printable(busy.work, 200)}")
     return lines
 
 
-def judgement(verdict: Verdict) -> list[str]:
-    """For a stall."""
+def judgement(verdict: Verdict, is_over: bool) -> list[str]:
+    """Says of a stall whether waiting can help. `is_over` means that the job has ended since."""
     if not (verdict.hangs and verdict.stalls):
         return []
     if verdict.proof:
@@ -115,12 +109,12 @@ def judgement(verdict: Verdict) -> list[str]:
     if verdict.activity is Activity.STILL:
         # Metrics say that the wait is still, but not for how long.
         moved = "moves" if verdict.still_s is None else f"has moved for {duration(verdict.still_s)}"
-        return [f"nothing that is awaited {moved}; it may yet end"]
+        return [f"nothing that is awaited {moved}" + "; it may yet end" * (not is_over)]
     return []
 
 
 def what_follows(indexed: IndexedJob, verdict: Verdict) -> str | None:
-    """The advice for a pause."""
+    """Gives the advice for a pause."""
     if verdict.kind is not VerdictKind.PAUSED or not verdict.stalls or verdict.excuse:
         return None
     limits = indexed.job.limits
@@ -136,13 +130,8 @@ def what_was_learned(indexed: IndexedJob, verdict: Verdict) -> list[str]:
             f"this run's longest still wait that cleared lasted {duration(limits.longest_still_s)}, "
             f"so a still wait is no stall, and is not ended, before {duration(limits.still_limit_s)}"
         )
-    if (
-        limits.abort_s
-        and verdict.hangs
-        and not verdict.proof
-        and limits.ended_before == (place_of(indexed, verdict) or None)
-    ):
-        notes.append(
-            "the last attempt was ended at this step and place, so this one is not: a restart did not help"
-        )
+    would_be_ended = limits.abort_s and verdict.hangs and not verdict.proof
+    if would_be_ended and limits.ended_before == (place_of(indexed, verdict) or None):
+        before = "the last attempt was ended at this step and place"
+        notes.append(f"{before}, so this one is not: a restart did not help")
     return notes

@@ -1,4 +1,4 @@
-"""The short phrases that verdicts are made of: ranks, ops, groups and frames."""
+"""Makes the short phrases that messages are built of: ranks, ops, groups and frames."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
@@ -28,11 +28,8 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 def who(indexed: IndexedJob, rank: int) -> str:
     snapshot = indexed.ranks.get(rank)
     where = [printable(snapshot.host, 80)] if snapshot and snapshot.host else []
-    where += (
-        [f"pod {printable(snapshot.pod, 80)}"]
-        if snapshot and snapshot.pod and snapshot.pod != snapshot.host
-        else []
-    )
+    if snapshot and snapshot.pod and snapshot.pod != snapshot.host:
+        where.append(f"pod {printable(snapshot.pod, 80)}")
     where += [f"pid {snapshot.pid}"] if snapshot and snapshot.pid else []
     return f"rank {rank}" + (f" ({', '.join(where)})" if where else "")
 
@@ -96,7 +93,7 @@ def from_site(site: Frame | None) -> str:
 
 
 def stack(frames: Sequence[Frame], callers: int = 2) -> str:
-    """The user's own innermost frames, then the library call that they are in."""
+    """Names the user's own innermost frames, and then the library call that they are in."""
     frames = without_ours(frames)
     own = users_frames(frames) or frames
     if not own:

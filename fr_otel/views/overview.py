@@ -6,7 +6,7 @@ from enum import Enum
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.diagnosis.indexed_job import DEAD, STARTING, IndexedJob, waited_s
 from fr_otel.diagnosis.wait_graph import missed_ops, wait_graph
-from fr_otel.messages import culprits, wording
+from fr_otel.messages import culprits, others, wording
 from fr_otel.messages.verdict_words import explain
 from fr_otel.model.record import Kind, Record, Status
 from fr_otel.model.snapshot import Job, RankState
@@ -165,10 +165,9 @@ class Overview:
 
     def awaits(self, rank: int) -> str:
         """Says whom the rank waits for, such as `for rank 3`. Empty where the graph has nobody."""
-        wait = self.waits.get(rank)
-        if not (wait and wait.targets):
+        if not ((wait := self.waits.get(rank)) and (awaited := others.awaited_in(self.job, wait))):
             return ""
-        return f"for {wording.ranks(wait.targets)}" + " (inferred)" * wait.is_inferred
+        return f"for {awaited}" + " (inferred)" * wait.is_inferred
 
     def current_op(self, rank: int) -> Record | None:
         """Returns the op that the rank waits in or, in a job without a stall, the one that it has open."""

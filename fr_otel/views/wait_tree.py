@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from fr_otel.messages import wording
-from fr_otel.model.verdict import Stall, VerdictKind
+from fr_otel.messages import other_worlds, wording
+from fr_otel.model.verdict import Outsider, Part, Stall, VerdictKind
 from fr_otel.text import printable
 from fr_otel.views.overview import Overview, Role
 from fr_otel.views.tallies import shared_name
@@ -21,7 +21,7 @@ _LONGEST_NAME = 26
 
 @dataclass(eq=False)
 class Box:
-    # Empty for an op that no rank is seen to hold up.
+    # Empty for a process of another world, and for an op that no rank is seen to hold up.
     ranks: list[int]
     name: str
     lines: list[str]
@@ -79,6 +79,12 @@ def _box_of_op(view: Overview, stall: Stall) -> Box:
     return Box([], name, [*[f"on {group}"] * bool(group), why], None)
 
 
+def _box_of_outsider(view: Overview, outsider: Outsider) -> Box:
+    role = Role[outsider.part.name]
+    lines = [f"{role.label}, in another world", *other_worlds.whereabouts(view.indexed, outsider)]
+    return Box([], other_worlds.short_name(view.job, outsider), list(filter(None, lines)), role)
+
+
 class _Forest:
     """Holds the boxes that are made so far, and the box of each rank that has one."""
 
@@ -87,6 +93,7 @@ class _Forest:
         self.roots: list[Box] = []
         self.boxes: list[Box] = []
         self.box_of: dict[int, Box] = {}
+        self.outsiders = {one: _box_of_outsider(view, one) for one in view.verdict.outsiders}
         self._followers = wording.grouped(
             (rank for rank, wait in view.waits.items() if wait.targets), lambda r: view.waits[r].targets[0]
         )
@@ -101,7 +108,7 @@ class _Forest:
             if wait and id(wait) not in target_boxes:
                 target_boxes[id(wait)] = frozenset(map(self.box_of.get, wait.targets))
             op = record and (record.name, shared_name(view.indexed, record.group))
-            return view.roles[rank], op, wait and (wait.is_inferred, target_boxes[id(wait)])
+            return view.roles[rank], op, wait and (wait.is_inferred, wait.outsiders, target_boxes[id(wait)])
 
         groups = wording.grouped(sorted(set(ranks) - self.box_of.keys()), key)
         return sorted(groups.values(), key=len, reverse=True)
@@ -128,6 +135,23 @@ class _Forest:
         self.roots += roots
         self._grow(roots)
 
+    def plant_outsiders(self) -> None:
+        """Places the processes of other worlds. Of those that wait, the verdict has only the chains' ends."""
+        verdict, waits = self.view.verdict, self.view.waits
+        is_cycle = verdict.kind is VerdictKind.DEADLOCK
+        own = [self.box_of[r] for r in (*verdict.culprits, *verdict.awaited) if r in self.box_of]
+        theirs = [box for box in self.outsiders.values() if box.role is not Role.WAITING]
+        for outsider, box in self.outsiders.items():
+            if outsider.part is Part.WAITING or is_cycle:
+                box.targets, box.is_inferred = list(dict.fromkeys(own if is_cycle else theirs + own)), True
+            (box.targets[0].behind if box.targets and outsider.part is Part.WAITING else self.roots).append(
+                box
+            )
+            box.behind = self._add(
+                self._alike(r for r, wait in waits.items() if wait.outsiders[:1] == (outsider,))
+            )
+            self._grow(box.behind)
+
     def plant_op(self, stall: Stall, ranks: list[int]) -> None:
         """Makes a root of an op that nobody is seen to hold up, with these ranks waiting in it."""
         if waiting := self._add(self._alike(ranks)):
@@ -146,6 +170,7 @@ def wait_tree(view: Overview) -> tuple[list[Box], list[int]]:
     forest.plant(verdict.culprits, apart=not verdict.links)
     awaited = set[int]().union(*_distinct_targets(view, list(waits)))
     forest.plant(awaited - waits.keys(), apart=True)
+    forest.plant_outsiders()
     without_target = (rank for rank, wait in waits.items() if not wait.targets)
     for ranks in wording.grouped(without_target, lambda rank: id(waits[rank].stall)).values():
         if stall := waits[ranks[0]].stall:
@@ -157,6 +182,8 @@ def wait_tree(view: Overview) -> tuple[list[Box], list[int]]:
     for box in forest.boxes:
         targets = sorted(set[int]().union(*_distinct_targets(view, box.ranks)) & forest.box_of.keys())
         box.targets += dict.fromkeys(forest.box_of[rank] for rank in targets)
+        if wait := waits.get(box.ranks[0]):
+            box.targets += map(forest.outsiders.__getitem__, wait.outsiders)
     return forest.roots, [rank for rank in waits if rank not in forest.box_of]
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from fr_otel.model.network import PROVING_TRIES, Address, Network, Route
 from fr_otel.model.record import Frame
-from fr_otel.model.snapshot import WaitCounter
+from fr_otel.model.snapshot import GroupView, Job, Sharing, WaitCounter, World
+from tests.diagnosis.live import BLOCKED, LOADING, idle, op
 from tests.harness.jobs import clean_environ
 from tests.harness.sim import paces
 from tests.harness.sim.program import Layout
@@ -92,3 +93,17 @@ def dead_links(*pairs):
         return replace(rank, host=f"node-{host}", node=str(host), network=network)
 
     return replace(job, ranks=tuple(map(on_its_host, job.ranks)))
+
+
+def two_worlds(waiting_members):
+    """A trainer's rank 0 shares a group with a server's two ranks. These members wait in its sixth op."""
+
+    def member(number, rank):
+        waits = number in waiting_members
+        records = [op(5, group="w", name="broadcast"), *[op(6, 45.0, "w", "broadcast")] * waits]
+        view = GroupView("w", "weights", "gloo", entered=records[-1].seq, shared=Sharing("id", number, 3))
+        own = idle(rank, records=tuple(records), stack=BLOCKED if waits else LOADING, groups=(view,))
+        return replace(own, pid=7000 + number, idle_s=45.0)
+
+    server = World("llama-ft", "1-server", "serve.py", (member(1, 0), member(2, 1)))
+    return Job((member(0, 0),), 1, "llama-ft", "1-trainer", others=(server,))

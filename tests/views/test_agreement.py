@@ -191,3 +191,30 @@ def test_dead_links_are_drawn_and_only_a_host_at_fault_is_red(pairs, red, words)
     )
     assert [end[0].text for end in page.all("links", "span[@class='end culprit']")] == red
     assert words in render(view) and "no rank is seen to be absent" not in render(view)
+
+
+def test_a_culprit_in_another_world_is_shown_as_a_process_and_never_as_a_rank():
+    view = Overview(scenes.two_worlds({0, 1}))
+    page, culprit = Page(view), "pid 7002 on node-0"
+    (root,), _ = wait_tree(view)
+    assert (root.name, root.lines[0]) == (culprit, "at fault, in another world")
+    assert [(box.name, box.targets) for box in root.behind] == [
+        ("rank 0", [root]),
+        ("pid 7001 on node-0", [root]),
+    ]
+    assert f"rank 0 waits for {culprit}" in view.message.text()
+    assert [row["Waits for"] for part in ("ranks", "groups") for row in page.rows(part)] == [culprit] * 2
+    assert "".join(page.all("stacks", "summary")[0].itertext()).startswith(
+        f"{culprit} of another world, in load"
+    )
+    assert page.roles == ["waiting"] and "no rank is seen to be absent" not in render(view)
+    check_top(view, page)
+
+
+def test_processes_of_another_world_wait_behind_a_culprit_of_this_one():
+    (root,), _ = wait_tree(Overview(scenes.two_worlds({1, 2})))
+    assert [root.name, *(box.name for box in root.behind)] == [
+        "rank 0",
+        "pid 7001 on node-0",
+        "pid 7002 on node-0",
+    ]

@@ -1,10 +1,12 @@
 """Shows each distinct stack once, with the ranks that have it."""
 
+from collections.abc import Iterator
+
 from fr_otel.diagnosis.stacks import users_frames, without_ours
-from fr_otel.messages import wording
+from fr_otel.messages import other_worlds, wording
 from fr_otel.model.record import Frame
 from fr_otel.text import printable
-from fr_otel.views.overview import Overview
+from fr_otel.views.overview import ROLE_ORDER, Overview, Role
 from fr_otel.views.report.markup import Markup, hint, join, tag
 
 _MOST_STACKS = 100
@@ -42,20 +44,31 @@ def _frames(stack: tuple[Frame, ...]) -> Markup:
     return tag("ol", *rows, tag("li", f"and {rest} more") if rest else None)
 
 
-def section(view: Overview) -> Markup | None:
-    same: dict[tuple[str, tuple[Frame, ...], str], list[int]] = {}
-    for rank in view.by_interest():
+def _all_stacks(view: Overview) -> Iterator[tuple[str, Role, str, tuple[Frame, ...]]]:
+    """Yields each distinct stack after whose it is, their role, and how they are in it."""
+    for outsider in view.verdict.outsiders:
+        if found := other_worlds.find(view.job, outsider):
+            name, stack = other_worlds.short_name(view.job, outsider), tuple(without_ours(found[1].stack))
+            yield name, Role[outsider.part.name], "of another world, in", stack
+
+    def key(rank: int) -> tuple[Role, str, tuple[Frame, ...]]:
         how, stack = _stack_of(view, rank)
-        if stack := tuple(without_ours(stack)):
-            same.setdefault((how, stack, view.roles[rank].name.lower()), []).append(rank)
+        return view.roles[rank], how, tuple(without_ours(stack))
+
+    for (role, how, stack), ranks in wording.grouped(view.by_interest(), key).items():
+        yield wording.ranks(ranks), role, how, stack
+
+
+def section(view: Overview) -> Markup | None:
+    same = sorted((found for found in _all_stacks(view) if found[-1]), key=lambda found: ROLE_ORDER[found[1]])
     if not same:
         text = (
             "This data has no stacks. With FR_OTEL=1, a run's folder keeps those of ranks that stand still."
         )
         return hint(text) if view.verdict.stalls else None
     parts = [hint("Ranks with the same stack are shown together. The innermost frame comes first.")]
-    for index, ((how, stack, role), ranks) in enumerate(list(same.items())[:_MOST_STACKS]):
-        title = tag("span", wording.ranks(ranks), class_=f"chip {role}")
+    for index, (who, role, how, stack) in enumerate(same[:_MOST_STACKS]):
+        title = tag("span", who, class_=f"chip {role.name.lower()}")
         summary = tag("summary", title, f" {how} {wording.stack(stack, callers=0)}")
         parts.append(tag("details", summary, _frames(stack), open="" if index < _OPENED else None))
     if len(same) > _MOST_STACKS:

@@ -1,6 +1,7 @@
 """Makes the report's tables of ranks, of groups and of wait counters."""
 
-from fr_otel.messages import wording
+from fr_otel.diagnosis.wait_graph import RankWait
+from fr_otel.messages import others, wording
 from fr_otel.model.record import Status
 from fr_otel.model.snapshot import RankSnapshot
 from fr_otel.model.verdict import VerdictKind
@@ -109,14 +110,16 @@ def groups(view: Overview) -> Markup | None:
         group, members, known = indexed.view(key), indexed.members(key), indexed.knows_members(key)
         state = tag("span", word, class_="chip waiting") if key in stalls_in else None
         holders = set[int]().union(*({*s.holders} - {*s.waiting} for s in stalls_in.get(key, ())))
+        absent = (one for one in view.verdict.outsiders if one.absent_from and one.absent_from.group == key)
+        awaited = others.awaited_in(view.job, RankWait(None, tuple(holders), outsiders=tuple(absent)))
         rows.append(
             [
                 printable(key, 60),
                 printable(group.desc, 80),
                 state or "idle by design" * indexed.idle(key),
-                wording.ranks(holders) if holders else None,
+                awaited,
                 printable(group.backend, 40),
-                len(members) if known else None,
+                group.shared.size if group.shared else len(members) if known else None,
                 ("" if known else "at least ") + printable(rank_ranges(members).replace(",", ", "), 2000),
                 _places(view, key),
             ]

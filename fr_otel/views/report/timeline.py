@@ -146,7 +146,7 @@ class _Data:
         if record := view.waits_in.get(number):
             return {"says": f"waiting {view.in_op(number, record)}"}
         role, missed = view.roles[number], view.missed.get(number)
-        if view.verdict.lags or not (missed or role in (Role.CULPRIT, Role.AWAITED)):
+        if view.verdict.lags or not (missed or role in (Role.CULPRIT, Role.AWAITED) or number in view.waits):
             return {} if kept else {"says": "no op on record" if number in view.indexed.ranks else "no data"}
         if role is Role.CULPRIT and view.verdict.kind is VerdictKind.HEALTHY:
             return {}
