@@ -13,6 +13,7 @@ import threading
 import time
 from datetime import timedelta
 
+import device
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _new_process_group_helper, _world, rendezvous
@@ -50,7 +51,8 @@ def weights_group(member):
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
     store = dist.PrefixStore("weights", next(rendezvous(f"tcp://127.0.0.1:{PORT}", member, 3))[0])
     if os.environ.get("BARE"):
-        return dist.ProcessGroupGloo(store, member, 3, TIMEOUT)
+        backend = dist.ProcessGroupNCCL if BACKEND == "nccl" else dist.ProcessGroupGloo
+        return backend(store, member, 3, TIMEOUT)
     group, _ = _new_process_group_helper(3, member, [], BACKEND, store, group_name="weights", timeout=TIMEOUT)
     _world.pg_group_ranks[group] = {number: number for number in range(3)}
     return group
@@ -125,7 +127,9 @@ def ask_for_rollouts():
 
 if __name__ == "__main__":
     if BACKEND == "nccl":
-        DEVICE = torch.device("cuda", (RANK + 2 * (ROLE == "server")) % torch.cuda.device_count())
+        DEVICE = device.prepare_nccl()
+        # Both worlds use the same GPUs, which NCCL allows only on what it takes for different hosts.
+        os.environ.update(NCCL_HOSTID=f"{ROLE}-{RANK}", NCCL_IB_DISABLE="1")
         torch.cuda.set_device(DEVICE)
     dist.init_process_group(BACKEND)
     print(f"{ROLE} {RANK} has pid {os.getpid()}\n", end="", flush=True)

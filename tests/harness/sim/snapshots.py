@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
+from fr_otel.agent.worlds.posts import small
 from fr_otel.model.record import Record, Status
-from fr_otel.model.snapshot import Ending, GroupView, Job, RankSnapshot, RankState
+from fr_otel.model.snapshot import Ending, GroupView, Job, RankSnapshot, RankState, Sharing, World
 from fr_otel.recorder.entries import make_payload
 from tests.harness.sim.engine import TIMEOUT_S, Trace
 from tests.harness.sim.program import Layout
@@ -90,3 +92,38 @@ class Simulated(Trace):
             stack=span.stack,
             ending=ending,
         )
+
+
+def as_worlds(job, sizes):
+    """The same processes as a job for each of several worlds, each of which has heard from the others.
+
+    The first `sizes[0]` ranks are the first world, and so on. A group that spans worlds becomes a shared one.
+    """
+    firsts = list(accumulate(sizes, initial=0))
+    parts = [range(first, end) for first, end in pairwise(firsts)]
+
+    def moved(rank, part):
+        views = {view.key: view for view in rank.groups}
+        spans = {key for key, view in views.items() if not set(view.ranks) <= set(part)}
+
+        def view_of(view):
+            if view.key not in spans:
+                return replace(view, ranks=tuple(member - part[0] for member in view.ranks))
+            return replace(
+                view, ranks=None, shared=Sharing(view.key, view.ranks.index(rank.rank), len(view.ranks))
+            )
+
+        def record_of(record):
+            if record.peer is not None and record.group in spans:
+                return record._replace(peer=None, peer_member=views[record.group].ranks.index(record.peer))
+            return record if record.peer is None else record._replace(peer=record.peer - part[0])
+
+        groups, records = tuple(map(view_of, rank.groups)), tuple(map(record_of, rank.records))
+        return replace(rank, rank=rank.rank - part[0], groups=groups, records=records, idle_s=rank.quiet_s)
+
+    ranks = [tuple(moved(job.ranks[number], part) for number in part) for part in parts]
+    worlds = [small(World(f"world{n}", "1-abc", "train.py", own)) for n, own in enumerate(ranks)]
+    return [
+        replace(job, ranks=own, world_size=len(own), run=f"world{n}", others=(*worlds[:n], *worlds[n + 1 :]))
+        for n, own in enumerate(ranks)
+    ]
