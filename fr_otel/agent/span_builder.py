@@ -71,7 +71,7 @@ class SpanBuilder:
     def follow_shared(self, job: Job, tokens: Mapping[str, str | None], now: float, final: bool) -> None:
         for rank in job.ranks if tokens else ():
             for view in rank.groups:
-                if view.shared and not view.shared.destroyed:
+                if view.shared and view.key in tokens and not view.shared.destroyed:
                     self._shared.note(view.key, view.desc, rank.rank, view.shared, now)
         self._shared.expire(tokens, now, final)
 

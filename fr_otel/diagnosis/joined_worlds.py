@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from fr_otel.diagnosis.endings import failed_ops
 from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob
 from fr_otel.diagnosis.ops import NEW_GROUP
 from fr_otel.model.record import Record, Status
@@ -33,10 +34,10 @@ def latest_shared(rank: RankSnapshot) -> dict[str, tuple[GroupView, Sharing]]:
     return {view.shared.id: (view, view.shared) for view in rank.groups if view.shared}
 
 
-def _unfinished(rank: RankSnapshot, ids: Iterable[str]) -> Iterator[tuple[str, Record]]:
-    latest = latest_shared(rank)
-    keys = {latest[one][0].key: one for one in ids if one in latest and not latest[one][0].idle}
-    return ((keys[r.group], r) for r in rank.records if r.group in keys and r.status is not Status.DONE)
+def _on_shared_groups(rank: RankSnapshot, records: Iterable[Record]) -> Iterator[tuple[str, Record]]:
+    """Yields each such record with its group's id."""
+    ids = {view.key: one for one, (view, _) in latest_shared(rank).items() if not view.idle}
+    return ((ids[record.group], record) for record in records if record.group in ids)
 
 
 def join(indexed: IndexedJob) -> Joined | None:
@@ -47,9 +48,12 @@ def join(indexed: IndexedJob) -> Joined | None:
     waits = [
         (one, record)
         for rank in (everyone if keys else ())
-        for one, record in _unfinished(rank, keys)
-        if record.status is Status.FAILED or (record.age_s or 0.0) >= indexed.skew_s
+        for one, record in _on_shared_groups(rank, rank.records)
+        if one in keys and record.status is Status.OPEN and (record.age_s or 0.0) >= indexed.skew_s
     ]
+    waits += (
+        pair for rank in (job.ranks if keys else ()) for pair in _on_shared_groups(rank, failed_ops(rank))
+    )
     if not waits:
         return None
     in_use = {one for one, _ in waits}
@@ -90,7 +94,9 @@ class _Joiner:
             self._add_unknown_members(one, record)
         ranks = [self._own(rank) for rank in self._job.ranks]
         for place, (world, numbers) in enumerate(zip(self._worlds, self._numbers, strict=True)):
-            ranks += (self._foreign(rank, world, f"{place}/", numbers) for rank in world.ranks)
+            # Of a world that has gone unheard, only the members that nobody has replaced still matter.
+            kept = (r for r in world.ranks if not world.unheard or self._outsiders[numbers[r.rank]].group)
+            ranks += (self._foreign(rank, world, f"{place}/", numbers) for rank in kept)
         job = replace(self._job, ranks=(*ranks, *self._unknown))
         return Joined(job, self._outsiders, self._worlds)
 
@@ -151,6 +157,7 @@ class _Joiner:
             return replace(view, key=prefix + view.key, ranks=ranks)
 
         def as_ours(record: Record) -> Record:
+            record = record._replace(status=Status.DONE) if record.status is Status.FAILED else record
             if record.group in views and views[record.group].key in self._keys.values():
                 return self._on_shared(record, views[record.group])
             # What its own world waits for is of interest here only since a shared group has waited.
@@ -163,11 +170,13 @@ class _Joiner:
             return record._replace(group=record.group and prefix + record.group, peer=peer)
 
         # Its failure is its own world's incident. Here it only fails to come.
-        is_gone = rank.state in DEAD
+        is_gone = rank.state in DEAD and not rank.exiting
         return replace(
             rank,
             rank=numbers[rank.rank],
-            state=RankState.ENDED if is_gone else rank.state,
+            state=RankState.ENDED if is_gone else RankState.RUNNING if rank.exiting else rank.state,
+            ending=rank.ending if is_gone else None,
+            exiting=False,
             groups=tuple(views.get(view.key) or renumbered(view) for view in rank.groups),
             records=() if is_gone else tuple(map(as_ours, rank.records)),
         )
@@ -189,10 +198,10 @@ def _outsiders_in(joined: Joined, verdict: Verdict) -> tuple[Outsider, ...]:
         absent_from |= dict.fromkeys((*stall.absent, *stall.unseen), record)
     for side in verdict.mismatch.sides if verdict.mismatch else ():
         waits_in |= dict.fromkeys(side.ranks, side.record._replace(peer=None))
-    ranks = {rank.rank: rank for rank in joined.job.ranks}
+    watched = {rank.rank for rank in joined.job.ranks if rank.pid}
     parts: dict[int, Part] = {}
     # A process of which nothing is known has no pid here, and is never blamed.
-    parts |= {number: Part.CULPRIT for number in verdict.culprits if number in known and ranks[number].pid}
+    parts |= {number: Part.CULPRIT for number in verdict.culprits if number in known and number in watched}
     for part, numbers in ((Part.AWAITED, (*verdict.culprits, *verdict.awaited)), (Part.WAITING, waits_in)):
         parts |= {number: part for number in sorted(numbers) if number in known and number not in parts}
     return tuple(

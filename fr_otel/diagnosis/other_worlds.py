@@ -79,6 +79,10 @@ def _with_cause_elsewhere(verdict: Verdict, worlds: tuple[World, ...]) -> Verdic
         if is_blind and verdict.alarming and not verdict.culprits:
             return replace(verdict, kind=VerdictKind.UNKNOWN, reason="", cause=_UNKNOWN)
         return verdict
+    if verdict.cause and not verdict.culprits:
+        # Alerts have only this world's ranks in their labels, but they do pass the advice on.
+        advice = f"look at rank {culprits[0].rank} of the run {culprits[0].run}: {verdict.cause.advice}"
+        verdict = replace(verdict, cause=replace(verdict.cause, advice=advice))
     names = {(one.run, one.attempt) for one in culprits}
     # That world is ended first, and this one may well go on without it.
     is_theirs = all(world.aborts for world in worlds if (world.run, world.attempt) in names)
@@ -89,11 +93,9 @@ def _with_cause_elsewhere(verdict: Verdict, worlds: tuple[World, ...]) -> Verdic
     )
 
 
-def _of_left_out(job: Job, behind: set[int], verdict: Verdict) -> Verdict:
-    limit_s = job.limits.still_limit_s
-    culprits = tuple(r.rank for r in job.ranks if r.rank in behind and (r.idle_s or 0.0) >= limit_s)
+def _of_left_out(job: Job, culprits: tuple[int, ...], verdict: Verdict) -> Verdict:
     indexed = IndexedJob(job)
-    if not culprits or verdict.stalls or verdict.culprits or any(map(indexed.excuse, culprits)):
+    if verdict.stalls or verdict.culprits or any(map(indexed.excuse, culprits)):
         return verdict
     finding = Verdict(
         VerdictKind.ABSENT, Confidence.INFERRED, culprits, missing=indexed.missing, reason=_LEFT_OUT

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from fr_otel.diagnosis.joined_worlds import latest_shared
 from fr_otel.diagnosis.roles import is_in_no_op, live, live_worlds
-from fr_otel.diagnosis.stacks import call_path
 from fr_otel.model.record import UNKNOWN_OP, Frame, Kind, Record, Status
 from fr_otel.model.snapshot import GroupView, Job, RankSnapshot, RankState, ThreadState
 
@@ -35,28 +34,35 @@ def _is_in(rank: RankSnapshot, view: GroupView) -> bool:
     return any(record.group == view.key and record.status is Status.OPEN for record in rank.records)
 
 
+def _failed_at(rank: RankSnapshot, view: GroupView) -> int:
+    """Returns the number of the group's last collective that has failed on the process, or 0."""
+    ops = (r for r in rank.records if r.group == view.key and r.kind is Kind.COLLECTIVE)
+    return max((record.seq for record in ops if record.status is Status.FAILED), default=0)
+
+
 def _has_a_successor(rank: RankSnapshot, view: GroupView) -> bool:
     """Whether the process has destroyed that group, and has since made another shared one."""
     later = rank.groups[rank.groups.index(view) + 1 :]
     return bool(view.shared and view.shared.destroyed) and any(other.shared for other in later)
 
 
-def left_out(job: Job) -> set[int]:
-    """Returns this world's ranks without which the other members of a group have gone on."""
+def left_out(job: Job) -> tuple[int, ...]:
+    """Returns this world's ranks that stand still, while the other members of a group have gone on."""
     missed, dropped = set(), set()
     own = set(map(id, job.ranks))
     for members in _members(job).values():
         others = [(rank, view) for rank, view in members if id(rank) not in own]
-        most = max((view.entered or 0 for rank, view in others if not _is_in(rank, view)), default=0)
+        failed_at = max((_failed_at(*member) for member in others), default=0)
         is_given_up = bool(others) and all(_has_a_successor(*member) for member in others)
         for rank, view in members:
             if id(rank) in own and view.entered is not None and view.shared and not view.shared.destroyed:
-                if view.entered < most:
+                if view.entered < failed_at:
                     missed.add(rank.rank)
                 # A server may keep the group of an earlier update, and loses nothing by that.
                 elif is_given_up and rank.step is not None:
                     dropped.add(rank.rank)
-    return missed or dropped
+    still = {rank.rank for rank in job.ranks if (rank.idle_s or 0.0) >= job.limits.still_limit_s}
+    return tuple(sorted(missed & still or dropped & still))
 
 
 def _last_site(rank: RankSnapshot, view: GroupView) -> Frame | None:
@@ -64,17 +70,17 @@ def _last_site(rank: RankSnapshot, view: GroupView) -> Frame | None:
     return next(sites, None)
 
 
-def _lines_since(site: Frame, path: Sequence[Frame]) -> tuple[bool, int] | None:
-    """Sorts a stack by how far it has come round the loop since the op at `site`."""
-    line = next((f.line for f in reversed(path) if (f.function, f.file) == site[:2]), None)
-    return None if line is None else (line <= site.line, line)
+def _way_since(site: Frame, stack: Sequence[Frame]) -> tuple[int, int]:
+    """Sorts stacks by how far they have come since the op at `site`: on, out of its function, and back in."""
+    line = next((frame.line for frame in stack if (frame.function, frame.file) == site[:2]), None)
+    return (1, 0) if line is None else (0 if line > site.line else 2, line)
 
 
 def _is_ahead(one: _Member, other: _Member) -> bool:
     """Whether a process has passed the place at which the other stands."""
-    counts = one[1].entered, other[1].entered
-    if counts[0] is None or counts[1] is None or counts[0] != counts[1]:
-        return counts[0] is not None and counts[1] is not None and counts[0] > counts[1]
+    if other[1].entered is None or one[1].entered != other[1].entered:
+        # A count alone may be low because records were lost.
+        return other[1].entered is not None and _failed_at(*one) > other[1].entered
     # Both have issued the group's last op from the same line, so they run the same loop.
     sites = _last_site(*one), _last_site(*other)
     if not (sites[0] and sites[1]) or (sites[0].function, sites[0].line) != (
@@ -82,9 +88,8 @@ def _is_ahead(one: _Member, other: _Member) -> bool:
         sites[1].line,
     ):
         return False
-    here = _lines_since(sites[0], call_path(one[0].stack))
-    there = _lines_since(sites[1], call_path(other[0].stack))
-    return here is not None and there is not None and here > there
+    stacks = one[0].stack, other[0].stack
+    return all(stacks) and _way_since(sites[0], stacks[0]) > _way_since(sites[1], stacks[1])
 
 
 def _waits(rank: RankSnapshot, limit_s: float) -> bool:

@@ -17,7 +17,10 @@ _FOR_REQUESTS = "it waits for requests"
 
 
 def live(ranks: Collection[RankSnapshot]) -> list[RankSnapshot]:
-    return [rank for rank in ranks if rank.state not in (*DEAD, RankState.LOST)]
+    """Returns the ranks whose processes live. One that is between two default groups counts as exiting."""
+    return [
+        rank for rank in ranks if rank.pid and (rank.exiting or rank.state not in (*DEAD, RankState.LOST))
+    ]
 
 
 def live_worlds(job: Job) -> list[World]:
@@ -68,7 +71,8 @@ def all_stand_still(job: Job) -> bool:
 
 def _may_wait_for_a_role(rank: RankSnapshot) -> bool:
     """One long sleep waits for nothing, and nor does a rank that is stopped or has an exception in hand."""
-    is_free = rank.state is RankState.RUNNING and not (rank.sleeps_on or rank.handling or rank.dead_thread)
+    is_free = rank.exiting or rank.state in (RankState.RUNNING, RankState.NOT_STARTED)
+    is_free &= not (rank.sleeps_on or rank.handling or rank.dead_thread)
     return is_free and rank.idle_s is not None and not rank.working and is_in_no_op(rank)
 
 

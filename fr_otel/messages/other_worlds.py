@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fr_otel.diagnosis import roles
 from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob
 from fr_otel.messages import wording
+from fr_otel.messages.culprits import how_it_ended
 from fr_otel.model.record import UNKNOWN_OP, Record
 from fr_otel.model.snapshot import Job, RankSnapshot, RankState, World
 from fr_otel.model.verdict import Outsider, Part, Verdict, VerdictKind
@@ -71,14 +72,16 @@ def _lines(indexed: IndexedJob, outsider: Outsider, with_tensors: bool) -> Itera
         yield f"{who} is awaited{where}; whether it moves cannot be seen"
         return
     rank, missed, record = found[1], outsider.absent_from, outsider.waits_in
-    deeds = ["has ended" if rank.state in DEAD else _STATES.get(rank.state, "")]
+    is_gone = rank.state in DEAD and not rank.exiting
+    ending = how_it_ended(rank.ending) if rank.state is RankState.CRASHED else "has ended"
+    deeds = [ending if is_gone else _STATES.get(rank.state, "")]
     deeds.append(f"has not entered {_op(indexed, missed)}" if missed and not record else "")
     tensors = f" with {wording.tensors(record)}" if record and with_tensors else ""
     deeds.append(f"waits in {_op(indexed, record)}{tensors}" if record else "")
     yield f"{who} {' and '.join(filter(None, deeds)) or 'is awaited'}"
     if rank.stack:
-        yield f"it {'was' if rank.state in DEAD else 'is'} in {wording.stack(rank.stack)}"
-    if rank.state not in DEAD and not record:
+        yield f"it {'was' if is_gone else 'is'} in {wording.stack(rank.stack)}"
+    if not (is_gone or record):
         doing = "it moves" if rank.working else f"still for {duration(rank.idle_s or 0.0)}"
         yield ": ".join(filter(None, (doing, printable(rank.work, 200))))
 

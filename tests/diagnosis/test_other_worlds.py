@@ -230,3 +230,19 @@ def test_a_replica_stays_named_once_the_others_have_gone_on_and_they_are_healthy
     assert diagnose(job_of(others, replica(0, 15))).kind is VerdictKind.HEALTHY
     server = [replace(replica(0, 15)[0], step=None)]
     assert not diagnose(job_of(server, others)).hangs
+
+
+def test_a_replica_stays_named_after_the_op_that_waited_for_it_has_timed_out():
+    failed = Record("w", "all_reduce", 4, status=Status.FAILED, duration_ns=60 * 10**9, error="timed out")
+    others = [process(0, failed, member=1, entered=4, still_s=1.0, step=9)]
+    assert diagnose(job_of(replica(0, 15), others)).culprits == (0,)
+    # An op that has finished there shows only that its record here was lost.
+    finished = [replace(others[0], records=(failed._replace(status=Status.DONE),))]
+    assert not diagnose(job_of(replica(0, 15), finished)).hangs
+
+
+def test_a_trainer_that_has_destroyed_its_group_while_it_waits_for_rollouts_is_no_hang_at_exit():
+    ending = {"ending": Ending(1), "exiting": True, "still_s": 400.0, "step": 9}
+    trainer = [replace(process(rank, **ending), state=RankState.ENDED) for rank in (0, 1)]
+    assert not diagnose(job_of(trainer, BUSY)).alarming
+    assert diagnose(job_of(trainer)).hangs

@@ -40,10 +40,10 @@ def generate():
 
 def wait_for(name):
     """All ranks go on together, and the job keeps moving meanwhile."""
-    found = torch.zeros(1, device=DEVICE)
+    found = torch.zeros(1)
     while not found.item():
         time.sleep(0.05)
-        dist.all_reduce(found.fill_(os.path.exists(name)))
+        dist.all_reduce(found.fill_(os.path.exists(name)), group=ON_THE_HOST)
 
 
 def weights_group(member):
@@ -66,14 +66,14 @@ def train():
 
 
 def send_weights():
-    """At the third update the server's second rank stops, or works for long."""
+    """At the third update the server's second rank stops, works for long or raises."""
     member = RANK + 1 if ROLE == "server" else None if RANK else 0
     group = None if member is None else weights_group(member)
     for update in range(5):
         if ROLE == "trainer":
             train()
         if (member, update) == (2, 2):
-            {"stops": load_weights, "works": generate}[SCENE]()
+            {"stops": load_weights, "works": generate, "raises": lambda: {}["weights"]}[SCENE]()
         if group is not None:
             weights = torch.ones(8, device=DEVICE)
             group.broadcast(weights, 0).wait()
@@ -132,8 +132,9 @@ if __name__ == "__main__":
         os.environ.update(NCCL_HOSTID=f"{ROLE}-{RANK}", NCCL_IB_DISABLE="1")
         torch.cuda.set_device(DEVICE)
     dist.init_process_group(BACKEND)
+    ON_THE_HOST = dist.new_group(backend="gloo") if BACKEND == "nccl" else None
     print(f"{ROLE} {RANK} has pid {os.getpid()}\n", end="", flush=True)
-    if SCENE in ("stops", "works"):
+    if SCENE in ("stops", "works", "raises"):
         send_weights()
     else:
         serve() if ROLE == "server" else ask_for_rollouts()

@@ -14,18 +14,18 @@ from fr_otel.agent.cluster.posts import beat_key
 from fr_otel.agent.outside import Outside
 from fr_otel.agent.ranks.movement import sample_after_s
 from fr_otel.agent.worlds import posts
-from fr_otel.agent.worlds.places import Address, Stores, folders_of_worlds
+from fr_otel.agent.worlds.places import Stores, folders_of_worlds
 from fr_otel.agent.worlds.posts import MOST_TAGS, Post
 from fr_otel.diagnosis import roles
 from fr_otel.diagnosis.indexed_job import DEAD
 from fr_otel.host.ports import Ports, ports_of
 from fr_otel.launchers import find_allocation
-from fr_otel.model.snapshot import Job, World
+from fr_otel.model.snapshot import Job, RankSnapshot, World
 
 _MOST_WORLDS = 64
 # A post that has not changed for this many of its periods, or at least this long, no longer holds.
 _MISSED, _LEAST_UNHEARD_S, _LONGEST_PERIOD_S = 4, 10.0, 60.0
-# After this long a post is forgotten, and removed.
+# After this long a post is forgotten.
 _FORGET_S = 3600.0
 _PORTS_EVERY = 3
 
@@ -36,7 +36,7 @@ class Turn(NamedTuple):
     # Whether this node speaks for its world. If not, it only needs the groups' tokens.
     speaks: bool
     # This node's ranks, and the process that has started them.
-    pids: tuple[int, ...]
+    own: tuple[RankSnapshot, ...]
     launcher_pid: int
     program: str
     period_s: float
@@ -66,6 +66,10 @@ def number_of(job: Job) -> int:
     return zlib.crc32(ascii((job.run, job.attempt)).encode()) % 10_000_000
 
 
+def _first_process(world: World) -> object:
+    return next(((rank.host, rank.pid) for rank in world.ranks if rank.pid), (world.run, world.attempt))
+
+
 class WorldExchange:
     """Holds the places, and the latest post of each other world. Only one thread at a time calls it."""
 
@@ -84,16 +88,19 @@ class WorldExchange:
         self._numbers: set[int] = set()
         self._posted: set[Board] = set()
         self._ports, self._turns = Ports(), 0
+        # Of its last post. It rises even if the clock is set back.
+        self._written_ns = 0
 
     def turn(self, turn: Turn) -> None:
         job, number = turn.job, number_of(turn.job)
-        self._follow_groups(job)
+        self._follow_groups(turn)
         if not turn.speaks:
             self.others = ()
             return
         self._numbers.add(number)
         self._turns += 1
-        names = tuple(filter(None, (None if (job.run or "run-").startswith("run-") else job.run,)))
+        # A name that fr-otel has made up is no other world's.
+        names = (job.run,) if job.run and not job.run.startswith("run-") else ()
         shared_name, local_name = find_allocation(os.environ)
         folders = self._folders_for((*names, *filter(None, [shared_name])))
         for address, board in self._stores.boards():
@@ -105,26 +112,22 @@ class WorldExchange:
             with contextlib.suppress(OSError):
                 self._read(board, board is folders[0])
         after_s = sample_after_s(job.limits.stall_s)
-        asks = any((rank.idle_s or 0.0) >= after_s for rank in roles.live(job.ranks))
-        tags = (*names, *filter(None, (shared_name, local_name)), *list(self._groups)[-MOST_TAGS // 2 :])
+        asks = any(max(rank.idle_s or 0.0, rank.longest_wait_s) >= after_s for rank in roles.live(job.ranks))
+        tags = (*names, *filter(None, (shared_name, local_name)), *self._groups)
         is_asked = self._find_kin(turn, number, {*tags, str(number)}, asks)
         self._post(turn, number, tags, asks, folders if asks or is_asked else [])
 
-    def _follow_groups(self, job: Job) -> None:
+    def _follow_groups(self, turn: Turn) -> None:
+        """It connects only where this node's own ranks have, since other nodes' reports may be forged."""
+        ids = (view.shared.id for rank in turn.job.ranks for view in rank.groups if view.shared)
+        self._groups = dict.fromkeys(list(self._groups | dict.fromkeys(ids))[-MOST_TAGS // 2 :])
         tokens = {}
-        for rank in job.ranks:
-            for view in rank.groups:
-                if view.shared is None or view.key in tokens:
-                    continue
-                self._groups[view.shared.id] = None
-                address, is_new = _address(view.shared.host, view.shared.port, rank.host, job), False
-                if self._uses_stores and view.shared.port and not view.shared.destroyed:
-                    is_new = view.key not in self.tokens
-                    self._stores.connect(address, is_new)
-                known = self.tokens.get(view.key)
-                tokens[view.key] = self._stores.token(address, view.shared.id) if is_new else known
+        for key, shared in {v.key: v.shared for rank in turn.own for v in rank.groups if v.shared}.items():
+            tokens[key], address = self.tokens.get(key), (shared.host or "localhost", shared.port)
+            if self._uses_stores and shared.port and not shared.destroyed:
+                self._stores.connect(address, is_new=key not in self.tokens)
+                tokens[key] = tokens[key] or self._stores.token(address, shared.id)
         self.tokens = tokens
-        self._groups = dict.fromkeys(list(self._groups)[-MOST_TAGS:])
 
     def _folders_for(self, names: tuple[str, ...]) -> list[Board]:
         if self._folders is None or self._folders[0] != names:
@@ -139,47 +142,52 @@ class WorldExchange:
         numbers = sorted(listed, key=lambda n: not (n in self._heard and self._heard[n].is_kin))[
             :_MOST_WORLDS
         ]
-        now, now_ns = self._outside.now(), self._outside.now_ns()
         for number, data in zip(numbers, board.get(list(map(beat_key, numbers))), strict=True):
             heard = self._heard.get(number)
             if data and not (heard and heard.data == data):
                 with contextlib.suppress(ValueError):
-                    post = posts.unpack(data)
-                    if heard is None:
-                        # Until a post is seen to change, only the clocks tell its age.
-                        age_s = abs(now_ns - post.written_ns) / 1e9
-                        heard = self._heard[number] = _Heard(post, data, now - age_s)
-                    elif post.written_ns > heard.post.written_ns:
-                        heard.post, heard.data, heard.changed_at = post, data, now
-            if heard and data:
-                heard.is_on_this_host |= is_on_this_host
-                if now - heard.changed_at > _FORGET_S:
-                    board.remove([beat_key(number)])
+                    self._hear(number, data)
+            if data and number in self._heard:
+                self._heard[number].is_on_this_host |= is_on_this_host
+
+    def _hear(self, number: int, data: bytes) -> None:
+        post, heard, now = posts.unpack(data), self._heard.get(number), self._outside.now()
+        # Until a post is seen to change, only the clocks tell its age.
+        age_s = abs(self._outside.now_ns() - post.written_ns) / 1e9
+        if heard is None:
+            self._heard[number] = _Heard(post, data, now - min(age_s, _FORGET_S / 2))
+        elif post.written_ns > heard.post.written_ns or (age_s < _LEAST_UNHEARD_S and not heard.holds(now)):
+            heard.post, heard.data, heard.changed_at = post, data, now
 
     def _find_kin(self, turn: Turn, number: int, tags: set[str], asks: bool) -> bool:
         """Sets `others`. Returns whether a world asks that is, or may be, of this run."""
         now = self._outside.now()
         newest = sorted(self._heard.items(), key=lambda item: (item[1].is_kin, item[1].changed_at))
-        self._heard = {n: h for n, h in newest[-2 * _MOST_WORLDS :] if now - h.changed_at < 2 * _FORGET_S}
+        self._heard = {n: h for n, h in newest[-2 * _MOST_WORLDS :] if now - h.changed_at < _FORGET_S}
         fresh = [heard for heard in self._heard.values() if heard.holds(now)]
         asking = [heard for heard in fresh if heard.post.asks]
         if fresh and (asks or asking) and (self._turns % _PORTS_EVERY == 0 or not self._ports.listening):
-            self._ports = self._outside.call(ports_of, turn.pids, turn.launcher_pid)
+            pids = tuple(rank.pid for rank in turn.own if rank.pid)
+            self._ports = self._outside.call(ports_of, pids, turn.launcher_pid)
         for heard in self._heard.values():
             post = heard.post
             is_connected = set(post.connected) & set(self._ports.listening)
             is_connected |= set(post.world.ports) & set(self._ports.connected)
             is_near = heard.is_on_this_host and heard.holds(now)
             heard.is_kin |= not tags.isdisjoint(post.tags) or (is_near and bool(is_connected))
+        # A world whose ranks have since agreed on its name has posted under two.
+        in_order = sorted(self._heard.values(), key=lambda heard: heard.post.written_ns)
+        kin = {_first_process(heard.post.world): heard for heard in in_order if heard.is_kin}
         self.others = tuple(
             replace(
                 heard.post.world,
                 sees_movement=any(other != number for other in heard.post.moving),
                 unheard=not (heard.holds(now) or heard.has_ended),
             )
-            for _, heard in sorted(self._heard.items())
-            if heard.is_kin
-        )[:_MOST_WORLDS]
+            for heard in sorted(
+                list(kin.values())[-_MOST_WORLDS:], key=lambda heard: heard.post.world.attempt
+            )
+        )
         return any(heard.is_kin or heard.is_on_this_host for heard in asking)
 
     def _post(self, turn: Turn, number: int, tags: tuple[str, ...], asks: bool, folders: list[Board]) -> None:
@@ -194,13 +202,13 @@ class WorldExchange:
         if not (stores or folders):
             return
         aborts = job.limits.abort_s is not None
-        world = World(
-            job.run or "", job.attempt or "", turn.program, job.ranks, self._ports.listening, aborts
-        )
+        ranks = tuple(replace(rank, exiting=False) for rank in job.ranks) if turn.last else job.ranks
+        world = World(job.run or "", job.attempt or "", turn.program, ranks, self._ports.listening, aborts)
+        self._written_ns = max(self._written_ns + 1, self._outside.now_ns())
         data = posts.pack(
             Post(
                 posts.small(world),
-                self._outside.now_ns(),
+                self._written_ns,
                 (*tags, *map(str, kin))[:MOST_TAGS],
                 self._ports.connected,
                 tuple(
@@ -230,10 +238,3 @@ class WorldExchange:
 
     def close(self) -> None:
         self._stores.close()
-
-
-def _address(host: str, port: int, member_host: str | None, job: Job) -> Address:
-    """A member on another node may know the store by a name that means that node."""
-    means_itself = host in ("", "localhost", "0.0.0.0", "::", "::1") or host.startswith("127.")
-    is_elsewhere = member_host and len({rank.host for rank in job.ranks}) > 1
-    return (member_host or "") if means_itself and is_elsewhere else host or "localhost", port

@@ -51,9 +51,10 @@ class OtherWorlds:
         ranks = min(len(seen.ranks), MOST_RANKS_TOLD) + sum(len(w.ranks) for w in self._exchange.others)
         period_s = max(min(2.0, own.limits.stall_s / 10), ranks / 200)
         self._began_at, self._due_at, self._has_left = now, now + 0.9 * period_s, last
-        pids = tuple(rank.pid for rank in own.ranks if rank.pid)
         program = dict(self._first.attributes).get("service.name", "")
-        turn = Turn(seen if speaks else own, speaks, pids, self._first.launcher_pid, program, period_s, last)
+        turn = Turn(
+            seen if speaks else own, speaks, own.ranks, self._first.launcher_pid, program, period_s, last
+        )
         try:
             self._loop.in_background(lambda: self._turn(turn), self._end_turn)
         except RuntimeError:

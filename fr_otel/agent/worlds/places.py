@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -19,6 +20,7 @@ _MOST_STORES = 32
 # A new connection can hold torch's server for 5 s.
 _TIMEOUT_S = 8.0
 _RETRY_S = 30.0
+_KEPT_S = 3600.0
 _TOKEN = re.compile(rb"[0-9a-f]{16}")
 
 
@@ -42,7 +44,17 @@ def folders_of_worlds(evidence_dir: str, names: tuple[str, ...]) -> list[Board]:
     """Returns the folder of this user on this host, and then one in the evidence for each of the names."""
     digests = (hashlib.sha256(ascii(name).encode()).hexdigest()[:16] for name in names)
     paths = [Path(runtime.socket_folder(), "worlds"), *(Path(evidence_dir, f".worlds-{d}") for d in digests)]
+    for folder in (paths[0], *(Path(evidence_dir).glob(".worlds-*") if names else ())):
+        _remove_old_posts(folder)
     return list(map(WorldsFolder, paths))
+
+
+def _remove_old_posts(folder: Path) -> None:
+    """Agents that were killed, and worlds that ended together, have left theirs."""
+    with contextlib.suppress(OSError):
+        posts = [] if folder.is_symlink() else files.listed(folder, prefix="beat-")
+        if old := [path.name for path in posts if time.time() - path.lstat().st_mtime > _KEPT_S]:
+            WorldsFolder(folder).remove(old)
 
 
 class Stores:

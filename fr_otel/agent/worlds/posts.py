@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from fr_otel.diagnosis.roles import is_in_no_op
 from fr_otel.model.record import Kind, Record, Status
-from fr_otel.model.snapshot import Ending, GroupView, RankSnapshot, World
+from fr_otel.model.snapshot import Ending, GroupView, RankSnapshot, RankState, World
 from fr_otel.runfolder import files
 from fr_otel.text import MOST_RANKS
 
@@ -41,7 +41,7 @@ def _groups_and_records(rank: RankSnapshot) -> tuple[tuple[GroupView, ...], tupl
     keys = {view.key for view in shared}
     waits = [record for record in rank.records if record.status is Status.OPEN][:_MOST_OPEN]
     ended = {
-        (r.group, r.kind, r.peer_member): r._replace(status=Status.DONE)
+        (r.group, r.kind, r.peer, r.peer_member): r
         for r in rank.records
         if r.status is not Status.OPEN and (r.group in keys or r.kind is not Kind.COLLECTIVE)
     }
@@ -56,7 +56,7 @@ def _small_rank(rank: RankSnapshot) -> RankSnapshot:
     ending = rank.ending
     return RankSnapshot(
         rank.rank,
-        rank.state,
+        RankState.RUNNING if rank.state is RankState.DUMPED else rank.state,
         rank.host,
         rank.pid,
         groups=groups,
@@ -69,6 +69,7 @@ def _small_rank(rank: RankSnapshot) -> RankSnapshot:
         excuse=rank.excuse and replace(rank.excuse, reason=""),
         ending=ending and Ending(ending.at_ns, ending.exit_code, ending.signal),
         step=rank.step,
+        exiting=rank.exiting,
         idle_s=rank.idle_s,
         working=rank.working,
         work=rank.work,
