@@ -62,11 +62,11 @@ def _of_shared_wait(
     return (
         verdict
         if is_here and verdict.kind is not VerdictKind.DEADLOCK
-        else _with_cause_elsewhere(verdict, joined.worlds)
+        else _with_cause_elsewhere(job, verdict)
     )
 
 
-def _with_cause_elsewhere(verdict: Verdict, worlds: tuple[World, ...]) -> Verdict:
+def _with_cause_elsewhere(job: Job, verdict: Verdict) -> Verdict:
     if verdict.kind is VerdictKind.DEADLOCK:
         # Different programs have no common order that one side could have left.
         outsiders = (
@@ -79,18 +79,22 @@ def _with_cause_elsewhere(verdict: Verdict, worlds: tuple[World, ...]) -> Verdic
         if is_blind and verdict.alarming and not verdict.culprits:
             return replace(verdict, kind=VerdictKind.UNKNOWN, reason="", cause=_UNKNOWN)
         return verdict
-    if verdict.cause and not verdict.culprits:
-        # Alerts have only this world's ranks in their labels, but they do pass the advice on.
-        advice = f"look at rank {culprits[0].rank} of the run {culprits[0].run}: {verdict.cause.advice}"
-        verdict = replace(verdict, cause=replace(verdict.cause, advice=advice))
+    if verdict.culprits:
+        return verdict
     names = {(one.run, one.attempt) for one in culprits}
-    # That world is ended first, and this one may well go on without it.
-    is_theirs = all(world.aborts for world in worlds if (world.run, world.attempt) in names)
-    return (
-        replace(verdict, abort_in_s=None)
-        if is_theirs and not (verdict.proof or verdict.culprits)
-        else verdict
-    )
+    theirs = [world for world in job.others if (world.run, world.attempt) in names]
+    # Alerts have only this world's ranks in their labels, but they do pass the advice on.
+    cause = verdict.cause or Cause()
+    advice = f"look at rank {culprits[0].rank} of the run {culprits[0].run}: {cause.advice}"
+    return replace(verdict, cause=replace(cause, advice=advice), abort_in_s=_abort_in_s(job, theirs, verdict))
+
+
+def _abort_in_s(job: Job, at_fault: list[World], verdict: Verdict) -> float | None:
+    """A replica is built to go on without another. Any other world gets its chance once that one is ended."""
+    are_replicas = roles.trains(job.ranks) and all(roles.trains(world.ranks) for world in at_fault)
+    if verdict.abort_in_s is None or are_replicas:
+        return None
+    return verdict.abort_in_s + (job.limits.abort_s or 0.0) * all(world.aborts for world in at_fault)
 
 
 def _of_left_out(job: Job, culprits: tuple[int, ...], verdict: Verdict) -> Verdict:

@@ -35,7 +35,7 @@ def moves(ranks: Collection[RankSnapshot], limit_s: float) -> bool:
     return _still_s(ranks) < limit_s
 
 
-def _trains(ranks: Collection[RankSnapshot]) -> bool:
+def trains(ranks: Collection[RankSnapshot]) -> bool:
     return any(rank.step is not None for rank in ranks)
 
 
@@ -52,7 +52,7 @@ def _serves(rank: RankSnapshot) -> bool:
 
 def serving(ranks: Collection[RankSnapshot]) -> set[int]:
     """Returns the ranks of a world that wait for requests. In a world that trains, none does."""
-    return set() if _trains(ranks) else {rank.rank for rank in live(ranks) if _serves(rank)}
+    return set() if trains(ranks) else {rank.rank for rank in live(ranks) if _serves(rank)}
 
 
 def _has_work(ranks: Collection[RankSnapshot]) -> bool:
@@ -79,9 +79,8 @@ def _may_wait_for_a_role(rank: RankSnapshot) -> bool:
 def _moving_roles(job: Job, rank: RankSnapshot, besides: Collection[World]) -> Iterator[World]:
     """Two worlds that both train are replicas or separate jobs, unless the rank is seen to wait for input."""
     waits_for_input = rank.listening is Listening.TRAINING_THREAD or rank.peer or waits_for_commands(rank)
-    trains = _trains(job.ranks)
     for world in live_worlds(job):
-        is_another_role = waits_for_input or not (trains and _trains(world.ranks))
+        is_another_role = waits_for_input or not (trains(job.ranks) and trains(world.ranks))
         is_moving = world.sees_movement or moves(world.ranks, job.limits.stall_s)
         if is_another_role and is_moving and not any(world is other for other in besides):
             yield world

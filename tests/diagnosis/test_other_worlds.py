@@ -119,16 +119,18 @@ def test_a_server_that_waits_for_requests_is_at_fault_while_a_trainer_waits_for_
 
 
 @pytest.mark.parametrize(
-    ("still_s", "aborts", "is_ended"), [(1.0, False, False), (100.0, False, True), (100.0, True, False)]
+    ("awaited", "aborts", "abort_in_s"),
+    [({"still_s": 1.0}, False, None), ({}, False, -40.0), ({}, True, 20.0), ({"step": 9}, False, None)],
+    ids=["it moves", "it is still", "its own agent ends it first", "it is a replica"],
 )
-def test_a_world_ends_itself_only_for_a_still_process_that_nobody_else_will_end(still_s, aborts, is_ended):
-    verdict = diagnose(job_of(SENDER, [process(0, member=1, still_s=still_s), process(1)], aborts=aborts))
-    assert (verdict.abort_in_s is not None) == is_ended
+def test_when_a_world_ends_itself_for_a_process_of_another(awaited, aborts, abort_in_s):
+    verdict = diagnose(job_of(SENDER, [process(0, member=1, **awaited), process(1)], aborts=aborts))
+    assert verdict.abort_in_s == abort_in_s
 
 
 def test_a_member_that_has_crashed_is_a_proof_but_no_crash_of_this_world():
     gone = replace(process(0, member=1), state=RankState.CRASHED, ending=Ending(1, 1))
-    verdict = diagnose(job_of(SENDER, [gone, process(1)], aborts=True))
+    verdict = diagnose(job_of(SENDER, [gone, process(1)]))
     assert (verdict.kind, verdict.proof, verdict.culprits) == (VerdictKind.ABSENT, Proof.EXITED, ())
     assert verdict.abort_in_s < 0
 
