@@ -1,7 +1,7 @@
 """Says whom the ranks that are not at fault wait for, and where they are."""
 
 from collections import defaultdict
-from functools import cache
+from functools import cache, lru_cache
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
 from fr_otel.diagnosis.stacks import users_frames
@@ -12,6 +12,8 @@ from fr_otel.model.snapshot import Job, RankState
 from fr_otel.model.verdict import Stall, Verdict, VerdictKind
 
 _MOST_SHOWN = 4
+# Thousands of ranks may wait for the same thousands.
+_ranks_in_words = lru_cache(maxsize=64)(wording.ranks)
 
 
 def site_of(indexed: IndexedJob, stall: Stall) -> Frame | None:
@@ -24,7 +26,7 @@ def site_of(indexed: IndexedJob, stall: Stall) -> Frame | None:
 
 def awaited_in(job: Job, wait: RankWait) -> str:
     """Names all that a rank waits for: ranks, and processes of other worlds. Empty where there are none."""
-    names = [wording.ranks(wait.targets)] if wait.targets else []
+    names = [_ranks_in_words(wait.targets)] if wait.targets else []
     if len(wait.outsiders) > 1:
         return " and ".join([*names, f"{len(wait.outsiders)} processes of other worlds"])
     return " and ".join([*names, *(other_worlds.short_name(job, one) for one in wait.outsiders)])

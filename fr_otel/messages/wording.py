@@ -1,6 +1,7 @@
 """Makes the short phrases that messages are built of: ranks, ops, groups and frames."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from fr_otel.diagnosis.indexed_job import IndexedJob
@@ -12,6 +13,8 @@ from fr_otel.text import group_name, members_in_words, printable, ranks_in_words
 from fr_otel.wire import LANES
 
 numbers, ranks = ranks_shortly, ranks_in_words
+# Each of a large job's ranks names the same few groups.
+_members = lru_cache(maxsize=64)(members_in_words)
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -48,7 +51,7 @@ def group(indexed: IndexedJob, key: str) -> str:
     if not indexed.knows_members(key):
         return name
     members = indexed.members(key)
-    return f"{name} [{members_in_words(members)}]"
+    return f"{name} [{_members(members)}]"
 
 
 def op(indexed: IndexedJob, record: Record) -> str:
