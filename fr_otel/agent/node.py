@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from fr_otel import stderr
 from fr_otel.agent.accountant import Accountant
 from fr_otel.agent.cluster.other_nodes import OtherNodes
 from fr_otel.agent.cluster.posts import brief
@@ -19,12 +18,13 @@ from fr_otel.agent.incident.notifier import Notifier
 from fr_otel.agent.incident.reporter import IncidentReporter
 from fr_otel.agent.incident.saver import Saver
 from fr_otel.agent.inspector import Inspector
+from fr_otel.agent.leaving import Leaving, Outlets
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.ranks.hello import Hello
 from fr_otel.agent.ranks.local_ranks import LocalRanks
 from fr_otel.agent.ranks.throttling import Throttling
 from fr_otel.agent.ranks.tracker import RankTracker
-from fr_otel.agent.shutdown import OTHER_NODES_S, Phase, Shutdown
+from fr_otel.agent.shutdown import Phase, Shutdown
 from fr_otel.agent.telemetry import Telemetry
 from fr_otel.agent.tick_rate import ALERT_TICK_S, CALM_TICK_S, LEAVING_TICK_S, is_near_threshold
 from fr_otel.agent.worlds.other_worlds import OtherWorlds
@@ -67,7 +67,6 @@ class Node:
         self._learned = Learned()
         self._failures: Failures = loop.failures
         self._endings: object = None
-        self._posted = True
         settings = hosting.settings
         self._identity = identity = Identity(first, settings, hosting.in_process, loop.outside)
         self.ranks = LocalRanks(loop, settings, first, hosting.in_process, self._hurry, now)
@@ -83,6 +82,8 @@ class Node:
         self._incidents = IncidentReporter(
             self._saver, self._others, self._telemetry, self._notifier, loop.failures, loop.outside
         )
+        outlets = Outlets(evidence, self._telemetry, self._others, self._worlds, self._notifier)
+        self.leaving = Leaving(self.shutdown, self.ranks, self._incidents, outlets)
         self._abort = Abort(self.ranks)
         self._throttling = Throttling(loop)
         self._inspector = Inspector(loop, self.ranks.trackers, self._look, self._save_whole_job)
@@ -141,13 +142,6 @@ class Node:
         if self._incidents.others_have_news:
             self.due_at = min(self.due_at, self._outside.now() + LEAVING_TICK_S)
 
-    @property
-    def drained(self) -> bool:
-        """All is saved and sent that can be."""
-        return (
-            self._saver.evidence.idle and self._telemetry.otlp.drained and self._posted and self._worlds.idle
-        )
-
     def tick(self, now: float) -> None:
         self.due_at = now + CALM_TICK_S
         report = self._observe(now)
@@ -165,7 +159,7 @@ class Node:
         with self._failures.guard("other"):
             self._announce(report.job)
         told = turn.settled and not self._incidents.is_pending(turn.findings.verdict)
-        self._wind_down(now, told)
+        self.leaving.advance(now, told)
         self._schedule(report.job, told, now)
 
     def _observe(self, now: float) -> NodeReport | None:
@@ -201,9 +195,9 @@ class Node:
         job, guard, ranks, incidents = report.job, self._failures.guard, self.ranks, self._incidents
         findings = self._finder.find(job, incidents.told, now, report.written_ns)
         settled = ranks.is_settled(now)
-        last = self._is_last(findings, now, settled)
+        last = self.leaving.is_last(findings, now, settled)
         with guard("tell"):
-            self._say_notes()
+            self.ranks.say_notes(self._hosting)
         news = False
         with guard("tell"):
             news = settled and incidents.tell(job, findings, now, last)
@@ -228,11 +222,11 @@ class Node:
     def _post(self, turn: _Turn, now: float) -> None:
         job = turn.report.job
         self._others.follow(self.ranks.point, max((rank.inits for rank in job.ranks), default=0))
-        self._posted = not job.partial or (self._others.posted and not (turn.changed or turn.news))
+        self.leaving.posted = not job.partial or (self._others.posted and not (turn.changed or turn.news))
         stacks = {number: tracker.latest_stack for number, tracker in self.ranks.trackers.items()}
         alarmed, agreed = turn.findings.local.is_hang_or_crash, self._identity.is_agreed
         # After its last post the leader still collects the others'.
-        if job.ranks and (turn.goes_out or self._posted):
+        if job.ranks and (turn.goes_out or self.leaving.posted):
             self._others.update(
                 Update(turn.report, stacks, alarmed, turn.settled, turn.last, agreed, self._first.is_restart),
                 now,
@@ -306,11 +300,8 @@ class Node:
         if not self._abort.under_way:
             return False
         self._telemetry.otlp.hurry()
-        sent = self._is_sent() and not news
+        sent = self.leaving.is_sent and not news
         return not self._abort.go_on(job, hangs, sent, now)
-
-    def _is_sent(self) -> bool:
-        return self.drained and stderr.is_written() and self._notifier.idle
 
     def _report(self, name: tuple[str, str], now: float) -> NodeReport:
         settings, identity, first = self._hosting.settings, self._identity, self._first
@@ -346,46 +337,6 @@ class Node:
             finished,
         )
 
-    def _is_last(self, findings: Findings, now: float, settled: bool) -> bool:
-        """Whether no later verdict is to be expected, so that this one is told without waiting."""
-        shutdown = self.shutdown
-        shutdown.advance(now, {Phase.RUNNING: self.ranks.all_left})
-        waits = now - shutdown.since <= OTHER_NODES_S and self._incidents.awaits_other_nodes(findings)
-        shutdown.advance(now, {Phase.COLLECTING: settled and not waits})
-        return settled and shutdown.phase >= Phase.SENDING
-
-    def _wind_down(self, now: float, told: bool) -> None:
-        shutdown, departures = self.shutdown, self.ranks.departures
-        if shutdown.phase >= Phase.SENDING:
-            self._telemetry.otlp.hurry()
-        sent = self._is_sent()
-        shutdown.advance(now, {Phase.SENDING: sent})
-        departures.release(now, shutdown.phase > Phase.SENDING if self.ranks.all_left else told and sent)
-        finished = {
-            Phase.TELLING: stderr.is_written() and not departures.awaits_status(that_can_matter=False),
-            Phase.WATCHING: not self.ranks.any_exiting and stderr.is_written(),
-            Phase.AWAITING_STATUS: not departures.awaits_status(that_can_matter=True),
-            Phase.DRAINING: self.drained and self._others.over,
-            Phase.NOTIFYING: self._notifier.idle,
-            Phase.AWAITING_SCRAPE: not self._telemetry.port.is_owed_a_scrape,
-        }
-        shutdown.advance(now, finished)
-
-    def _say_notes(self) -> None:
-        hosting, trackers = self._hosting, self.ranks.trackers.values()
-        if not hosting.restarted and (not hosting.in_process or self._first.rank == 0):
-            for text in (*hosting.warnings, *(note for tracker in trackers for note in tracker.notes)):
-                stderr.say_once(text)
-        if lost := next((tracker for tracker in trackers if tracker.op_log.overrun), None):
-            stderr.say_once(
-                f"rank {lost.rank} overran its Flight Recorder, so records are lost and counted in "
-                f"fr_records_lost_total; a TORCH_FR_BUFFER_SIZE above {lost.hello.ring_size} keeps more",
-                key="overrun",
-            )
-
     def close(self) -> None:
         self._inspector.withdraw()
-        self._telemetry.close()
-        self._others.close()
-        self._notifier.close()
-        self._saver.evidence.close(withdraws=self.ranks.had_no_rank and self._incidents.latest is None)
+        self.leaving.close()

@@ -54,6 +54,11 @@ class World:
     point: str = ""
     timeout_s: float | None = None
 
+    def remake(self, point: str) -> None:
+        """The rank enters init_process_group again. The job keeps its id, which follows a # in the point."""
+        self.inits, self.is_ready, self.destroyed_ns = self.inits + 1, False, 0
+        self.point, self.changed_at = point + "".join(self.point.partition("#")[1:]), time.monotonic()
+
 
 def environment() -> dict[bytes, bytes]:
     """Fifty times as quick to copy and compare as `os.environ`, and safe while another thread changes it."""
@@ -66,15 +71,24 @@ def _folder(settings: config.Settings) -> str:
     return ""
 
 
-def agents_view(options: Options) -> tuple[config.Settings, list[str], dict[str, str]]:
-    """The settings and their problems, and all that an agent would take from this process if started now."""
+def _agents_view(options: Options) -> tuple[config.Settings, list[str], set[tuple[str, str]]]:
+    """Returns the settings and their problems, and all that an agent would take over if it started now."""
     environ = {os.fsdecode(name): os.fsdecode(value) for name, value in environment().items()}
     environ.update(options.overrides)
     settings, problems = config.load(environ)
-    view = {
-        name: value for name, value in environ.items() if _OF_THE_AGENT.search(name) or names_a_secret(name)
-    }
-    return settings, problems, {**view, "folders": f"{_folder(settings)} {settings.discovery_dir}"}
+    view = {pair for pair in environ.items() if _OF_THE_AGENT.search(pair[0]) or names_a_secret(pair[0])}
+    return settings, problems, {*view, ("folders", f"{_folder(settings)} {settings.discovery_dir}")}
+
+
+@functools.cache
+def variables_at_import() -> set[tuple[str, str]]:
+    return _agents_view(Options())[2]
+
+
+def read_settings(options: Options) -> tuple[config.Settings, list[str], list[tuple[str, str]]]:
+    """Returns the settings and their problems, and what has changed for an agent since the import."""
+    settings, problems, view = _agents_view(options)
+    return settings, problems, sorted(view ^ variables_at_import())
 
 
 def _born_s() -> float:

@@ -1,4 +1,4 @@
-"""Whether a process that has yet to call init_process_group is a rank.
+"""Whether a process that has yet to call init_process_group is a rank, and of which attempt.
 
 A rank's children inherit its variables, and so does a launcher that a scheduler has started as a rank.
 """
@@ -7,8 +7,11 @@ import contextlib
 import os
 import re
 import sys
+import time
 
 from fr_otel import runtime
+from fr_otel.hook import guard, introduction
+from fr_otel.hook.attempt import Attempt, Options, environment, read_settings
 from fr_otel.launchers import Place, find_place, is_batch_script
 
 # The pid of the nearest ancestor that was taken for a rank, and its place.
@@ -47,8 +50,43 @@ def _is_child_of_python(place: Place) -> bool:
     return False
 
 
-def claim() -> str | None:
-    """If this process seems to be one of several ranks: a file that exists until a child shows otherwise."""
+class Start:
+    """Holds the attempt that is foreseen, and a file that exists for as long as the process seems a rank."""
+
+    def __init__(self) -> None:
+        self._path = _claim_path(os.getpid())
+        os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
+        self._attempt: Attempt | None = None
+        self._seen: object = None
+        self._is_over = False
+
+    def foresee(self, options: Options | None) -> Attempt | None:
+        """Returns the attempt that init_process_group would begin now. It runs on the hook's thread."""
+        last = self._attempt
+        if not os.path.exists(self._path):
+            return last if self._is_over else None
+        if options is None or self._seen == (seen := (options, environment())):
+            return last
+        self._seen, (settings, _, changes) = seen, read_settings(options)
+        place, point = find_place(os.environ), introduction.meeting_point(None)
+        if settings.sdk_disabled or not settings.on or place.rank is None or place.world_size is None:
+            self._attempt = None
+        elif not last or (last.changes, last.place, last.world.point) != (changes, place, point):
+            self._attempt = new = Attempt(
+                options, settings, changes, place, point, settings.run or place.job_id
+            )
+            assert new.spawner
+            new.spawner.is_early, new.world.inits, guard.strict = True, 0, settings.strict
+            new.hello |= {"before_init": True, "since_ns": time.time_ns()}
+        return self._attempt
+
+    def end(self) -> None:
+        self._is_over = True
+        _remove(self._path)
+
+
+def claim() -> Start | None:
+    """Returns the process's start, if it seems to be one of several ranks."""
     place = find_place(os.environ)
     if place.rank is None or place.rank >= (place.world_size or 0) or place.world_size == 1:
         return None
@@ -61,11 +99,10 @@ def claim() -> str | None:
         return None
     dismiss_ancestor()
     os.environ[_ANCESTOR] = f"{os.getpid()} {_seat(place)}"
-    os.close(os.open(path := _claim_path(os.getpid()), os.O_WRONLY | os.O_CREAT, 0o600))
-    return path
+    return Start()
 
 
-def give_up(claimed: str) -> None:
+def _remove(claimed: str) -> None:
     with contextlib.suppress(OSError):
         os.unlink(claimed)
 
@@ -73,4 +110,4 @@ def give_up(claimed: str) -> None:
 def dismiss_ancestor() -> None:
     """This process is a rank, so an ancestor that has not called init_process_group is its launcher."""
     if pid := _ancestor()[0]:
-        give_up(_claim_path(pid))
+        _remove(_claim_path(pid))

@@ -117,7 +117,7 @@ def run_case(number):
                 _play(server, loop, streams)
             finally:
                 server.node.close()
-                while not server.node.drained:
+                while not server.node.leaving.drained:
                     loop.turn(0.002)
         registry = CollectorRegistry()
         registry.register(collector)
@@ -146,6 +146,6 @@ def _play(server, loop, streams):
                 server.node.tick(time.monotonic() + 1)
         loop.turn(0)
     server.node.tick(time.monotonic() + 5)
-    while not server.node.drained:
+    while not server.node.leaving.drained:
         server.node.tick(time.monotonic() + 5)
         loop.turn(0.002)

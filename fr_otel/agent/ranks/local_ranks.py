@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
+from fr_otel import stderr
+from fr_otel.agent.hosting import Hosting
 from fr_otel.agent.loop import Loop
 from fr_otel.agent.ranks.call_paths import CallPaths
 from fr_otel.agent.ranks.departures import Departures
@@ -117,6 +119,8 @@ class LocalRanks:
             if hello.before_init and earlier.connected and earlier.hello.pid != hello.pid:
                 return tracker
             tracker.take_over_from(earlier)
+        for gone in [one.rank for one in self.trackers.values() if one.was_no_rank]:
+            del self.trackers[gone]
         self.trackers[hello.rank] = tracker
         return tracker
 
@@ -147,7 +151,6 @@ class LocalRanks:
             del self.trackers[tracker.rank]
         elif tracker.departure:
             tracker.departure.state, tracker.departure.reason = RankState.ENDED, "stop"
-            self.expected = ()
 
     def observe(self, now: float) -> None:
         since, self._observed_at = self._observed_at, now
@@ -207,6 +210,18 @@ class LocalRanks:
         for pid in pids:
             self._outside.call(kill, pid)
 
+    def say_notes(self, hosting: Hosting) -> None:
+        trackers = self.trackers.values()
+        if not hosting.restarted and (not hosting.in_process or self._first.rank == 0):
+            for text in (*hosting.warnings, *(note for tracker in trackers for note in tracker.notes)):
+                stderr.say_once(text)
+        if lost := next((tracker for tracker in trackers if tracker.op_log.overrun), None):
+            stderr.say_once(
+                f"rank {lost.rank} overran its Flight Recorder, so records are lost and counted in "
+                f"fr_records_lost_total; a TORCH_FR_BUFFER_SIZE above {lost.hello.ring_size} keeps more",
+                key="overrun",
+            )
+
     def usual_step(self) -> StepTime | None:
         steps = [step for tracker in self.trackers.values() if (step := tracker.records.step_watch.usual)]
         return mean_of(steps) if steps else None
@@ -229,7 +244,7 @@ class LocalRanks:
         left_out = any(w.departure and w.departure.reason == "stop" for w in self.trackers.values())
         # A rank whose snapshot has failed must not pass for one that has gone silent.
         left_out |= len(found) < len(self.trackers)
-        absent = [rank for rank in self.expected if rank not in self.trackers]
+        absent = [] if self.had_no_rank else [rank for rank in self.expected if rank not in self.trackers]
         # Once an op has finished, a rank that never said hello must be running without us.
         if any(tracker.op_log.history for tracker in self.trackers.values()):
             return sorted(found, key=lambda rank: rank.rank), left_out or bool(absent)

@@ -23,6 +23,12 @@ def tables() -> Any:
     return python_side()._world
 
 
+def default_store() -> Any:
+    """Returns the store that the default group was given, without the prefix that torch puts before it."""
+    own = tables().pg_map.get(tables().default_pg, (None, None))[1]
+    return getattr(own, "underlying_store", own)
+
+
 def without_prefix(store: Any) -> Any:
     return getattr(store, "_underlying_non_prefix_store", store)
 
