@@ -79,7 +79,9 @@ def where_they_are(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     described = set(waits.described(verdict) if verdict.kind in named else ())
     alive = (rank for rank in indexed.ranks.values() if rank.exiting or rank.state is not RankState.ENDED)
     stacks = {rank.rank: rank.stack for rank in alive if rank.stack and rank.rank not in described}
-    place_of = cache(lambda stack: wording.stack(stack, callers=0))
+    # Where no rank is named, their stacks are all that there is to go on.
+    callers = 2 if verdict.kind is VerdictKind.ALL_STUCK else 0
+    place_of = cache(lambda stack: wording.stack(stack, callers))
     # A place that few ranks share says the most.
     order = sorted(
         wording.grouped(stacks, lambda r: place_of(stacks[r])).items(), key=lambda item: len(item[1])
