@@ -15,6 +15,7 @@ from fr_otel.hook import introduction
 from fr_otel.hook.link import Connector
 from fr_otel.hook.spawn import Spawner
 from fr_otel.hook.store import Agreement, Identity, Proposal, propose
+from fr_otel.hook.torch.state import environment
 from fr_otel.launchers import Place
 from fr_otel.scrub import names_a_secret
 from fr_otel.text import file_name
@@ -58,11 +59,6 @@ class World:
         """The rank enters init_process_group again. The job keeps its id, which follows a # in the point."""
         self.inits, self.is_ready, self.destroyed_ns = self.inits + 1, False, 0
         self.point, self.changed_at = point + "".join(self.point.partition("#")[1:]), time.monotonic()
-
-
-def environment() -> dict[bytes, bytes]:
-    """Fifty times as quick to copy and compare as `os.environ`, and safe while another thread changes it."""
-    return dict(os.environ._data)  # type: ignore[attr-defined]
 
 
 def _folder(settings: config.Settings) -> str:

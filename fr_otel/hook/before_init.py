@@ -11,7 +11,8 @@ import time
 
 from fr_otel import runtime
 from fr_otel.hook import guard, introduction
-from fr_otel.hook.attempt import Attempt, Options, environment, read_settings
+from fr_otel.hook.attempt import Attempt, Options, read_settings
+from fr_otel.hook.torch.state import environment
 from fr_otel.launchers import Place, find_place, is_batch_script
 
 # The pid of the nearest ancestor that was taken for a rank, and its place.

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 from fr_otel import runtime, stderr
 from fr_otel.hook import before_init, following, guard, introduction, sites, store
-from fr_otel.hook.attempt import Attempt, Options, environment, read_settings
+from fr_otel.hook.attempt import Attempt, Options, read_settings
 from fr_otel.hook.guard import guarded
 from fr_otel.hook.session import Session
 from fr_otel.hook.torch import control_plane, intercepts, native
-from fr_otel.hook.torch.state import default_store, tables
+from fr_otel.hook.torch.state import default_store, environment, tables
 from fr_otel.launchers import find_place
 from fr_otel.wire import DESTROYED, WITHDRAW, Message
 

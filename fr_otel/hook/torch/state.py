@@ -1,5 +1,6 @@
-"""Small questions about torch's own state."""
+"""Small questions about torch's own state, and the process's."""
 
+import os
 import sys
 from typing import Any
 
@@ -21,6 +22,11 @@ def c10d() -> Any:
 def tables() -> Any:
     """Returns the tables of process groups that torch keeps in Python."""
     return python_side()._world
+
+
+def environment() -> dict[bytes, bytes]:
+    """Returns a copy of the variables. Unlike `os.environ.copy`, it is quick, and safe from any thread."""
+    return dict(os.environ._data)  # type: ignore[attr-defined]
 
 
 def default_store() -> Any:
