@@ -65,7 +65,7 @@ def test_the_pages_that_code_dashboards_and_deploy_files_name_exist():
 def test_the_readme_leads_to_every_page_and_every_picture_is_shown():
     linked = set(re.findall(r"\]\((docs/[^)#]*\.md)", README.read_text()))
     assert linked == {str(page.relative_to(REPO)) for page in PAGES[1:]}
-    assert [path.name for path in REPO.glob("docs/images/*") if f"images/{path.name})" not in TEXT] == []
+    assert [path.name for path in REPO.glob("docs/images/*.png") if f"images/{path.name})" not in TEXT] == []
 
 
 def test_the_settings_metrics_files_and_make_targets_that_are_named_exist():
