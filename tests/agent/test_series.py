@@ -29,7 +29,7 @@ def test_series_are_bounded_and_every_op_and_call_is_still_counted(tmp_path, gro
         for frame in (*frames, *hook.report()):
             node.receive(tracker, *frame)
         node.tick(time.monotonic())
-        wait_until(lambda: node.leaving.drained, "the evidence")
+        wait_until(lambda: loop.turn(0.0) or node.leaving.drained, "the evidence")
         node.close()
 
     samples = [sample for family in collector.collect() for sample in family.samples]
