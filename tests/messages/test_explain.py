@@ -89,3 +89,10 @@ def test_the_jobs_own_text_stays_text():
     culprit = replace(idle(3, stack=(Frame(evil, evil, 1),), notes=(evil,)), host=evil)
     made = replace(around(culprit), run=evil, location=evil)
     assert all(line.isprintable() for line in explain(made, diagnose(made)).lines())
+
+
+def test_a_hang_that_was_ended_keeps_the_advice_for_its_wait_and_will_not_yet_end():
+    ranks = (ended(rank, signal="SIGTERM") for rank in (waiting(0), waiting(1), waiting(2), idle(3)))
+    said = text(job(*ranks, aftermath="ended by fr-otel"))
+    assert "rank 3 (node-1, pid 4003) never entered" in said and "nothing that is awaited has moved" in said
+    assert "culprit ended before" not in said and "may yet end" not in said

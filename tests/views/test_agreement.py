@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from fr_otel.model.snapshot import RankState
 from fr_otel.model.verdict import VerdictKind
 from fr_otel.text import parse_rank_ranges
 from fr_otel.views.overview import Overview
@@ -218,3 +219,10 @@ def test_processes_of_another_world_wait_behind_a_culprit_of_this_one():
         "pid 7001 on node-0",
         "pid 7002 on node-0",
     ]
+
+
+def test_a_killed_world_still_shows_whom_its_ranks_waited_for():
+    job = scenes.two_worlds({0, 1})
+    view = Overview(replace(job, ranks=(replace(job.ranks[0], state=RankState.LOST),)))
+    assert view.awaits(0) == "for pid 7002 on node-0"
+    assert "No data" not in next(Page(view).rows("collectives"))
