@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -88,3 +89,18 @@ def test_an_idle_server_with_no_other_role_raises_no_alarm(launch):
     )
     assert (found["verdict"], found["evidence"]["severity"]) == ("paused", None)
     assert "STALL" not in server.output, server.output
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("bare", [None, 1], ids=["helper", "bare"])
+def test_a_group_that_is_made_again_on_its_port_keeps_no_store_and_has_new_traces(launch, receiver, bare):
+    jobs = start_worlds(launch, "remakes", {**receiver.env, "BARE": bare, "FR_OTEL_STALL_SECONDS": 60})
+
+    def sizes():
+        spans = (span for span in receiver.spans if "+" in span.attributes.get("collective.group", ""))
+        return list(Counter(span.trace_id for span in spans).values())
+
+    for update in range(3):
+        jobs[0].until(lambda done=update + 1: sizes() == [4] * done, "one whole trace for each update")
+        jobs[0].tell(f"seen-{update}")
+    end_well(*jobs)

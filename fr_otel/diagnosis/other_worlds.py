@@ -17,6 +17,7 @@ Diagnose = Callable[[Job], Verdict]
 
 _MOST_ASKED = 16
 _LEFT_OUT = "the other members of its group have gone on without it"
+_IN_DOUBT = "another world stands still in the middle of its work too, and the culprit may be waiting for it"
 _UNKNOWN = Cause(advice="look at the other members of that group; with FR_OTEL=1 there too, they are named")
 _ASKED = Cause(advice="find why that world does not reply; none of its processes moves")
 
@@ -110,8 +111,11 @@ def _of_left_out(job: Job, culprits: tuple[int, ...], verdict: Verdict) -> Verdi
 def _with_asked_worlds(job: Job, verdict: Verdict) -> Verdict:
     """A rank that waits for a reply from another world is not at fault."""
     asked = [roles.asked_world(job, rank) for rank in job.ranks if rank.rank in verdict.culprits]
-    if not (verdict.kind is VerdictKind.ABSENT and verdict.stalls and asked and all(asked)):
+    if not (verdict.kind is VerdictKind.ABSENT and verdict.stalls and asked):
         return verdict
+    if not all(asked):
+        is_in_doubt = roles.may_await_a_still_role(job, verdict.culprits)
+        return replace(verdict, confidence=Confidence.INFERRED, reason=_IN_DOUBT) if is_in_doubt else verdict
     outsiders = [
         Outsider(Part.AWAITED, run=world.run, attempt=world.attempt, rank=rank.rank)
         for world in {id(world): world for world in asked if world}.values()

@@ -119,6 +119,12 @@ def only_await_requests(job: Job, ranks: Collection[int]) -> bool:
     return bool(ranks) and set(ranks) <= seen & serving(job.ranks)
 
 
+def may_await_a_still_role(job: Job, ranks: Collection[int]) -> bool:
+    """Whether each of these ranks may be waiting for a world that has stopped with work in hand."""
+    has_stopped = all_stand_still(job) and any(_has_work(world.ranks) for world in live_worlds(job))
+    return has_stopped and all(_may_wait_for_a_role(rank) for rank in job.ranks if rank.rank in ranks)
+
+
 def asked_world(job: Job, rank: RankSnapshot) -> World | None:
     """Returns the world that listens on the port from which the rank's training thread awaits a reply."""
     port = rank.peer.rpartition(":")[2]

@@ -74,7 +74,9 @@ def blocked_call(pid: int, thread: int) -> tuple[Call, tuple[str, ...]]:
     else:
         # In milliseconds. No timeout is -1, which /proc shows unsigned.
         is_long = (third if name == "poll" else fourth) >= 1000 * LONG_TIMEOUT_S
-    return Call.LISTEN if is_long else Call.POLL, _files(pid, descriptors)
+    files = _files(pid, descriptors)
+    # A timer among the files is a timeout too.
+    return Call.LISTEN if is_long and "anon_inode:[timerfd]" not in files else Call.POLL, files
 
 
 def _files(pid: int, descriptors: list[int]) -> tuple[str, ...]:

@@ -248,3 +248,9 @@ def test_a_trainer_that_has_destroyed_its_group_while_it_waits_for_rollouts_is_n
     trainer = [replace(process(rank, **ending), state=RankState.ENDED) for rank in (0, 1)]
     assert not diagnose(job_of(trainer, BUSY)).alarming
     assert diagnose(job_of(trainer)).hangs
+
+
+def test_the_blame_is_in_doubt_only_where_another_world_has_stopped_with_work_in_hand():
+    stopped = [process(rank, at="generate") for rank in (0, 1)]
+    assert diagnose(job_of(ASKER, stopped)).confidence == "inferred"
+    assert diagnose(job_of(ASKER, IDLE_SERVER)).confidence == "certain"

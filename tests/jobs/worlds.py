@@ -8,6 +8,7 @@ A rank that stops does so until a file named `release` appears.
 import http.client
 import http.server
 import os
+import socket
 import sys
 import threading
 import time
@@ -82,6 +83,26 @@ def send_weights():
     wait_for("finish")
 
 
+def remake_the_group():
+    """Each update has a group and a store of its own, on the same port and under the same name."""
+    member = RANK + 1 if ROLE == "server" else None if RANK else 0
+    for update in range(3 if member is not None else 0):
+        while member and not os.path.exists(f"update-{update}"):
+            time.sleep(0.02)
+        if member == 0:
+            # This fails if anything still holds the last store.
+            socket.create_server(("127.0.0.1", PORT)).close()
+            open(f"update-{update}", "w").close()
+        group = weights_group(member)
+        group.broadcast(torch.ones(8), 0).wait()
+        while not os.path.exists(f"seen-{update}"):
+            time.sleep(0.02)
+        if not os.environ.get("BARE"):
+            dist.destroy_process_group(group)
+        del group
+    wait_for("finish")
+
+
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         dist.broadcast_object_list([self.path])
@@ -136,6 +157,8 @@ if __name__ == "__main__":
     print(f"{ROLE} {RANK} has pid {os.getpid()}\n", end="", flush=True)
     if SCENE in ("stops", "works", "raises"):
         send_weights()
+    elif SCENE == "remakes":
+        remake_the_group()
     else:
         serve() if ROLE == "server" else ask_for_rollouts()
     dist.destroy_process_group()
