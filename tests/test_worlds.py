@@ -74,8 +74,13 @@ def test_no_world_is_told_of_a_stall_or_ended_while_what_it_awaits_moves(launch,
 
 @pytest.mark.extended
 def test_a_trainer_whose_server_never_replies_shows_the_servers_stack_and_is_not_blamed(launch):
-    trainer, _ = start_worlds(launch, "never-replies", {"FR_OTEL_STALL_SECONDS": 8})
-    trainer.wait_for(r"STALL.*\n.*rank 0 of another world.*\n.*it is in answer ")
+    trainer, _ = start_worlds(
+        launch, "never-replies", {"FR_OTEL_STALL_SECONDS": 8}, trainer={"FR_OTEL_ABORT_SECONDS": 12}
+    )
+    trainer.wait_for(
+        r"STALL.*\n.*rank 0 of another world.*\n.*it is in ask_the_sandbox .*\n.*threads is in run_sandbox"
+    )
+    assert trainer.wait() != 0 and "ABORT" in trainer.settles().output
     assert "culprit" not in trainer.output, trainer.output
 
 

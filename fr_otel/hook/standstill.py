@@ -1,9 +1,11 @@
 """What only the rank itself can see of a wait: its other threads, and an exception in hand."""
 
 import dis
+import re
 import sys
 import threading
 import time
+from itertools import islice
 from types import FrameType
 
 from fr_otel.hook import in_hand, sites
@@ -11,11 +13,13 @@ from fr_otel.wire import Message
 
 _MOST_THREADS = 3
 _LOOKS = 4
+_MOST_SEARCHED = 16
+_LIBRARY = re.compile(r"/(fr_otel|site-packages|dist-packages|lib/python3[.\dt]*)/|^<")
 _C10D = "distributed_c10d.py"
 # A thread that is seen at one of these is running Python code, and is not blocked in a call.
 _RUNNING = frozenset(code for name, code in dis.opmap.items() if "JUMP" in name or name == "RESUME")
 
-NOTHING: Message = {"handling": None, "position": 0}
+NOTHING: Message = {"handling": None, "position": 0, "helpers": []}
 
 
 def _issues_an_op(frame: FrameType | None) -> bool:
@@ -41,6 +45,14 @@ def _instruction(thread: int) -> int:
     return -1 if top.f_code.co_code[top.f_lasti] in _RUNNING else top.f_lasti
 
 
+def _helpers(training: int) -> list[list[sites.WireFrame]]:
+    """Returns the stacks of the newest other threads that are in the user's code, as a request's is."""
+    others = [thread.ident for thread in threading.enumerate() if thread.ident != training]
+    stacks = map(sites.stack_of, reversed(others[-_MOST_SEARCHED:]))
+    found = (stack for stack in stacks if any(not _LIBRARY.search(frame[1]) for frame in stack))
+    return list(islice(found, _MOST_THREADS))
+
+
 def look(training: int, tick: int) -> Message:
     """Reports the exception in hand, and a `position` that changes whenever the training thread moves."""
     seen = set()
@@ -49,6 +61,7 @@ def look(training: int, tick: int) -> Message:
         time.sleep(0.0002)
     return {
         "handling": in_hand.of(training),
+        "helpers": _helpers(training),
         "position": -tick if -1 in seen or len(seen) > 1 else seen.pop(),
     }
 

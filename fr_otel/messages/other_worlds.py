@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from fr_otel.diagnosis import roles
 from fr_otel.diagnosis.indexed_job import DEAD, IndexedJob
+from fr_otel.diagnosis.ops import NEW_GROUP
 from fr_otel.messages import wording
 from fr_otel.messages.culprits import how_it_ended
 from fr_otel.model.record import UNKNOWN_OP, Record
@@ -38,6 +39,9 @@ def _who(job: Job, outsider: Outsider) -> str:
     if outsider.rank is not None:
         return f"a process of the run {printable(outsider.run or '', 100)}"
     where = "which is not seen from this node" if job.partial else "outside this job"
+    # A process of a world that is heard becomes known as a member only once it begins to make the group.
+    if outsider.absent_from and outsider.absent_from.op == NEW_GROUP and roles.live_worlds(job):
+        where = "which may be a process of a world below"
     return f"member {outsider.member} of this group, {where},"
 
 
@@ -65,6 +69,11 @@ def _op(indexed: IndexedJob, record: Record) -> str:
     return wording.op(indexed, record._replace(peer_member=None))
 
 
+def _helpers(rank: RankSnapshot) -> list[str]:
+    places = dict.fromkeys(wording.stack(stack, callers=1) for stack in rank.helpers)
+    return [f"another of its threads is in {place}" for place in places]
+
+
 def _lines(indexed: IndexedJob, outsider: Outsider, with_tensors: bool) -> Iterator[str]:
     who, found = _who(indexed.job, outsider), find(indexed.job, outsider)
     if found is None or found[0].unheard:
@@ -82,6 +91,7 @@ def _lines(indexed: IndexedJob, outsider: Outsider, with_tensors: bool) -> Itera
     if rank.stack:
         yield f"it {'was' if is_gone else 'is'} in {wording.stack(rank.stack)}"
     if not (is_gone or record):
+        yield from () if rank.working else _helpers(rank)
         doing = "it moves" if rank.working else f"still for {duration(rank.idle_s or 0.0)}"
         yield ": ".join(filter(None, (doing, printable(rank.work, 200))))
 
@@ -126,10 +136,14 @@ def where_they_are(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     waiting = [one for one in waits if one.waits_in and one.waits_in.group in indexed.views]
     is_mismatch = verdict.kind is VerdictKind.MISMATCH
     lines = [next(_lines(indexed, one, is_mismatch)) for one in waiting[:_MOST_SHOWN]]
+    own = wording.grouped(job.ranks if roles.all_stand_still(job) else (), lambda r: "; ".join(_helpers(r)))
+    own.pop("", None)
+    for place, ranks in list(own.items())[:_MOST_SHOWN]:
+        lines.append(f"this world's {wording.ranks([rank.rank for rank in ranks])}: {place}")
 
     def place_of(rank: RankSnapshot) -> str:
         place = f"in {wording.stack(rank.stack, callers=1)}" if rank.stack else "where no stack shows"
-        return "moving" if rank.working else place
+        return "moving" if rank.working else "; ".join((place, *_helpers(rank)))
 
     places: dict[str, list[tuple[World, list[RankSnapshot]]]] = {}
     for world in roles.live_worlds(job):

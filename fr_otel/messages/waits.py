@@ -91,7 +91,11 @@ def awaited(indexed: IndexedJob, verdict: Verdict) -> list[str]:
         lines.append(f"also awaited: {wording.ranks(rest)}")
     if unseen := [rank for rank in verdict.awaited if not indexed.seen(rank)]:
         lines.append(f"nothing is known here of {wording.ranks(unseen)}")
-    if not any(rank.working for rank in ranks) and verdict.activity is Activity.MOVING and not excuse:
+    if (
+        not any(rank.working for rank in ranks)
+        and verdict.activity is Activity.MOVING
+        and not (excuse or verdict.outsiders)
+    ):
         waiting = (indexed.ranks[rank] for rank in verdict.waiting if rank not in verdict.awaited)
         if busy := next((rank for rank in waiting if rank.working), None):
             lines.append(f"rank {busy.rank} is not blocked yet; {printable(busy.work, 200)}")

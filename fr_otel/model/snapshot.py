@@ -246,6 +246,8 @@ class RankSnapshot:
     listening: Listening | None = None
     # Its training thread is in one long sleep, and so does not poll for anything.
     sleeps_on: bool = False
+    # While it is in no op: the stacks of its newest other threads that are in the user's code.
+    helpers: tuple[tuple[Frame, ...], ...] = ()
 
     @property
     def longest_wait_s(self) -> float:

@@ -116,9 +116,19 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+def run_sandbox():
+    threading.Event().wait()
+
+
+def ask_the_sandbox():
+    worker = threading.Thread(target=run_sandbox, daemon=True)
+    worker.start()
+    worker.join()
+
+
 def answer(path):
     if path == "/generate":
-        {"replies": generate, "never-replies": threading.Event().wait}[SCENE]()
+        {"replies": generate, "never-replies": ask_the_sandbox}[SCENE]()
 
 
 def serve():

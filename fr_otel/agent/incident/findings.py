@@ -127,7 +127,9 @@ def _says_less(found: Findings, own: Job, told: Verdict) -> bool:
     A hang does not clear, or change its culprit, because the job is killed or ranks go out of sight.
     """
     verdict = found.verdict
-    if (verdict.is_incident and verdict.culprits and not told.culprits) or has_gone_on(found.job, told):
+    if (verdict.is_incident and verdict.culprits and not (told.culprits or told.outsiders)) or has_gone_on(
+        found.job, told
+    ):
         return False
     if told.hangs and told.culprits and verdict.kind is VerdictKind.UNKNOWN and verdict.stalls:
         return True

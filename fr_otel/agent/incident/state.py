@@ -190,7 +190,7 @@ def _is_news(state: State, job: Job, verdict: Verdict, now: float, last: bool) -
         )
     # What follows the first failure is its aftermath, unless the first message could name nobody.
     failed = any(rank.state in _FAILED for rank in job.ranks)
-    names_more = bool(_named(verdict) - _named(told)) and not (failed and _named(told))
+    names_more = bool(_named(verdict) - _named(told)) and not (failed and (told.culprits or told.outsiders))
     # The first rank to raise was named, and the others have since raised the same.
     names_none = bool(verdict.failed_alike and told.culprits and not told.hangs)
     return (names_more or names_none) and (last or steady_s >= (_STRAGGLER_GONE_S if slow else _CORRECTION_S))

@@ -52,6 +52,7 @@ class Standstill:
         # When the hook last saw the training thread with another stack.
         self.stack_changed_at = -math.inf
         self._threads: tuple[tuple[str, tuple[Frame, ...]], ...] = ()
+        self._helpers: tuple[tuple[Frame, ...], ...] = ()
         self._handling: Ending | None = None
         self._exit_handler: Frame | None = None
         self._dead_thread: tuple[str, Ending] | None = None
@@ -79,6 +80,8 @@ class Standstill:
         )
         if "threads" in report:
             self._threads = tuple((scrubbed(name, 60), frames(rows)) for name, rows in report["threads"][:4])
+        if "helpers" in report:
+            self._helpers = tuple(map(frames, report["helpers"][:4]))
         if "handling" in report:
             held = report["handling"]
             self._handling = _as_ending(held, now_ns) if held else None
@@ -98,6 +101,7 @@ class Standstill:
             children=near.children if same_place else (),
             listening=near.listening if same_place else None,
             threads=self._threads,
+            helpers=() if snapshot.longest_wait_s else self._helpers,
             handling=snapshot.handling if snapshot.ending else self._handling,
             exit_handler=self._exit_handler,
             dead_thread=self._dead_thread if self._progress_at - self._died_at < _OUTLIVED_S else None,

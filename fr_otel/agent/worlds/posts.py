@@ -11,6 +11,7 @@ from fr_otel.text import MOST_RANKS
 MOST_RANKS_TOLD = 512
 MOST_TAGS = 64
 _MOST_BYTES = 4 << 20
+_MOST_HELPERS = 3
 _MOST_FRAMES, _MOST_OPEN, _MOST_GROUPS, _MOST_SHARED, _MOST_PORTS = 40, 8, 32, 16, 256
 
 
@@ -75,6 +76,7 @@ def _small_rank(rank: RankSnapshot) -> RankSnapshot:
         work=rank.work,
         thread_state=rank.thread_state,
         listening=rank.listening,
+        helpers=tuple(stack[:_MOST_FRAMES] for stack in rank.helpers[:_MOST_HELPERS]),
     )
 
 
