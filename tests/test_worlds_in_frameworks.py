@@ -51,7 +51,7 @@ def test_a_quorum_that_forms_again_without_a_replica_is_no_failure_of_the_others
     hung.wait_for(rf"culprit +rank 0 \(.*pid {pid}\).*\n.*it is in load_batch")
     hung.wait_for("ABORT")
     for job in (first, last):
-        job.wait_for(r"(?s)with 3 of 3.*(?:step with 2 of 3.*?){20}")
+        job.until(lambda job=job: job.output.rpartition("3 of 3")[2].count("2 of 3") > 20, "steps without it")
         job.until(
             lambda job=job: job.output.count("STALL") == job.output.count("CLEARED"), "the end of the stall"
         )
