@@ -96,7 +96,7 @@ class Groups:
     def _remove(self, name: str) -> None:
         self.destroyed += 1
         self.nccl_destroyed += is_nccl(self.live[name]["backends"])
-        self._news.append({**self.live.pop(name), "event": "destroyed"})
+        self._news.append({**self.live.pop(name), "event": "destroyed", "until_ns": time.time_ns()})
 
     def creating(
         self, name: str, desc: str, ranks: Sequence[int], timeout_s: float | None, splits: bool

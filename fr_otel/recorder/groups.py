@@ -38,6 +38,7 @@ class Group:
     # When `new_group` was entered, on the monotonic clock, until it returns.
     creating_at: float | None = None
     destroyed: bool = False
+    until_ns: int = 0
     entered: int = 0
     # Only `entered` is known, and not whether that collective has ended.
     counted: bool = False
@@ -137,6 +138,7 @@ class GroupTable:
             self.creating.pop(key, None)
         if kind in ("destroyed", "failed"):
             for half in filter(None, (group, group.gloo_half, *group.lanes.values())):
+                half.until_ns = int(event.get("until_ns", 0))
                 self._retire(half)
 
     def _part_of(self, group: Group, suffix: str, backend: str) -> Group:
@@ -177,7 +179,14 @@ class GroupTable:
     def _retire(self, group: Group) -> None:
         group.destroyed = True
         self._destroyed.append(group)
-        if len(self._destroyed) > _MOST_DESTROYED:
+        self.forget_destroyed(0)
+
+    def forget_destroyed(self, read_ns: int) -> None:
+        """Forgets the oldest, and those of past worlds whose entries have all been read by then."""
+        while self._destroyed and (
+            len(self._destroyed) > _MOST_DESTROYED
+            or (self._destroyed[0].world < self.world - 1 and self._destroyed[0].until_ns < read_ns)
+        ):
             gone = self._destroyed.popleft()
             self.by_key.pop(gone.key, None)
             self.recent.pop(gone.key, None)

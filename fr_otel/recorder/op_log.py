@@ -79,6 +79,7 @@ class OpLog(Ledger):
         ring = self._rings.get(recorder) or self._rings.setdefault(recorder, Ring(recorder, self))
         is_news = ring.absorb(entries, taken_at, taken_ns, stamped=self.probing and recorder == "gloo")
         self._read_until_ns = ring.read_ns
+        self.groups.forget_destroyed(min(one.read_ns for one in self._rings.values()))
         return is_news
 
     def confirm(self, now: float) -> None:

@@ -92,6 +92,8 @@ class Ring:
             return False
         self.beyond.clear()
         self.unplaced = None
+        world = self._log.groups.world
+        self.last = {pg: last for pg, last in self.last.items() if last[1].world >= world - 1}
         if len(self.last) > _MOST_OPEN:
             self.last.clear()
         advance = self.cursor.advance(entries, self.unsettled)
