@@ -23,6 +23,9 @@ from fr_otel.hook.torch.state import default_store, environment, tables
 from fr_otel.launchers import find_place
 from fr_otel.wire import DESTROYED, WITHDRAW, Message
 
+# A remade world that lasts less than this is left to the next report, since a flush takes some 50 ms.
+_BRIEF_S = 5.0
+
 
 class Init(NamedTuple):
     """A call of init_process_group. Its rank and size are None where the script leaves them to torch."""
@@ -224,18 +227,22 @@ class Rank:
         with self._changing:
             session, self.init = self.live(), None
         self._let_go_of_store()
-        if self.attempt:
-            self.attempt.world.destroyed_ns, self.attempt.world.changed_at = time.time_ns(), time.monotonic()
+        if self.attempt is None:
+            return
+        world, now = self.attempt.world, time.monotonic()
+        is_brief = world.inits > 1 and now - world.changed_at < _BRIEF_S
+        world.destroyed_ns, world.changed_at = time.time_ns(), now
         if session is None:
             return
         following.forget_groups(session)
         if "exception" in (bye := bye_with("destroy", sys.exc_info()[1])):
             self._is_closed = True
             session.leave(bye)
-        else:
-            self._note(DESTROYED)
+            return
+        self._note(DESTROYED)
+        if not is_brief:
             # While a rank that serves the store is held up here, its peers' next init would connect to it.
-            session.flush(waits=bool(self.attempt and self.attempt.place.rank) or store.is_in_launcher())
+            session.flush(waits=bool(self.attempt.place.rank) or store.is_in_launcher())
 
     def _let_go_of_store(self) -> None:
         """A store that rank 0 serves keeps its port for as long as anything refers to it."""

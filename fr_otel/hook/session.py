@@ -28,8 +28,6 @@ _STOP_S = 2.9
 _REPORT_NOW_S = 0.2
 # Before init_process_group, the pause between two looks at what the process seems to be.
 _LOOK_S = 0.5
-# A destroy waits for a last report unless that would take more than this share of the rank's time.
-_FLUSH_SHARE, _LEAST_FLUSH_S = 0.005, 0.02
 
 
 class Session:
@@ -66,7 +64,7 @@ class Session:
             "dismissed": lambda _: self._be_dismissed(),
         }
         self._orders: deque[tuple[Callable[[], None], threading.Event]] = deque()
-        self._due_at = self._flush_at = 0.0
+        self._due_at = 0.0
         self._look_at = time.monotonic() + _LOOK_S
         self._thread = threading.Thread(target=self._run, name="fr-otel-hook", daemon=True)
         self._thread.start()
@@ -112,9 +110,7 @@ class Session:
 
     def flush(self, waits: bool) -> None:
         """Sends all that there is after a destroy, since the process may now end without a word."""
-        if (began := time.monotonic()) >= self._flush_at:
-            self._order(lambda: self._report(lambda: self.reporter.last_tick(True)), EXIT_BUDGET_S * waits)
-            self._flush_at = began + max(_LEAST_FLUSH_S, time.monotonic() - began) / _FLUSH_SHARE
+        self._order(lambda: self._report(lambda: self.reporter.last_tick(True)), EXIT_BUDGET_S * waits)
 
     def leave(self, bye: Message) -> None:
         """The attempt is over for this rank. The process may begin another."""
