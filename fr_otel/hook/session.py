@@ -82,6 +82,15 @@ class Session:
         With `renames_groups` the attempt begins in a world that the earlier one has seen made.
         """
 
+        # The agent gives its names again, but perhaps not before the ranks have agreed.
+        early = self._attempt if self._attempt and not self._attempt.world.inits else None
+        if (
+            early
+            and early.hello["node_key"] == attempt.hello["node_key"]
+            and early.changes == attempt.changes
+        ):
+            attempt.proposal = attempt.proposal._replace(in_use=early.proposal.in_use)
+
         def move() -> None:
             self.foresee = None
             if self._attempt and self._attempt.world.inits and not self._has_left:
