@@ -165,7 +165,7 @@ class Rank:
         self.attempt, self.init, self._is_closed, self._seen = attempt, init, False, None
         self._end_start()
         session.calls.sites = session.sites if settings.call_sites else None
-        session.calls.samples_all |= settings.sample_ratio is not None or settings.step_traces
+        session.calls.samples_all |= bool(settings.sample_ratio) or settings.step_traces
         if not follows_others:
             session.groups.begin_world(attempt.world.inits)
             session.trains_on(threading.get_ident())

@@ -94,6 +94,10 @@ class Movement:
         self._before_growth: _Sample | None = None
 
     @property
+    def is_sampled(self) -> bool:
+        return self._last is not None
+
+    @property
     def children(self) -> list[int]:
         return [task.id for task in self._last.usage.tasks if task.name is not None] if self._last else []
 

@@ -110,7 +110,11 @@ class IdleSampler:
             looked_at = self._looked_at.get(tracker.rank, 0.0)
             since_s = 0.0 if looked_at is None else now - looked_at
             still_s = now - min(tracker.progress_at, standstill.movement.moved_at)
-            if still_s >= self._after_s and since_s >= self._every_s:
+            # Only a sample shows its children, and on a crowded host the first can take seconds.
+            after_s = (
+                self._after_s if standstill.movement.is_sampled else self._stall_s + _LONGEST_DELAY_S / 2
+            )
+            if still_s >= after_s and since_s >= self._every_s:
                 self._look_at(tracker, standstill.movement.children, since_s)
 
     def sample(self, pid: int, movement: Movement, signs: Callable[[], Signs], now: float) -> None:
