@@ -12,6 +12,8 @@ SYSFS = Path("/sys/class/infiniband")
 _TIMEOUTS = ("local_ack_timeout_err", "packet_seq_err", "req_transport_retries_exceeded")
 _ERRORS = ("symbol_error", "port_rcv_errors", "link_error_recovery", "local_link_integrity_errors")
 _MOST_PORTS = 32
+# In words of four bytes, as the port counts them. The fabric's own management sends about this much in a day.
+_LEAST_SENT = 500_000
 
 
 class Ports:
@@ -20,16 +22,23 @@ class Ports:
     def __init__(self, sysfs: Path = SYSFS) -> None:
         self._sysfs = sysfs
         self._downs_before: dict[Path, int | None] = {}
+        self._sent_before: dict[Path, int | None] = {}
 
     def take_baseline(self) -> None:
         for port in sorted(self._sysfs.glob("*/ports/*")):
             if _state(port) == "ACTIVE":
                 self._downs_before[port] = _times_down(port)
+                self._sent_before[port] = _sent(port)
 
     def faults(self) -> Iterator[HealthSignal]:
         for port, before in self._downs_before.items():
-            if fault := _fault(port, before):
+            if (fault := _fault(port, before)) and not self._is_unused(port):
                 yield HealthSignal("network", f"InfiniBand port {_name(port)} {fault}")
+
+    def _is_unused(self, port: Path) -> bool:
+        """Whether the port is seen to have carried next to nothing in this run, and so is not the job's."""
+        before, now = self._sent_before[port], _sent(port)
+        return before is not None and now is not None and 0 <= now - before < _LEAST_SENT
 
 
 def port_counts(sysfs: Path = SYSFS) -> tuple[PortCounts, ...]:
@@ -63,6 +72,10 @@ def _fault(port: Path, downs_before: int | None) -> str | None:
 def _state(port: Path) -> str:
     """`ACTIVE`, of a file that says `4: ACTIVE`."""
     return _read(port / "state").rpartition(" ")[2]
+
+
+def _sent(port: Path) -> int | None:
+    return _count(port / "counters" / "port_xmit_data")
 
 
 def _times_down(port: Path) -> int | None:

@@ -122,6 +122,18 @@ def test_only_a_port_that_went_down_in_this_run_counts(begin, sysfs):
     ]
 
 
+def test_a_port_that_the_job_has_not_used_is_no_fault(begin, sysfs):
+    def set_ports(state, **sent):
+        for device, words in sent.items():
+            set_port(sysfs, device, state, 0)
+            (sysfs / device / "ports/1/counters/port_xmit_data").write_text(f"{words}\n")
+
+    set_ports("4: ACTIVE", spare=10**12, used=10**12)
+    monitor = begin()
+    set_ports("1: DOWN", spare=10**12 + 720, used=2 * 10**12)
+    assert texts(monitor) == ["InfiniBand port used:1 went down in this run, and is DOWN now"]
+
+
 def test_a_driver_that_hangs_at_once_holds_up_neither_the_constructor_nor_a_reading(driver, sysfs):
     driver["init_hangs"] = 1
     monitor = HealthMonitor(sysfs=sysfs, driver_wait_s=0.05)
