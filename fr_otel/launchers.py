@@ -96,14 +96,17 @@ def _attributes(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def is_batch_script(environ: Mapping[str, str]) -> bool:
-    """Slurm gives a batch script the variables of the job's first task, though srun has not started it."""
+    """Whether this is a Slurm batch script, which has the first task's variables though it is no task."""
     has_other_launcher = any(launcher.rank in environ for launcher in _LAUNCHERS[:-1])
     step = _whole(environ, "SLURM_STEP_ID")
     return not has_other_launcher and (step is None or step >= _SLURM_SPECIAL_STEPS)
 
 
 def find_place(environ: Mapping[str, str], rank: int | None = None, world_size: int | None = None) -> Place:
-    """`rank` and `world_size` are what the script itself gave torch, and outrank any variable."""
+    """Returns the process's place in its job.
+
+    `rank` and `world_size` are what the script itself gave torch, and outrank any variable.
+    """
     local_rank, local_ranks = _whole(environ, "LOCAL_RANK"), None
     for launcher in _LAUNCHERS:
         its_rank, its_size = _whole(environ, launcher.rank), _whole(environ, launcher.world_size)

@@ -82,7 +82,10 @@ class Accountant:
     def follow(
         self, own: Job, verdict: Verdict, told: Verdict | None, stuck_trace: int | None, now: float
     ) -> None:
-        """Call it at each tick. `own` has this node's ranks, and `told` is the incident in the job's log."""
+        """Adds the time since the last tick to the account.
+
+        `own` has this node's ranks, and `told` is the incident in the job's log.
+        """
         ledger, trackers = self._ledger, self._ranks.trackers.values()
         told = told if told and told.is_hang_or_crash else None
         living = [rank for rank in own.ranks if rank.exiting or not rank.ending]

@@ -38,7 +38,7 @@ class Leaving:
 
     @property
     def drained(self) -> bool:
-        """All is saved and sent that can be."""
+        """Whether all is saved and sent that can be."""
         return (
             self._out.evidence.idle
             and self._out.telemetry.otlp.drained
@@ -59,7 +59,7 @@ class Leaving:
         return settled and shutdown.phase >= Phase.SENDING
 
     def advance(self, now: float, told: bool) -> None:
-        """`told`: no verdict waits to be told."""
+        """Moves the shutdown on. `told` says that no verdict waits to be told."""
         shutdown, departures = self._shutdown, self._ranks.departures
         if shutdown.phase >= Phase.SENDING:
             self._out.telemetry.otlp.hurry()

@@ -74,7 +74,7 @@ def _keep_quiet(strict: bool) -> None:
 
 
 def _sweep(folder: Path) -> None:
-    """Remove what processes that were killed have left: sockets that nobody listens on, and old locks."""
+    """Removes what processes that were killed have left: sockets that nobody listens on, and old locks."""
     for path in list(folder.iterdir()):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
             age_s = time.time() - path.lstat().st_mtime

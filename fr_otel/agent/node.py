@@ -163,7 +163,7 @@ class Node:
         self._schedule(report.job, told, now)
 
     def _observe(self, now: float) -> NodeReport | None:
-        """This node's ranks as they are now. None while the run has no name yet."""
+        """Returns this node's ranks as they are now. None while the run has no name yet."""
         with self._failures.guard("ranks"):
             self.ranks.observe(now)
         if self.job is None and self.ranks.had_no_rank:

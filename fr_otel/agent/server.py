@@ -59,7 +59,10 @@ class Connection:
             os.close(descriptor)
 
     def send(self, message: wire.Message) -> None:
-        """Commands are small and are repeated if they matter, so a rank that reads none misses some."""
+        """Sends a command without blocking.
+
+        Commands are small and are repeated if they matter, so a rank that reads none misses some.
+        """
         data = self._unsent or wire.encode(message)
         try:
             sent = self.socket.send(data, socket.MSG_NOSIGNAL)

@@ -57,6 +57,9 @@ class Shutdown:
         self.since = 0.0
 
     def advance(self, now: float, finished: Mapping[Phase, bool]) -> None:
-        """`finished` says for some phases whether their work is done. Those end then, or at their limit."""
+        """Goes on to the next phase if it is time.
+
+        `finished` says for some phases whether their work is done. Those end then, or at their limit.
+        """
         while self.phase in finished and (finished[self.phase] or now - self.since >= LIMITS_S[self.phase]):
             self.phase, self.since = Phase(self.phase + 1), now

@@ -47,7 +47,7 @@ def verdict_on(
 
 
 def blame(chains: Chains) -> Verdict | None:
-    """None where the ranks that were waited for are on their way again."""
+    """Returns the verdict on the stalls, or None where the awaited ranks are on their way again."""
     if chains.ends:
         return _ranks_that_wait_for_nobody(chains, chains.ends)
     if parted := in_different_ops(chains.indexed):
@@ -152,7 +152,7 @@ def _ranks_that_wait_for_nobody(chains: Chains, ends: list[int]) -> Verdict:
 
 
 def _awaited_without_data(chains: Chains) -> set[int]:
-    """Ranks that left no data, and that an op waits for which all its other members have issued.
+    """Returns the ranks that left no data, though all other members of an op wait for them.
 
     A member whose view has frozen is blamed for such an op, but the one without data may never have come.
     Where a member is seen to be absent, that explains the op, and the one without data may only wait too.

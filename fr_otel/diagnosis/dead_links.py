@@ -102,7 +102,7 @@ def _at_fault(parties: Parties, dead: list[Link], lasting: list[Link], living: l
 
 
 def _sides(parties: Parties, dead: Sequence[Link], living: Sequence[Link]) -> tuple[list[End], ...]:
-    """Two sides with every dead link between them and every living one within one, if only one split fits."""
+    """Returns the two sides that the dead links lie between, if only one split fits all the links."""
     cut = set(map(parties.ends, dead))
     places: dict[object, set[Place]] = defaultdict(set)
     neighbours: dict[object, set[tuple[object, bool]]] = defaultdict(set)

@@ -130,7 +130,10 @@ def _gpu_memory(text: str) -> Cause | None:
 
 
 def _held_by_others(text: str, total: float) -> Cause | None:
-    """torch's error lists who has the GPU's memory. In a container it lists its own process as another."""
+    """Returns the cause if other processes hold much of the GPU's memory.
+
+    torch's error lists who has the GPU's memory. In a container it lists its own process as another.
+    """
     listed = sorted(_gib(r"Process \d+ has {} memory", text))
     own = _gib("this process has {}", text)
     allocated = sum(_gib("{} (?:is allocated by PyTorch|reserved in total)", text)[:1])
@@ -150,7 +153,10 @@ def _held_by_others(text: str, total: float) -> Cause | None:
 
 
 def cause_in(text: str, evidence: str | None = None) -> Cause | None:
-    """None where it is an error like any other. The evidence is by default the words that matched."""
+    """Returns the cause that an error's text shows, or None for an error like any other.
+
+    The evidence is by default the words that matched.
+    """
     text = text[:4000]
     if "total capac" in text and (full := _gpu_memory(text)):
         return full

@@ -145,7 +145,7 @@ def _is_shared(indexed: IndexedJob) -> bool:
 
 
 def _is_a_fallback(indexed: IndexedJob, rank: RankSnapshot) -> bool:
-    """Those that wait for it have caught an exception at the same place, and all have gone on together."""
+    """Whether those that wait for it caught an exception at the same place, and all went on together."""
     return (
         _is_shared(indexed)
         and not any(record.status is Status.OPEN for record in rank.records)

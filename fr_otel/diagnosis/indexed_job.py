@@ -16,7 +16,7 @@ _SAME_LOSS_S = 10.0
 
 
 def last_state(rank: RankSnapshot) -> RankState:
-    """Its state; for one that has ended, the state that it had just before."""
+    """Returns its state; for one that has ended, the state that it had just before."""
     if rank.state in DEAD:
         return rank.ending.state_before if rank.ending else RankState.RUNNING
     return rank.state

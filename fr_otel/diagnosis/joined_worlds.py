@@ -41,7 +41,10 @@ def _on_shared_groups(rank: RankSnapshot, records: Iterable[Record]) -> Iterator
 
 
 def join(indexed: IndexedJob) -> Joined | None:
-    """None unless some process waits in a group that this world shares."""
+    """Joins the worlds into one job.
+
+    Returns None unless some process waits in a group that this world shares.
+    """
     job = indexed.job
     keys = {one: view.key for rank in reversed(job.ranks) for one, (view, _) in latest_shared(rank).items()}
     everyone = (*job.ranks, *(rank for world in job.others if not world.unheard for rank in world.ranks))
@@ -124,7 +127,7 @@ class _Joiner:
             self._unknown.append(_unknown(number, views))
 
     def _shared_views(self, rank: RankSnapshot) -> dict[str, GroupView]:
-        """By the process's own keys."""
+        """Returns the process's shared groups, by its own keys."""
         views = {}
         for one, (view, shared) in latest_shared(rank).items():
             members = self._members.get(one, {})
@@ -183,7 +186,7 @@ class _Joiner:
 
 
 def _unknown(number: int, views: tuple[GroupView, ...]) -> RankSnapshot:
-    """Nobody can tell whether it moves, and in doubt it does."""
+    """Stands in for a member that nobody sees. It cannot be told whether that moves, and in doubt it does."""
     return RankSnapshot(number, RankState.RUNNING, groups=views, sees_p2p=False, idle_s=0.0, working=True)
 
 

@@ -33,7 +33,10 @@ def hosts_of_ranks(indexed: IndexedJob, ranks: Iterable[int]) -> list[str]:
 
 
 def with_link_cause(indexed: IndexedJob, verdict: Verdict) -> Verdict:
-    """It comes after the other causes. A dead link replaces those, and weaker signs only fill a gap."""
+    """Adds the network's cause, after the others.
+
+    A dead link replaces those, and weaker signs only fill a gap.
+    """
     if verdict.links and verdict.alarming:
         return replace(verdict, cause=_of_dead_links(indexed, verdict.links))
     if verdict.links:

@@ -45,7 +45,10 @@ class LinkMap:
         return self._indexed.ranks[node].host or f"the host of rank {node}"
 
     def owner(self, ip: str, port: int = 0) -> Place | None:
-        """With a port, only if that can be one of a rank's there."""
+        """Returns the one node that has this address.
+
+        With a port, it does so only if that can be a rank's.
+        """
         hosts = self._owners.get(ip, {})
         if len(hosts) != 1:
             return None
@@ -86,7 +89,7 @@ class Parties:
         return frozenset((self.of(link.near), self.of(link.far)))
 
     def in_all(self, links: Sequence[Link]) -> frozenset[object]:
-        """Those at an end of every link: two for a single pair."""
+        """Returns the parties that are at an end of every link, which are two for a single pair."""
         return frozenset.intersection(*map(self.ends, links))
 
     def summary(self, links: Sequence[Link], at_fault: object = None) -> BadLinks:

@@ -62,7 +62,7 @@ def without_a_stall(waits: Waits, endings: Endings) -> Verdict:
 
 
 def _standing_still(waits: Waits, whole: bool) -> Verdict | None:
-    """No rank is in an op, and none has moved or worked for a long time."""
+    """Gives the verdict if no rank is in an op, and none has moved or worked for a long time."""
     indexed, limits = waits.indexed, waits.indexed.job.limits
     ranks = [
         rank
@@ -109,7 +109,7 @@ def _recorder_off(indexed: IndexedJob) -> bool:
 
 
 def _left_behind(waits: Waits) -> Verdict | None:
-    """Ranks that never finish what their peers have finished, while nobody waits for them yet."""
+    """Gives the verdict on ranks that never finish what their peers have, while nobody waits for them yet."""
     indexed = waits.indexed
     stalls = []
     for rank in sorted(waits.frozen):

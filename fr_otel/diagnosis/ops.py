@@ -80,7 +80,10 @@ class Ops:
         return op
 
     def _place_in_init(self, op: Op, member: int, inits: int) -> list[int]:
-        """`inits` says which of the attempt's calls of init_process_group this is."""
+        """Returns the op's list in which the member belongs.
+
+        `inits` says which of the attempt's calls of init_process_group this is.
+        """
         rank = self._indexed.ranks.get(member)
         if rank is None or rank.state is RankState.LOST:
             return op.unseen

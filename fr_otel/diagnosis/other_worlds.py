@@ -44,7 +44,7 @@ def diagnose_among_worlds(job: Job, alone: Diagnose, by_waits: Diagnose) -> Verd
 def _of_shared_wait(
     job: Job, with_waits: Job, joined: Joined, alone: Diagnose, by_waits: Diagnose
 ) -> Verdict | None:
-    """None where that wait is no concern of this world's."""
+    """Gives the verdict on a wait in a shared group, or None where that is no concern of this world's."""
     lent = {rank.rank: rank for rank in roles.with_roles(with_waits, joined.worlds).ranks}
 
     def as_lent(rank: RankSnapshot) -> RankSnapshot:

@@ -29,13 +29,13 @@ _MOST_SHOWN = 3
 
 
 def with_rdma_signs(indexed: IndexedJob, known: LinkMap, verdict: Verdict) -> Verdict | None:
-    """None where there are none."""
+    """Adds what the ports' counters or NCCL's errors show. Returns None if they show nothing."""
     by_counters = _by_counters(indexed, known, verdict) if verdict.kind is VerdictKind.ALL_WAITING else None
     return _by_errors(indexed, known, verdict) or by_counters
 
 
 def _short(host: str | None) -> str:
-    """NCCL prints a host's name without its domain."""
+    """Returns a host's name without its domain, as NCCL prints it."""
     return (host or "").partition(".")[0]
 
 

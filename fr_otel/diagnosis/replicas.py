@@ -16,7 +16,7 @@ _Member = tuple[RankSnapshot, GroupView]
 
 
 def _members(job: Job) -> dict[str, list[_Member]]:
-    """By id, the live members of each shared group that a rank of this world still has."""
+    """Returns, by id, the live members of each shared group that a rank of this world still has."""
     found: dict[str, list[_Member]] = {
         one: []
         for rank in live(job.ranks)

@@ -70,14 +70,20 @@ def all_stand_still(job: Job) -> bool:
 
 
 def _may_wait_for_a_role(rank: RankSnapshot) -> bool:
-    """One long sleep waits for nothing, and nor does a rank that is stopped or has an exception in hand."""
+    """Whether the rank could be waiting for another role.
+
+    One long sleep waits for nothing, and nor does a rank that is stopped or has an exception in hand.
+    """
     is_free = rank.exiting or rank.state in (RankState.RUNNING, RankState.NOT_STARTED)
     is_free &= not (rank.sleeps_on or rank.handling or rank.dead_thread)
     return is_free and rank.idle_s is not None and not rank.working and is_in_no_op(rank)
 
 
 def _moving_roles(job: Job, rank: RankSnapshot, besides: Collection[World]) -> Iterator[World]:
-    """Two worlds that both train are replicas or separate jobs, unless the rank is seen to wait for input."""
+    """Yields the moving worlds that the rank may be waiting for.
+
+    Two worlds that both train are replicas or separate jobs, unless the rank is seen to wait for input.
+    """
     waits_for_input = rank.listening is Listening.TRAINING_THREAD or rank.peer or waits_for_commands(rank)
     for world in live_worlds(job):
         is_another_role = waits_for_input or not (trains(job.ranks) and trains(world.ranks))

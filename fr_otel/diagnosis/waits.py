@@ -60,7 +60,10 @@ class Waits:
                 wait.op.waiting[number] = wait.record
 
     def _set_stuck_gpus_apart(self) -> None:
-        """Such a rank has not arrived, though its host has. Where no GPU has, all are still computing."""
+        """Counts a rank as absent if it has queued the op but its GPU has not started it.
+
+        Where no GPU has, all are still computing.
+        """
         indexed = self.indexed
         computing = {rank for rank in self.of if indexed.computing(rank) and not indexed.on_its_way(rank)}
         if not computing:
@@ -248,7 +251,7 @@ class Waits:
         ]
 
     def _unlaunched(self, rank: int, op: Op) -> bool:
-        """No part of a batch runs before the rank has connected to all its peers."""
+        """Whether the op's batch has yet to run, because the rank is still connecting to one of its peers."""
         others = (wait for wait in self.first(rank) if wait.op is not op)
         return any(wait.record.stage is Stage.CONNECTING and wait.op.absent for wait in others)
 

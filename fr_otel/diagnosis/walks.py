@@ -8,7 +8,7 @@ Node = TypeVar("Node", bound=Hashable)
 
 
 def reach(edges: Mapping[Node, Sequence[Node]], starts: Iterable[Node]) -> dict[Node, Node | None]:
-    """Every node that can be reached, nearest first, with the node that it was reached from."""
+    """Returns every node that can be reached, nearest first, with the node that it was reached from."""
     found: dict[Node, Node | None] = dict.fromkeys(starts)
     queue = deque(found)
     while queue:

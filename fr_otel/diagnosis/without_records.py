@@ -30,7 +30,7 @@ _LAST_LINES = "read the job's last lines before this one, in its standard error 
 
 
 def nothing_waits(indexed: IndexedJob) -> Verdict:
-    """It is never healthy, since such a source can miss a wait."""
+    """Gives the verdict where a log or stacks show no wait. It is never healthy, since they can miss one."""
     ranks = [rank for rank in indexed.ranks.values() if rank.stack]
     gone = sum(rank.state is RankState.ENDED for rank in indexed.ranks.values())
     unknown = Verdict(VerdictKind.UNKNOWN, Confidence.INFERRED, missing=indexed.missing)

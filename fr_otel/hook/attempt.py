@@ -190,5 +190,5 @@ class Attempt:
 
     @property
     def is_skipped(self) -> bool:
-        """No agent has heard of it, because those of earlier attempts are still at work."""
+        """Whether no agent has heard of it, because those of earlier attempts are still at work."""
         return self.spawner is not None and self.spawner.waits_for_slot

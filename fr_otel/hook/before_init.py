@@ -37,7 +37,7 @@ def _claim_path(pid: object) -> str:
 
 
 def _is_launcher() -> bool:
-    """By the script or the module that Python was given. The arguments after that are the script's."""
+    """Whether Python was given a launcher's script or module. The arguments after that are the script's."""
     programs = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     return any(map(_LAUNCHER.fullmatch, programs))
 
@@ -109,6 +109,6 @@ def _remove(claimed: str) -> None:
 
 
 def dismiss_ancestor() -> None:
-    """This process is a rank, so an ancestor that has not called init_process_group is its launcher."""
+    """Tells an ancestor that has not called init_process_group that it is this rank's launcher."""
     if pid := _ancestor()[0]:
         _remove(_claim_path(pid))

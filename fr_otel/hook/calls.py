@@ -180,7 +180,7 @@ class Calls:
         cuda.has_orphans |= call.device >= 0
 
     def forget_groups(self) -> None:
-        """All groups have been destroyed. A call that has raised must not keep its tensors."""
+        """Forgets the destroyed groups. A call that has raised must not keep its tensors."""
         self.targets.clear()
         self.last_work = None
         for call in list(self.latest.values()):

@@ -65,7 +65,10 @@ def follow_training(session: Session, settings: Settings) -> None:
 
 @guarded("following calls")
 def follow_calls(session: Session, settings: Settings) -> None:
-    """Again for each new group: a job that began on gloo alone may make others later."""
+    """Follows the calls on all groups.
+
+    It runs for each new one, since a job that began on gloo alone may make others later.
+    """
     calls = session.calls
     if session.reporter.probe and intercepts.watching is calls and _is_all_gloo(session):
         return  # The probe follows these, and a job that remakes its groups comes here often.

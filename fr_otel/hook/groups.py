@@ -17,7 +17,7 @@ _MOST_UNSENT = 20_000
 
 @functools.lru_cache(maxsize=32)
 def backends_of(config: str) -> tuple[str, ...]:
-    """`cpu:gloo,cuda:nccl` names two."""
+    """Returns the back ends in a configuration; `cpu:gloo,cuda:nccl` has two."""
     return tuple(sorted({part.rpartition(":")[2].strip().lower() for part in config.split(",")} - {""}))
 
 
@@ -30,7 +30,10 @@ def is_nccl(backends: Sequence[str]) -> bool:
 
 
 def _shares_its_name(name: str, group: Any) -> bool:
-    """Before torch 2.10 the groups of one split, which needs a bound device, all get the same number."""
+    """Whether other groups have this group's name.
+
+    Before torch 2.10 the groups of one split, which needs a bound device, all get the same number.
+    """
     if not name.isdigit() or name == "0" or getattr(group, "bound_device_id", None) is None:
         return False
     return bool(sys.modules["torch"].__version__ < "2.10")
@@ -45,7 +48,10 @@ def _has_own_numbers(group: Any, ranks: Sequence[int]) -> bool:
 
 
 def _as_shared(described: Message, shared: Message) -> Message:
-    """Two such groups of one world may have the same name, so the key has a part of the id."""
+    """Returns a group's description as that of a shared group.
+
+    Two such groups of one world may have the same name, so the key has a part of the id.
+    """
     name = described["name"]
     # What a remade default group adds to the key stays, since the group's numbers start again too.
     key = f"{name[:100].partition('+')[0]}+{shared['id'][:6]}{described['key'].removeprefix(name)}"
@@ -73,11 +79,14 @@ class Groups:
         self._scanning = threading.RLock()
 
     def begin_world(self, number: int) -> None:
-        """torch's names start again with each default group, so the keys of later ones carry its number."""
+        """Begins a new default group.
+
+        torch's names start again with each default group, so the keys of later ones carry its number.
+        """
         self._world, self._world_ns, self._uses = number, time.time_ns() if number > 1 else 0, {}
 
     def destroy_all(self) -> None:
-        """torch is about to empty its tables."""
+        """Notes that all groups are destroyed, just before torch empties its tables."""
         with self._scanning:
             self.scan()
             self._world, self._table_size = None, 0
@@ -101,7 +110,10 @@ class Groups:
     def creating(
         self, name: str, desc: str, ranks: Sequence[int], timeout_s: float | None, splits: bool
     ) -> None:
-        """Making a group waits for all its members, so a job can hang here. A split is reported apart."""
+        """Notes that a group is being made.
+
+        Making a group waits for all its members, so a job can hang here. A split is reported apart.
+        """
         self._creating[name] = group = self._describe(name, desc, ranks, timeout_s, time.time_ns())
         self._news.append({**group, "event": "creating", "at": None if splits else time.monotonic()})
 
@@ -113,7 +125,7 @@ class Groups:
         self._news.append({**group, "event": "creating", "at": time.monotonic()})
 
     def created(self, name: str, group: Any) -> None:
-        """`group` is None where making it failed."""
+        """Notes that a group has been made. `group` is None where that has failed."""
         described = self._creating.get(name)
         if described is None:
             return
@@ -148,7 +160,7 @@ class Groups:
         self._news.append(ready)
 
     def scan(self) -> None:
-        """Find groups that came or went by other ways: `split_group`, or before the hook started."""
+        """Finds groups that came or went by other ways: `split_group`, or before the hook started."""
         with self._scanning:
             if self._world:
                 self._scan()

@@ -52,7 +52,7 @@ def _service(place: Place) -> str:
 
 
 def _nccl_version() -> str:
-    """Asking for it does not start CUDA."""
+    """Returns NCCL's version. Asking for it does not start CUDA."""
     if not sys.modules["torch"].distributed.is_nccl_available():
         return ""
     return ".".join(map(str, importlib.import_module("torch.cuda.nccl").version()))
@@ -97,7 +97,10 @@ def introduce(place: Place, point: str, run: str | None, generation: int) -> Mes
 
 
 def shortcomings(has_counters: bool, late: bool) -> list[str]:
-    """`late`: the recorder was first touched before fr-otel could turn it on."""
+    """Returns a note on each thing that this torch cannot tell.
+
+    `late` says that the recorder was first touched before fr-otel could turn it on.
+    """
     version = sys.modules["torch"].__version__
     notes = []
     if recorders.ring_size() == 0:

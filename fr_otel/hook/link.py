@@ -58,7 +58,7 @@ class Link:
                     old.send(wire.encode(former[1]), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
     def attach(self, descriptor: int) -> None:
-        """Only on a new connection, whose empty buffer takes the frame whole."""
+        """Sends a descriptor. Call it only on a new connection, whose empty buffer takes the frame whole."""
         if self._socket is not None:
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor)
             flags = socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT
@@ -84,12 +84,12 @@ class Link:
                 self._outbox.popleft()
 
     def wake(self) -> None:
-        """From any thread: end the current `wait`."""
+        """Ends the current `wait`. Any thread may call it."""
         with contextlib.suppress(OSError):
             self._wake_peer.send(b"!", socket.MSG_NOSIGNAL)
 
     def wait(self, timeout_s: float) -> list[wire.Message]:
-        """Sleep until something can be done, and return what the agent said."""
+        """Sleeps until something can be done, and returns what the agent said."""
         poll = select.poll()
         poll.register(self._wake_socket, select.POLLIN)
         if self._socket is not None:

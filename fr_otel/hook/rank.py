@@ -173,7 +173,7 @@ class Rank:
         self._note(0)
 
     def initialized(self, given: Any) -> None:
-        """init_process_group has made its group, on this store."""
+        """Notes that init_process_group has made its group, on this store."""
         session, attempt = self.live(), self.attempt
         if session is None or attempt is None or attempt.world.is_ready:
             return
@@ -195,14 +195,14 @@ class Rank:
             session.stop_collecting()
 
     def drop_implied_world(self) -> None:
-        """init_process_group has come after all, and begins the first attempt here as on the other ranks."""
+        """Forgets the implied world, so that init_process_group begins the first attempt."""
         if self.init and self.init.is_implied and self.attempt:
             self.attempt.world.inits = 0
             self.init = self.attempt = None
 
     @guarded("starting")
     def _follow_others(self, attempt: Attempt, given: Any) -> None:
-        """Another rank has taken this world for a new attempt, so it is one for all."""
+        """Begins a new attempt, because another rank has taken this world for one."""
         with self._changing:
             if self.init and self.session and self.options and self.attempt is attempt:
                 self._begin_attempt(self.init, follows_others=True)
@@ -211,7 +211,10 @@ class Rank:
                     self.attempt.world.is_ready = True
 
     def _follow_others_from_now(self) -> None:
-        """On the hook's thread. NCCL's init waits for no other rank, so one may yet begin a new attempt."""
+        """Looks out, from the hook's thread, for a rank that begins a new attempt.
+
+        NCCL's init waits for no other rank, so one may yet do so.
+        """
         attempt, session = self.attempt, self.live()
         if self._follower or not (attempt and session and session.groups.has_nccl):
             return

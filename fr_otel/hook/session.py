@@ -113,7 +113,10 @@ class Session:
         self.link.wake()
 
     def report_now(self) -> None:
-        """Before a call that keeps the GIL. It does not wait again for a hook that has yet to answer."""
+        """Has a report sent before a call that keeps the GIL.
+
+        It does not wait again for a hook that has yet to answer.
+        """
         if not self._orders:
             self._order(lambda: self._report(self.reporter.tick), _REPORT_NOW_S)
 
@@ -126,7 +129,10 @@ class Session:
         self._order(lambda: self._leave(bye), EXIT_BUDGET_S)
 
     def end(self, bye: Message) -> None:
-        """At an exit the connection stays open, and the agent looks out for a hang on the way out."""
+        """Ends the session.
+
+        At an exit the connection stays open, and the agent looks out for a hang on the way out.
+        """
         exits = bye["reason"] == "exit"
 
         def finish() -> None:
@@ -212,7 +218,10 @@ class Session:
             tick()
 
     def _follow_start(self) -> None:
-        """Until init_process_group the script may change its settings, or turn out to be a launcher."""
+        """Reports a start to the agent that it would have now.
+
+        Until init_process_group the script may change its settings, or turn out to be a launcher.
+        """
         self._look_at = time.monotonic() + _LOOK_S
         attempt = self.foresee() if self.foresee else None
         spawner = attempt and attempt.spawner
@@ -274,7 +283,10 @@ class Session:
         self._due_at = 0.0
 
     def _send_stacks(self) -> None:
-        """After a report that is due, which matters more where the launcher is about to end the rank."""
+        """Sends the ring's stacks.
+
+        A report that is due goes first, since the launcher may be about to end the rank.
+        """
         if not self._orders:
             if not self._due_at:
                 self.reporter.tick()

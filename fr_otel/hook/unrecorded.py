@@ -55,7 +55,10 @@ class Unrecorded:
         self._first_seen: dict[object, tuple[int, float]] = {}
 
     def split_begins(self, parent: str, called: str, keeps_gil: bool = False) -> None:
-        """Splitting a communicator is a collective of the parent group, for non-members too."""
+        """Notes a split.
+
+        Splitting a communicator is a collective of the parent group, for non-members too.
+        """
         self._splits[parent] = number = self._splits.get(parent, 0) + 1
         self.changed_at = at = time.monotonic()
         row = {"group": parent, "lane": SPLIT_LANE, "op": SPLIT, "called": called, "seq": number}
@@ -66,7 +69,7 @@ class Unrecorded:
         self._splitting, self.keeps_gil, self.changed_at = None, False, time.monotonic()
 
     def forget_groups(self) -> None:
-        """All groups have been destroyed, and their names will be used again."""
+        """Forgets the destroyed groups, whose names will be used again."""
         self._splits, self._graphs.launched, self._graphs.captured_until = {}, {}, {}
         self._graphs.replays.clear()
         self.backlog.look_away()
@@ -137,7 +140,7 @@ class Unrecorded:
                 yield {"group": name, "op": UNKNOWN_OP, "seq": entered}
 
     def look_at_gpu(self, now: float, busy: bool, moved_at: float) -> bool:
-        """Query the marks, if the rank stands still with work queued. Returns whether they show anything new.
+        """Queries the marks if the rank stands still with work queued, and returns whether they show news.
 
         `busy` is whether the recorder has an unfinished op, and `moved_at` when it last changed.
         """
@@ -169,7 +172,10 @@ class Unrecorded:
         return True
 
     def _watch_backlog(self, now: float, replay: Replay | None) -> None:
-        """While the training thread stands still. Another thread's ops, such as a heartbeat, do not count."""
+        """Watches the GPU's backlog while the training thread stands still.
+
+        Another thread's ops, such as a heartbeat, do not count.
+        """
         calls = self._calls
         call, step = calls.latest.get(self.training_thread), steps.latest
         since_call_s = abs(time.time_ns() - call.before_ns) / 1e9 if call else _STILL_S
@@ -198,7 +204,7 @@ class Unrecorded:
                     yield {**row, "stage": stage, "start_ns": replay.start_ns, "at": replay.at}
 
     def _gloo_transfers(self) -> Iterator[Message]:
-        """On gloo's groups beside NCCL's, where the probe does not run."""
+        """Yields the open sends and recvs of gloo's groups beside NCCL's, where the probe does not run."""
         for call, since_at in list(self._calls.waited_for.values()):
             if call.op in intercepts.P2P and not recorders.has_recorder_per_backend():
                 row = {"group": call.target.name, "op": call.op[:4], "seq": 0}

@@ -56,7 +56,7 @@ class Sockets(NamedTuple):
 
 
 def connections(states: int = _FLOWING) -> dict[str, Connection]:
-    """By the name that /proc/PID/fd has for each, such as `socket:[1234]`. Raises OSError."""
+    """Returns the TCP connections by their names in /proc/PID/fd, such as `socket:[1234]`. Raises OSError."""
     found = {}
     for family in (socket.AF_INET, socket.AF_INET6):
         request = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), states)
@@ -69,7 +69,7 @@ def connections(states: int = _FLOWING) -> dict[str, Connection]:
 
 
 def sockets_of(pids: tuple[int, ...]) -> Sockets | None:
-    """Those of these processes. None where the kernel does not tell."""
+    """Returns the sockets of these processes, or None where the kernel does not tell."""
     held = {proc.link(pid, "fd", number) for pid in pids for number in proc.numbers(pid, "fd")}
     try:
         found = connections(_FLOWING | 1 << _SYN_SENT | 1 << _LISTEN)

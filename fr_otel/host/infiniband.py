@@ -70,7 +70,7 @@ def _fault(port: Path, downs_before: int | None) -> str | None:
 
 
 def _state(port: Path) -> str:
-    """`ACTIVE`, of a file that says `4: ACTIVE`."""
+    """Returns `ACTIVE` for a file that says `4: ACTIVE`."""
     return _read(port / "state").rpartition(" ")[2]
 
 
@@ -83,7 +83,7 @@ def _times_down(port: Path) -> int | None:
 
 
 def _count(path: Path) -> int | None:
-    """Virtual functions have no such counter, or one that says `N/A (no PMA)`."""
+    """Reads a counter. Virtual functions have no such counter, or one that says `N/A (no PMA)`."""
     count = _read(path)
     return int(count) if count.isdecimal() else None
 

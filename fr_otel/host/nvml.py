@@ -27,7 +27,7 @@ _MOST_EVENTS = 10_000
 
 @functools.cache
 def _library() -> Any:
-    """NVML, initialized; None without nvidia-ml-py or a driver."""
+    """Returns nVML, initialized; None without nvidia-ml-py or a driver."""
     try:
         import pynvml
     except ImportError:
@@ -40,7 +40,7 @@ def _library() -> Any:
 
 
 def _nvml_uuid(uuid: str) -> str:
-    """torch leaves out the prefix that NVML and dcgm-exporter have."""
+    """Returns a UUID with the prefix that NVML has and torch leaves out."""
     return uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
 
 

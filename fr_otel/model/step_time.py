@@ -25,7 +25,7 @@ class StepTime:
 
     @property
     def compute_s(self) -> float | None:
-        """All that is neither input nor a wait for an op."""
+        """The time that is neither input nor a wait for an op."""
         if self.input_s is None:
             return None
         return max(0.0, self.seconds - self.input_s - sum(op.seconds for op in self.ops))

@@ -128,7 +128,7 @@ def _leading(amounts: Mapping[int, float]) -> tuple[int, ...]:
 
 
 def _runs_dry(table: StepTable, rank: int) -> bool:
-    """Its loader's workers do not keep up with the job, slow as that is."""
+    """Whether the rank's loader workers do not keep up with the job, slow as that is."""
     steps = table.steps[rank]
     return steps.dry_steps >= max(3, len(steps.numbers) / 20)
 
@@ -151,7 +151,10 @@ def _without_equally_slow_loaders(replay: _Replay, onsets: dict[int, int], least
 
 
 def lost_time(indexed: IndexedJob, table: StepTable, suspects: Collection[int]) -> Loss:
-    """`suspects` are late over longer stretches than a step, such as in every fourth one."""
+    """Works out where the job's time is lost.
+
+    `suspects` are late over longer stretches than a step, such as in every fourth one.
+    """
     replay = _Replay(indexed, table, suspects)
     least = max(_LEAST_EXCESS, LEAST_DELAY_S * 1e6 / replay.step_us)
     onsets = dict.fromkeys(suspects, 0)

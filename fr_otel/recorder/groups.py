@@ -65,7 +65,10 @@ class Group:
         return self.ranks[position]
 
     def next_on_channel(self, kind: Kind, position: int | None) -> int:
-        """torch's p2p counter is not per peer, so a send and its recv are paired by their order."""
+        """Numbers a send or recv.
+
+        torch's p2p counter is not per peer, so a send and its recv are paired by their order.
+        """
         peer = position if self.shared else self.global_rank(position)
         if peer is None:
             self.channels = None

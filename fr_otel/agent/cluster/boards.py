@@ -28,7 +28,7 @@ class Board(Protocol):
     def remove(self, keys: Sequence[str]) -> None: ...
 
     def enrol(self, node: int) -> None:
-        """Make sure that `nodes` lists it."""
+        """Makes sure that `nodes` lists it."""
 
     def nodes(self) -> set[int]: ...
 
@@ -88,7 +88,7 @@ class FolderBoard:
             (self._folder / key).unlink(missing_ok=True)
 
     def enrol(self, node: int) -> None:
-        """Its files show that it is there."""
+        """Does nothing, since its files show that it is there."""
 
     def nodes(self) -> set[int]:
         names = " ".join(path.name for path in files.listed(self._folder))

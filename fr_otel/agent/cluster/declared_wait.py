@@ -23,7 +23,7 @@ class DeclaredWait:
             self._verdict, self._heard_at = state.verdict if state.verdict.excuse else None, now
 
     def kept_in(self, merged: Merged, own: Job, now: float) -> Merged:
-        """With that verdict, if a part of the job is all that is seen, and it is still in the same wait."""
+        """Adds the declared wait to the findings, if only a part of the job is seen and it still waits."""
         held, found, passed_s = self._verdict, merged.verdict, now - self._heard_at
         if not (held and held.excuse and found and merged.job.partial) or found.culprits or not found.stalls:
             return merged

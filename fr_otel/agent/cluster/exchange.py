@@ -77,7 +77,10 @@ class Exchange:
         self._due_at = 0.0
 
     def turn(self, update: Update, told: Told | None, watching: bool, folder: Path) -> None:
-        """`told` is this node's own latest message, and `folder` its attempt's."""
+        """Posts this node's state and reads the others'.
+
+        `told` is this node's own latest message, and `folder` its attempt's.
+        """
         if told and told.number > (self.told.number if self.told else 0):
             self.told, self._due_at = told, 0.0
         now, link = self._clock(), self._link

@@ -47,7 +47,7 @@ class Leadership:
         return self.head is not None and self.head.leader != self._node and not self.head.resigned
 
     def follow(self, first: bool, may_lead: bool, in_a_hurry: bool, periods: Periods, now: float) -> None:
-        """Read the head, and take over or step down if it is time."""
+        """Reads the head, and take over or step down if it is time."""
         (data,) = self._board.get([HEAD])
         if data != self._data:
             self._data, self._changed_at, self.leading = data, now, False
@@ -76,7 +76,7 @@ class Leadership:
             self._on_garbage()
 
     def publish(self, leader_state: LeaderState, wants: Head, periods: Periods, now: float) -> None:
-        """`wants` has the head's flags."""
+        """Writes the leader's state and a new head, with the flags of `wants`."""
         assert self.head
         head = replace(
             wants, serial=self.head.serial, round=self.head.round, leader_state=self.head.leader_state

@@ -132,7 +132,10 @@ def _is_inferred(job: Job, reach: Reach) -> bool:
 
 
 def _joined(own: NodeReport, sightings: Sequence[Sighting], reach: Reach, unread: bool) -> Job:
-    """`unread`: some node posts on the board, and yet has no report that can be used."""
+    """Returns the job that the reports add up to.
+
+    `unread` says that some node posts on the board, and yet has no report that can be used.
+    """
     ranks = {rank.rank: rank for rank in reach.lost}
     for peer, report, _ in sorted(sightings, key=lambda sighting: not sighting.peer.lost):
         ranks |= {rank.rank: rank for rank in as_seen(report, peer)}

@@ -70,7 +70,7 @@ class NodeLiveness:
 
     @property
     def beats(self) -> list[Beat]:
-        """Of the nodes that are on the board."""
+        """The latest beat of each node that is on the board."""
         return [node.beat for node in self._nodes.values() if node.beat and node.present]
 
     @property
@@ -181,7 +181,7 @@ class NodeLiveness:
         return max(moves) > min(beats, default=math.inf) - _REPORT_LAG_S
 
     def store_ranks(self, own: Job, has_store: bool) -> tuple[RankSnapshot, ...]:
-        """Those of the first node on the store's host, as they would be if it were lost."""
+        """Returns the ranks of the first node on the store's host, as they would be if it were lost."""
         nodes = [(n.report.job.ranks, n.beat.has_store) for n in self._nodes.values() if n.beat and n.report]
         nodes.append((own.ranks, has_store))
         there = (ranks for ranks, is_there in nodes if is_there and ranks)

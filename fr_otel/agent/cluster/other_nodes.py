@@ -103,7 +103,7 @@ class OtherNodes:
         self._start_turn()
 
     def _start_turn(self) -> None:
-        """One runs at a time, with the latest update."""
+        """Starts a turn with the latest update, unless one is running."""
         if self._busy:
             return
         update, self._update = self._update, None
@@ -142,7 +142,11 @@ class OtherNodes:
         self._say_what_is_lacking(job, now)
 
     def _say_what_is_lacking(self, job: Job, now: float) -> None:
-        """Only while the job goes on: a store is not there yet at its start, and goes at its end."""
+        """Says once that the nodes cannot meet.
+
+        It does so only while the job goes on, since a store is not there yet at its start and goes at its
+        end.
+        """
         problem = self.store_problem if self._is_tcp else "the job's store is not a TCPStore"
         self._failing_since = (self._failing_since or now) if problem and self._settings.store else None
         running = [rank.quiet_s or 0.0 for rank in job.ranks if rank.state is RankState.RUNNING]

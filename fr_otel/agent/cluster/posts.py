@@ -107,7 +107,7 @@ class Told:
 
 
 def brief(verdict: Verdict) -> Verdict:
-    """Every node reads it, so it must not grow with the job."""
+    """Returns a verdict that does not grow with the job, since every node reads it."""
     stalls = tuple(
         replace(stall, waiting=stall.waiting[:1], behind=()) for stall in verdict.stalls[:STALLS_SHOWN]
     )
@@ -174,7 +174,7 @@ class Periods(NamedTuple):
 
 
 def periods_of(job: Job, least_s: tuple[float, float]) -> Periods:
-    """`job` has one node's ranks."""
+    """Returns how often nodes post and read in a job of this size. `job` has one node's ranks."""
     ranks = job.world_size or 1
     nodes = ranks / max(1, len(job.ranks))
     return Periods(

@@ -89,7 +89,7 @@ def _motion(rank: RankSnapshot) -> Motion:
 
 
 def _motions(sent: Job, age_s: float, job: Job) -> tuple[Motion, ...]:
-    """Of the ranks that are not as the leader would take them from the report at that age."""
+    """Returns how each rank moves that is not as the leader would take it from a report of that age."""
 
     def parts(motion: Motion) -> tuple[object, list[float | None]]:
         excuse = motion.excuse
@@ -110,7 +110,7 @@ def may_be_awaited(rank: RankSnapshot) -> bool:
 
 
 def _pulse(job: Job) -> object:
-    """In trouble, a change of this is worth a beat at once."""
+    """Returns a key for how the ranks move. In trouble, a change of it is worth a beat at once."""
     limit_s = job.limits.still_limit_s
     return [
         (r.working, bool(r.excuse), may_be_awaited(r) and (r.idle_s or 0.0) >= limit_s) for r in job.ranks

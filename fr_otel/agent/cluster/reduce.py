@@ -17,7 +17,7 @@ def is_sent_whole(rank: int, world_size: int) -> bool:
 
 
 def for_calm(rank: RankSnapshot) -> RankSnapshot:
-    """While no rank waits for long, the leader looks only for stragglers."""
+    """Returns a small snapshot. While no rank waits for long, the leader looks only for stragglers."""
     last = rank.records[-1:]
     records = tuple(record for record in rank.records if record in last or record.status is not Status.DONE)
     return replace(rank, records=records, calls=None, branches=())

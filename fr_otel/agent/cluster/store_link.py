@@ -79,7 +79,10 @@ class StoreLink:
         return self._board
 
     def _pointer(self, job: Job) -> str:
-        """Several jobs can share one store. A run's name is provisional too, unless the user gave one."""
+        """Returns the key under which this job's nodes find each other.
+
+        Several jobs can share one store. A run's name is provisional too, unless the user gave one.
+        """
         run = "" if (job.run or "").startswith("run-") else job.run
         name = ascii((run, urlsplit(self._point).fragment))
         return f"fr_otel/board/{hashlib.sha256(name.encode()).hexdigest()[:8]}"

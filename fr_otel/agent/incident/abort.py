@@ -50,7 +50,7 @@ def _failures(own: Job) -> set[object]:
 
 
 def _error_file(lines: Sequence[str], is_culprit: bool) -> bytes:
-    """torchrun shows the earliest of a node's as its root cause."""
+    """Returns a rank's error file. torchrun shows the earliest of a node's as its root cause."""
     extra = {"py_callstack": "\n".join(f"fr-otel: {line}" for line in lines)}
     extra["timestamp"] = str(int(time.time()) - is_culprit)
     return json.dumps({"message": {"message": f"fr-otel: {lines[0]}", "extraInfo": extra}}).encode()

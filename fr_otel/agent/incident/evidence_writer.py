@@ -74,7 +74,10 @@ class EvidenceWriter:
             self._tasks[key] = task
 
     def close(self, withdraws: bool = False) -> None:
-        """With `withdraws`, what was written is removed, since there has been no attempt."""
+        """Ends the writing.
+
+        With `withdraws`, what was written is removed, since there has been no attempt.
+        """
         with self._changed:
             self._closed, self._withdraws = True, withdraws
             self._changed.notify()

@@ -200,7 +200,7 @@ class LocalRanks:
         return self._outside.call(children_by_rank, self._first.launcher_pid, known, missing)
 
     def kill(self) -> None:
-        """SIGKILL, which a rank that is stopped or holds the GIL cannot put off."""
+        """Ends the ranks with SIGKILL, which a rank that is stopped or holds the GIL cannot put off."""
         processes = [tracker.process for tracker in self.trackers.values() if tracker.process]
         pids = [process.pid for process in processes if not process.gone]
         if self._in_process:

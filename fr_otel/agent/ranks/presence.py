@@ -40,7 +40,10 @@ class Presence:
 
     @property
     def shown_state(self) -> RankState:
-        """Before init_process_group a rank holds the GIL whenever it loads a library, which says nothing."""
+        """The state that others see.
+
+        Before init_process_group a rank holds the GIL whenever it loads a library, which says nothing.
+        """
         return self.state if self.inits else RankState.NOT_STARTED
 
     @property

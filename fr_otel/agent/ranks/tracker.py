@@ -306,7 +306,10 @@ class RankTracker:
         return True
 
     def snapshot(self, host: str, agent: str, now: float, goes_on: bool = False) -> RankSnapshot:
-        """`goes_on`: a rank that has destroyed its default group is expected to make another."""
+        """Returns all that is known of the rank now.
+
+        `goes_on` says that a rank which has destroyed its default group is expected to make another.
+        """
         op_log, departure = self.op_log, self.departure
         until = departure.at if departure else now
         groups, records = op_log.view(self.open, self.records.unrecorded)

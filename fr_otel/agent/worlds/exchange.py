@@ -118,7 +118,10 @@ class WorldExchange:
         self._post(turn, number, tags, asks, folders if asks or is_asked else [])
 
     def _follow_groups(self, turn: Turn) -> None:
-        """It connects only where this node's own ranks have, since other nodes' reports may be forged."""
+        """Connects to the shared groups' stores.
+
+        It does so only where this node's own ranks have, since other nodes' reports may be forged.
+        """
         ids = (view.shared.id for rank in turn.job.ranks for view in rank.groups if view.shared)
         self._groups = dict.fromkeys(list(self._groups | dict.fromkeys(ids))[-MOST_TAGS // 2 :])
         tokens = {}
@@ -230,7 +233,7 @@ class WorldExchange:
                 board.put(key, data)
 
     def _withdraw_from(self, board: Board) -> None:
-        """It takes the last posts of the run's worlds that have ended along."""
+        """Removes this world's post, and the last posts of the run's worlds that have ended."""
         self._posted.discard(board)
         ended = [number for number, heard in self._heard.items() if heard.is_kin and heard.has_ended]
         with contextlib.suppress(OSError):

@@ -32,7 +32,10 @@ class OtherWorlds:
 
     @property
     def tokens(self) -> Mapping[str, str | None]:
-        """By a shared group's key. None where there is none, and absent until the store has been asked."""
+        """The token of each shared group, by its key.
+
+        It is None where there is none, and absent until the store has been asked.
+        """
         return self._exchange.tokens
 
     @property
@@ -40,7 +43,10 @@ class OtherWorlds:
         return self._began_at is None
 
     def update(self, own: Job, seen: Job, speaks: bool, last: bool, now: float) -> None:
-        """`own` has this node's ranks, and `seen` as much of the job as this node sees."""
+        """Starts an exchange with the other worlds if one is due.
+
+        `own` has this node's ranks, and `seen` as much of the job as this node sees.
+        """
         if self._began_at is not None or self._has_left:
             return
         views = (view for rank in own.ranks for view in rank.groups if view.shared)

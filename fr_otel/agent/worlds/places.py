@@ -66,7 +66,10 @@ class Stores:
         self._retry_at: dict[Address, float] = {}
 
     def connect(self, address: Address, is_new: bool) -> None:
-        """`is_new`: a group has just been made there, so the store may be a new one on an old port."""
+        """Connects to a store.
+
+        `is_new` says that a group has just been made there, so the store may be a new one on an old port.
+        """
         if is_new and (store := self._open.get(address)):
             with contextlib.suppress(OSError, ValueError):
                 store.get(["fr_otel/worlds/nodes"])

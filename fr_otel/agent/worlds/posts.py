@@ -37,7 +37,7 @@ def _small_record(record: Record) -> Record:
 
 
 def _groups_and_records(rank: RankSnapshot) -> tuple[tuple[GroupView, ...], tuple[Record, ...]]:
-    """Its open ops, and on each shared group its last collective and its last message to each member."""
+    """Returns the open ops, and on each shared group the last collective and last message to each member."""
     shared = [view for view in rank.groups if view.shared][-_MOST_SHARED:]
     keys = {view.key for view in shared}
     waits = [record for record in rank.records if record.status is Status.OPEN][:_MOST_OPEN]
@@ -52,7 +52,7 @@ def _groups_and_records(rank: RankSnapshot) -> tuple[tuple[GroupView, ...], tupl
 
 
 def _small_rank(rank: RankSnapshot) -> RankSnapshot:
-    """Of the job's text it has only names of functions, files and groups."""
+    """Returns a snapshot that has, of the job's text, only names of functions, files and groups."""
     groups, records = _groups_and_records(rank)
     ending = rank.ending
     return RankSnapshot(
@@ -81,7 +81,7 @@ def _small_rank(rank: RankSnapshot) -> RankSnapshot:
 
 
 def small(world: World) -> World:
-    """Of a large world it keeps the members of shared groups, and then the ranks that may be awaited."""
+    """Cuts a large world down to the members of shared groups, and then the ranks that may be awaited."""
     ranks = {rank.rank: rank for rank in world.ranks if 0 <= rank.rank < MOST_RANKS}.values()
     first = sorted(ranks, key=lambda r: (not any(view.shared for view in r.groups), not is_in_no_op(r)))
     kept = sorted(first[:MOST_RANKS_TOLD], key=lambda rank: rank.rank)

@@ -21,7 +21,7 @@ _UNITS_S = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 
 
 
 def moment(text: str) -> float:
-    """`7d`, `2 hours ago` or `2026-03-01 08:00`, as seconds since 1970."""
+    """Returns `7d`, `2 hours ago` or `2026-03-01 08:00`, as seconds since 1970."""
     text = text.strip()
     if found := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *([a-z]+)(?: ago)?", text.lower()):
         for unit, seconds in _UNITS_S.items():

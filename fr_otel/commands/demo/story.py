@@ -77,7 +77,7 @@ def _typical_trace(receiver: Receiver) -> Trace | None:
 
 
 def _metric_lines(job: DemoJob, name: str) -> list[str]:
-    """One line for each rank, without the labels that all have in common."""
+    """Returns one line for each rank, without the labels that all have in common."""
     families = text_string_to_metric_families(job.scrape())
     found = {s.labels["rank"]: s.value for family in families for s in family.samples if s.name == name}
     lines = [f'{name}{{rank="{rank}"}} {value:.2f}' for rank, value in sorted(found.items())]

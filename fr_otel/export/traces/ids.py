@@ -65,7 +65,11 @@ class Ids:
         return self._hash(f"step {step} {block}")
 
     def samples_op(self, key: OpKey, is_local: bool) -> bool:
-        """`is_local`: all who take part are on this node, so no other node needs to make the same choice."""
+        """Whether the op is traced.
+
+        `is_local` says that all who take part are on this node, so that no other node needs to make the same
+        choice.
+        """
         remade = _REMADE.search(key.group)
         if self._ratio is not None or key.seq <= 0 or (remade and int(remade[1]) > _FIRST_WORLDS):
             return self._is_drawn(self.trace(key))

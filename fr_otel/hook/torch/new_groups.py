@@ -40,7 +40,7 @@ def apart(dump: Callable[[], T]) -> T:
 
 
 def after_fork() -> None:
-    """In the child, which lacks the thread that may have held the lock."""
+    """Gives a forked child a new lock, since it lacks the thread that may have held the old one."""
     global _dumping
     _dumping = threading.Lock()
     _adding.clear()

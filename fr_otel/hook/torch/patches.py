@@ -38,7 +38,10 @@ def _around(
     after: Callable[[dict[str, Any], Any], None],
     names: Sequence[str] = ("self",),
 ) -> Callable[..., Any]:
-    """`names` are the first parameters of a function in C++, which has no signature."""
+    """Wraps a function in two calls of ours.
+
+    `names` are the first parameters of a function in C++, which has no signature.
+    """
     names = list(inspect.signature(original).parameters) if inspect.isfunction(original) else names
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:

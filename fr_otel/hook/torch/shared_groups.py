@@ -76,7 +76,7 @@ def of_helper(arguments: dict[str, Any]) -> Begun:
 
 @guarded("following groups")
 def of_bare(kind: str, arguments: dict[str, Any]) -> Begun | None:
-    """None for a call of a back end's constructor that torch will refuse."""
+    """Describes a bare back end that is being made, or returns None for a call that torch will refuse."""
     store, member, size = map(arguments.get, ("store", "rank", "size"))
     if store is None or not (isinstance(member, int) and isinstance(size, int) and 0 <= member < size):
         return None

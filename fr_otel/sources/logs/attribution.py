@@ -95,7 +95,7 @@ def _ended(closed: Closed, rank: int | None, local_rank: int, host: str | None) 
 
 
 def _tasks_are_ranks(events: Sequence[Event]) -> bool:
-    """Slurm's tasks are either the ranks, or one launcher for each node. The first needs a sign."""
+    """Whether Slurm's tasks are seen to be the ranks, and not one launcher for each node."""
     exits = [event for event in events if isinstance(event, Exited)]
     labelled = [event for event in events if event.task is not None]
     if any(event.local_rank is not None for event in exits) or any(
@@ -147,7 +147,10 @@ def attribute(events: Sequence[Event]) -> list[str]:
 
 
 def _only_failure(events: Sequence[Event]) -> None:
-    """Before it has joined the job, and on old releases, a rank's traceback has no prefix."""
+    """Gives a lone traceback to the only rank that failed.
+
+    Before it has joined the job, and on old releases, a rank's traceback has no prefix.
+    """
     raised = [e for e in events if isinstance(e, Raised)]
     unnamed = [e for e in raised if e.rank is None and not is_cancel(e.exception)]
     named = {e.rank for e in raised if e.fatal}
@@ -161,7 +164,10 @@ def _only_failure(events: Sequence[Event]) -> None:
 
 
 def _by_position(events: Sequence[Event]) -> list[str]:
-    """torch 2.1 has no prefix. Two timeouts with one position show that positions are not global ranks."""
+    """Takes positions in a group for ranks, where that is safe.
+
+    torch 2.1 has no prefix. Two timeouts with one position show that positions are not global ranks.
+    """
     unnamed = [e for e in events if isinstance(e, InGroup) and e.rank is None and e.position is not None]
     named = [e for e in events if isinstance(e, InGroup) and e.rank is not None]
     if named:

@@ -199,7 +199,10 @@ def _waited_to_connect(event: Event) -> bool:
 
 
 def _as_checked(record: Record, checked: re.Match[str]) -> Record:
-    """With TORCH_DISTRIBUTED_DEBUG=DETAIL, each rank's error says which op it has issued."""
+    """Returns the record with the op that the error names.
+
+    With TORCH_DISTRIBUTED_DEBUG=DETAIL, each rank's error says which op it has issued.
+    """
     op = op_name(checked[3].lower())
     record = record._replace(group="checked", op=op, seq=int(checked[2]) + 1)
     if not checked[5] or op not in _ONE_TENSOR:

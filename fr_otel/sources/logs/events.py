@@ -209,7 +209,10 @@ def stamp_in(text: str) -> float | None:
 
 @lru_cache(maxsize=256)
 def _seconds(parts: tuple[int, ...]) -> float:
-    """These stamps have no year and no zone, so they are taken for the latest such time here."""
+    """Returns a stamp as seconds since 1970.
+
+    These stamps have no year and no zone, so they are taken for the latest such time here.
+    """
     month, day, hour, minute, second = parts
     now = time.time()
     year = time.localtime(now).tm_year

@@ -86,7 +86,7 @@ class Squeezed:
 
 
 def _from_json(text: str) -> str:
-    """Docker's own files, and the exports of log services, which may give each field a line."""
+    """Takes a line out of Docker's JSON, or out of a log service's, which may give each field a line."""
     with contextlib.suppress(ValueError, RecursionError):
         fields = json.loads(text if text.startswith("{") else f"{{{text.strip().rstrip(',')}}}")
         return next((fields[name] for name in _JSON_FIELDS if isinstance(fields.get(name), str)), text)
@@ -94,7 +94,10 @@ def _from_json(text: str) -> str:
 
 
 def is_newest_first(text: str) -> bool:
-    """As Loki and other log services export. Two pods' logs, joined, can have falling stamps too."""
+    """Whether the log runs backwards, as Loki exports it.
+
+    Two pods' logs, joined, can have falling stamps too.
+    """
     stamps = _STAMP.findall(text)
     falling = len(set(stamps)) > 1 and stamps == sorted(stamps, reverse=True)
     return falling and 2 * len(stamps) > text.count("\n") and not _TRACEBACK_IN_ORDER.search(text)

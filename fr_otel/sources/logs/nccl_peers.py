@@ -24,7 +24,7 @@ class Unanswered(Remark):
 
 
 def unanswered_events(squeezed: Squeezed) -> Iterator[Unanswered]:
-    """One for each pair of hosts, since NCCL repeats it for each GPU and each channel."""
+    """Yields one event for each pair of hosts, since NCCL repeats its error for each GPU and each channel."""
     seen = set()
     for found in UNANSWERED.finditer(squeezed.text):
         index = squeezed.index(found.start())
@@ -53,7 +53,7 @@ def addresses_in(lines: Iterable[Line]) -> Iterator[tuple[str, str]]:
 
 
 def logged_hosts(events: Iterable[Event], addresses: Iterable[tuple[str, str]]) -> tuple[LoggedHost, ...]:
-    """Empty unless some peer did not answer."""
+    """Returns each host's addresses and silent peers, or nothing if all peers answered."""
     own: dict[str, set[str]] = defaultdict(set)
     peers: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     for event in events:

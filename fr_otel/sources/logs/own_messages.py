@@ -45,7 +45,7 @@ def _told(summary: str, lines: list[str]) -> Told:
 
 
 def last_told(said: Iterable[Said]) -> Told | None:
-    """Of the messages that have not cleared, the latest of those that say most."""
+    """Returns the latest of the messages that say most, among those that have not cleared."""
     messages: list[tuple[str, list[str]]] = []
     writing: dict[tuple[str, str], list[str]] = {}
     for line in said:

@@ -25,7 +25,10 @@ _IN_ORDER = "py-spy does not give ranks, so the processes are numbered in the or
 
 
 def _path(file: str) -> str:
-    """py-spy shortens a path to its part inside sys.path, which hides whose code it is."""
+    """Returns a path that shows whose code it is.
+
+    py-spy shortens a path to its part inside sys.path, which hides whose code it is.
+    """
     first = file.partition("/")[0].removesuffix(".py")
     return (
         f"/lib/python3/{file}"
@@ -37,7 +40,7 @@ def _path(file: str) -> str:
 
 
 def dumped_events(lines: list[Line]) -> Iterator[Dumped]:
-    """One for the main thread of each process."""
+    """Yields an event for the main thread of each process."""
     process: re.Match[str] | None = None
     for index, line in enumerate(lines):
         text = line.text.strip()
@@ -58,7 +61,7 @@ def dumped_events(lines: list[Line]) -> Iterator[Dumped]:
 
 
 def _rows(lines: Iterable[Line]) -> Iterator[tuple[str, str, str]]:
-    """Native frames and the values of variables are passed over."""
+    """Yields a thread's Python frames, without native frames and the values of variables."""
     for line in lines:
         text = line.text.strip()
         if text.startswith(("Thread ", "Process ")):

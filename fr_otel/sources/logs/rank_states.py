@@ -96,7 +96,7 @@ class Attempt:
         return None
 
     def _snapshot(self, rank: int) -> RankSnapshot | None:
-        """None for a rank of which the log shows nothing that bears on the trouble."""
+        """Returns the rank's snapshot, or None if the log shows nothing of it that bears on the trouble."""
         events = self.of[rank]
         exits = [event for event in events if isinstance(event, Exited)]
         exited = exits[-1] if exits else None

@@ -96,7 +96,7 @@ def _age(name: str, attempt: LastAttempt) -> tuple[int, float, list[str]]:
 def _of_the_last_job(
     files: list[tuple[str, LastAttempt]], names: list[str], notes: list[str]
 ) -> list[tuple[str, LastAttempt]]:
-    """`files` are those among the `names` that show trouble."""
+    """Keeps the files of the last Slurm job. `files` are those among the `names` that show trouble."""
     jobs = {name: int(found[1]) for name in names if (found := _SLURM_JOB.search(name))}
     last = max((jobs[name] for name, _ in files if name in jobs), default=math.inf)
     if others := [name for name, job in jobs.items() if job < last < math.inf]:

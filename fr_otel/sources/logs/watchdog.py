@@ -116,7 +116,7 @@ def _event(found: re.Match[str], line: int, text: str) -> Event:
 
 
 def _count(text: str) -> int:
-    """torch prints "none" as -1, signed or not."""
+    """Reads a count. torch prints "none" as -1, signed or not."""
     return int(text) if 0 <= int(text) < 1 << 62 else 0
 
 
