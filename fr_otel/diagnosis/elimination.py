@@ -13,7 +13,14 @@ from fr_otel.diagnosis.branches import SourceOrder, singles_out
 from fr_otel.diagnosis.causes import cause
 from fr_otel.diagnosis.graph import Chains
 from fr_otel.diagnosis.indexed_job import STARTING, IndexedJob, has_timed_out, last_state
-from fr_otel.diagnosis.stacks import blocking_call, call_path, place_in_code, users_frames, without_ours
+from fr_otel.diagnosis.stacks import (
+    blocking_call,
+    call_path,
+    is_in_ddp,
+    place_in_code,
+    users_frames,
+    without_ours,
+)
 from fr_otel.model.history import BranchKind
 from fr_otel.model.record import UNKNOWN_GROUP, UNKNOWN_OP
 from fr_otel.model.snapshot import BlockKind, RankSnapshot, RankState
@@ -173,8 +180,7 @@ def _holds_their_lock(waiting: Sequence[RankSnapshot], away: Sequence[RankSnapsh
 
 
 def _is_in_a_collective(rank: RankSnapshot) -> bool:
-    in_ddp = any(frame.file.endswith("torch/nn/parallel/distributed.py") for frame in rank.stack[:1])
-    return in_ddp or not _MESSAGES.search(blocking_call(rank.stack) or "send")
+    return is_in_ddp(rank.stack) or not _MESSAGES.search(blocking_call(rank.stack) or "send")
 
 
 def _lone_call(waiting: Sequence[RankSnapshot], away: Sequence[RankSnapshot]) -> Guess | None:

@@ -2,7 +2,7 @@
 
 from fr_otel.diagnosis.causes import cause
 from fr_otel.diagnosis.indexed_job import IndexedJob
-from fr_otel.diagnosis.stacks import without_ours
+from fr_otel.diagnosis.stacks import is_in_ddp
 from fr_otel.model.history import BranchKind
 from fr_otel.model.record import Record, Status
 from fr_otel.model.verdict import Cause, Parting, Turn, Way
@@ -32,11 +32,6 @@ def _record(indexed: IndexedJob, way: Way) -> Record | None:
 def _in_backward(indexed: IndexedJob, way: Way) -> bool:
     record = _record(indexed, way)
     return bool((way.site and way.site.phase == "backward") or (record and record.backward is not None))
-
-
-def _in_ddp(indexed: IndexedJob, way: Way) -> bool:
-    inner = without_ours(indexed.ranks[way.ranks[0]].stack)[:1]
-    return any(frame.file.endswith("/nn/parallel/distributed.py") for frame in inner)
 
 
 def _received_nothing(indexed: IndexedJob, way: Way) -> str:
@@ -115,7 +110,8 @@ def cause_of(indexed: IndexedJob, parting: Parting) -> Cause | None:
         return cause("op_mismatch", "the ranks use their groups in different orders", advice=advice)
     alone = caller if not parting.has_odd_side else odd if odd.is_caller or not rest.op else None
     if alone and alone.turn is Turn.NEW:
-        advice = "call model.module there, since DDP's forward pass is a collective" * _in_ddp(indexed, alone)
+        in_ddp = is_in_ddp(indexed.ranks[alone.ranks[0]].stack)
+        advice = "call model.module there, since DDP's forward pass is a collective" if in_ddp else ""
         seen = f"only {ranks_in_words(alone.ranks)} came to this call"
         return cause("lone_call", seen, advice=advice)
     if not parting.has_odd_side:

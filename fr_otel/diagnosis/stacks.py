@@ -91,6 +91,11 @@ def is_in_an_op(stack: Sequence[Frame]) -> bool:
     return any(_OP_CALL.search(frame.file) for frame in stack[: _depth(stack)])
 
 
+def is_in_ddp(stack: Sequence[Frame]) -> bool:
+    """Whether the thread is in DDP's own code, which issues its collectives from C++."""
+    return any(frame.file.endswith("torch/nn/parallel/distributed.py") for frame in without_ours(stack)[:1])
+
+
 def is_leaving(rank: RankSnapshot) -> bool:
     """Whether its script has ended, or it has left the process group, and yet its process lives."""
     return rank.exiting or any(
