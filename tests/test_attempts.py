@@ -95,6 +95,7 @@ def test_two_jobs_on_one_node_stay_apart(launch):
     assert "STALL" not in healthy.output
 
 
+@pytest.mark.extended
 def test_under_mpirun_ranks_share_an_agent_and_know_their_place(launch, receiver):
     code = f"""
         rank, world = (int(os.environ[f"OMPI_COMM_WORLD_{{name}}"]) for name in ("RANK", "SIZE"))
@@ -149,6 +150,7 @@ def test_forty_quick_attempts_stay_within_a_few_agents_and_descriptors_and_a_han
     assert job.metrics().total("fr_attempts_skipped_total")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("run", ["shared", None])
 def test_a_subprocess_with_a_group_of_its_own_does_not_hide_its_parents_hang(launch, run):
     code = """

@@ -1,6 +1,9 @@
 """From `import torch` to init_process_group: a start is watched, and what is no rank does no harm."""
 
+import contextlib
+import os
 import re
+import signal
 import socket
 import sys
 import textwrap
@@ -77,6 +80,21 @@ def test_a_start_that_dies_is_told(launch, death, said):
 
     job.wait_for(rf"rank 1 \(.*\) {said}")
     assert job.wait() and verdict_of(job.settles().dir).culprits == (1,)
+
+
+def test_a_rank_that_is_cancelled_before_its_agent_is_up_leaves_no_run(launch):
+    code = "print(f'rank {rank} has pid {os.getpid()}', flush=True); build()"
+    job = starting(launch, code, {"FR_OTEL_INIT_SECONDS": 120, "FR_OTEL_STALL_SECONDS": 30})
+    pids = job.pid_of(0), job.pid_of(1)
+    os.kill(agent := job.agent(), signal.SIGSTOP)
+    has_begun = bool(first_lines(job) or list(job.dir.glob("*")))
+    for pid in pids:
+        os.kill(pid, signal.SIGTERM)
+    job.wait()
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(agent, signal.SIGCONT)
+    job.until(lambda: not job.agents(), "the agent's end")
+    assert has_begun or not list(job.dir.glob("*")), job.output
 
 
 @pytest.mark.extended

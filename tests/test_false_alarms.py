@@ -92,6 +92,7 @@ def test_an_excuse_that_has_run_out_is_a_stall(launch, fault, limit):
     assert int(job.wait_for(r"no progress for (\d+) s")[1]) >= STALL_SECONDS + 2
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("setting", "kind"), [("contr*", "healthy"), ("", "paused")])
 def test_a_group_that_idles_by_design_is_a_pause_unless_it_is_named(launch, setting, kind):
     env = {"FR_OTEL_IDLE_GROUPS": setting}

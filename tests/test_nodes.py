@@ -92,6 +92,7 @@ def test_a_hang_is_told_by_the_first_node_and_the_culprits_and_outlives_the_othe
         assert (found.kind.value, found.culprits, found.waiting) == ("absent", (2,), (0, 1, 3))
 
 
+@pytest.mark.extended
 @pytest.mark.release
 def test_each_node_has_one_connection_and_leaves_only_the_attempts_id_in_the_store(launch):
     from torch.distributed import TCPStore

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.harness.matrix import verdict_of
 
 
@@ -17,6 +19,7 @@ def test_the_source_of_the_delay_is_named_in_the_log_the_metrics_and_the_ended_r
     assert [sample.labels["rank"] for sample in found] == ["3"]
 
 
+@pytest.mark.extended
 def test_slow_input_on_all_ranks_is_told_once_at_the_end_across_nodes_that_share_no_folder(launch):
     args = ["ddp", "--slow=0,1", "--where=loader", "--adds=4", "--since=0", "--step-seconds=0.03"]
     job = launch(script="paced.py", args=[*args, "--steps=100000"], ranks=2, nodes=2, shared=False)

@@ -166,7 +166,8 @@ class Node:
         """Returns this node's ranks as they are now. None while the run has no name yet."""
         with self._failures.guard("ranks"):
             self.ranks.observe(now)
-        if self.job is None and self.ranks.had_no_rank:
+        # A rank can start a second agent just after the first has told of its sibling's crash and gone.
+        if self.job is None and self.ranks.never_began:
             self.shutdown.phase = Phase.DONE
             return None
         name = self._identity.current(now, urgent=self.ranks.any_left)

@@ -178,10 +178,11 @@ def test_the_other_alerts_fire_too_and_an_incident_is_still_one_page(scene, tmp_
 DRAWN_S = 90
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "seeds",
     [
-        pytest.param(range(n, n + len(draw.EVENTS)), marks=[pytest.mark.extended] * bool(n), id=f"from-{n}")
+        pytest.param(range(n, n + len(draw.EVENTS)), id=f"from-{n}")
         for n in range(0, 10 * len(draw.EVENTS), len(draw.EVENTS))
     ],
 )

@@ -73,6 +73,7 @@ def test_with_timing_durations_are_the_devices_even_when_they_come_a_poll_late(o
             assert span.attributes["collective.bus_bandwidth"] == pytest.approx(rate * 2 * 3 / 4)
 
 
+@pytest.mark.extended
 def test_a_finished_op_that_is_retired_late_is_no_stall(on_model, receiver):
     code = f"""
     step()
@@ -84,6 +85,7 @@ def test_a_finished_op_that_is_retired_late_is_no_stall(on_model, receiver):
     assert ranks_by_trace(receiver) == [[0, 1]] * 2
 
 
+@pytest.mark.extended
 def test_an_op_that_a_destroyed_group_left_unfinished_is_no_stall(on_model):
     code = f"""
     group = dist.new_group()

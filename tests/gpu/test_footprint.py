@@ -46,6 +46,7 @@ def test_async_ops_reserve_the_same_memory_while_the_host_is_ahead(on_gpus):
     assert footprints(ours) == footprints(plain)
 
 
+@pytest.mark.timeout(900)
 def test_torchrun_delivers_an_fsdp2_jobs_traces_and_metrics_with_the_same_memory(on_gpus, receiver):
     code, patient = FSDP2 + SHOWS_FOOTPRINT, {"FR_OTEL_STALL_SECONDS": 60}
     job = on_gpus(f"{code}load_batch()", cold=True, **patient)

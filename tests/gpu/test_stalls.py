@@ -33,7 +33,7 @@ STATUS_ONLY = ["TORCH_NCCL_BLOCKING_WAIT=1", "TORCH_NCCL_CUDA_EVENT_CACHE=0", "F
 
 
 def assert_named(job, kind, *culprits):
-    job.wait_for(HEADLINE, timeout=60)
+    job.wait_for(HEADLINE)
     verdict = alarm_of(job)
     assert (verdict.kind.value, verdict.culprits) == (kind, culprits), job.output
     told = job.until(lambda: read_verdicts(job.dir), "the message in the folder")

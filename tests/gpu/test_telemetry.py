@@ -132,8 +132,13 @@ def test_later_ops_that_are_traced_have_their_line(on_gpus, receiver):
     for number in range(1, 1600):
         (issue if number % 7 else gather)()
     torch.cuda.synchronize()
+    load_batch()
     """
-    on_gpus(code, FR_OTEL_STALL_SECONDS=60).succeeds()
+    job = on_gpus(code, FR_OTEL_STALL_SECONDS=60)
+    # An exit waits only briefly for an agent that is still starting.
+    job.until(lambda: job.metrics().total("fr_collectives_total") >= 2 * 1599, "all ops")
+    job.tell("release")
+    job.succeeds()
     spans = {(span.attributes["collective.seq"], span.rank): span for span in children(receiver)}
     for seq in filter(is_sampled, range(990, 1600)):
         functions = {spans[seq, rank].attributes.get("code.function.name") for rank in (0, 1)}

@@ -27,6 +27,7 @@ def cores_of_threads(pid):
     return found
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
 def test_the_agent_keeps_off_the_cores_of_pinned_ranks_unless_they_have_all(launch):
     job = launch(script="script.py", args=[PINS], ranks=2)

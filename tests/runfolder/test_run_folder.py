@@ -35,6 +35,7 @@ def kept(job):
     )
 
 
+@pytest.mark.extended
 def test_after_sigkill_of_everything_the_verdict_stands_and_torchfrtrace_reads_the_dumps(launch):
     hung = launch("tp_dp", fault="sleep", culprit=3)
     hung.wait_for("STALL")

@@ -24,6 +24,7 @@ def test_a_killed_agent_is_replaced_and_no_span_is_sent_twice(nursery, without_u
     assert max(Counter(span.span_id for span in receiver.spans).values()) == 1
 
 
+@pytest.mark.extended
 def test_an_agent_that_keeps_dying_is_given_up(nursery, without_us):
     job = nursery.start()
     for number in range(1, MOST_AGENT_STARTS + 1):
@@ -58,6 +59,7 @@ def test_an_agent_that_cannot_start(nursery, without_us, python):
     assert len(job.said) <= MOST_AGENT_STARTS
 
 
+@pytest.mark.extended
 def test_an_agent_that_is_restarted_in_a_hang_leaves_the_kept_dumps_their_frames(nursery):
     job = nursery.start()
     job.wait_for("rank 1 is training")

@@ -18,7 +18,8 @@ def complaints(job):
     return [line for line in job.said if "cannot send" in line]
 
 
-@pytest.mark.parametrize("fault", [pytest.param("hangs", marks=pytest.mark.extended), 503])
+@pytest.mark.extended
+@pytest.mark.parametrize("fault", ["hangs", 503])
 def test_while_it_fails_that_is_counted_and_afterwards_data_flows(nursery, without_us, receiver, fault):
     mended = threading.Event()
     receiver.answer = lambda _: (mended.wait() and 503) if fault == "hangs" else fault
@@ -59,7 +60,8 @@ def test_a_job_ends_on_time_while_it_fails(nursery, without_us, receiver, fault)
         over.set()
 
 
-@pytest.mark.parametrize("away_s", [0, pytest.param(60, marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("away_s", [0, 60])
 def test_a_receiver_that_comes_late_gets_all_that_waited_and_the_stall_first(nursery, without_us, away_s):
     port, began = free_port(), time.monotonic()
     job = nursery.start(env={"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}", **QUICK})

@@ -22,11 +22,8 @@ def hang(job):
     job.wait_for(NAMED)
 
 
-@pytest.mark.parametrize(
-    "number",
-    [errno.ENOSPC, errno.EROFS, pytest.param(0, marks=pytest.mark.extended)],
-    ids=["full", "read-only", "hanging"],
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS, 0], ids=["full", "read-only", "hanging"])
 def test_without_an_evidence_folder_the_rank_is_still_named(nursery, without_us, number):
     job = nursery.prepare({"FAILS_WITH": number})
     job.env["FAILING_FOLDER"] = str(job.dir)
@@ -46,6 +43,7 @@ def test_a_temporary_path_too_long_for_a_socket_and_a_port_that_is_taken(nursery
     assert_unharmed(job.finish(), without_us())
 
 
+@pytest.mark.extended
 def test_scrapers_that_stall_shut_nobody_out(nursery, without_us):
     job = nursery.start()
     where = urlsplit(job.metrics_urls[0])
@@ -57,7 +55,8 @@ def test_scrapers_that_stall_shut_nobody_out(nursery, without_us):
         assert_unharmed(job.finish(), without_us())
 
 
-@pytest.mark.parametrize("seconds", [3600, pytest.param(-3600, marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("seconds", [3600, -3600])
 def test_a_step_of_the_wall_clock_is_no_stall_and_hides_none(nursery, without_us, receiver, seconds):
     job = nursery.start(env={**receiver.env, "CLOCK_OFF_BY": seconds, "CLOCK_STEPS_AT": "step"})
     job.until(lambda: receiver.spans, "spans")
@@ -72,6 +71,7 @@ def test_a_step_of_the_wall_clock_is_no_stall_and_hides_none(nursery, without_us
     assert_unharmed(job.finish(), without_us())
 
 
+@pytest.mark.extended
 def test_nodes_whose_clocks_differ_give_one_right_verdict(nursery, without_us):
     clocks = {0: {"CLOCK_OFF_BY": -500}, 1: {"CLOCK_OFF_BY": 7200}}
     job = nursery.start(env={"FR_OTEL_INIT_SECONDS": 120}, nodes=2, node_env=clocks)
@@ -81,6 +81,7 @@ def test_nodes_whose_clocks_differ_give_one_right_verdict(nursery, without_us):
     assert re.findall(HEADLINE, job.output) == ["STALL"] * 2
 
 
+@pytest.mark.extended
 def test_evidence_that_met_a_full_disk_or_was_removed_is_written_again(nursery):
     job = nursery.prepare({"FAILS_WITH": errno.ENOSPC})
     job.env["FAILING_FOLDER"] = str(job.dir)

@@ -78,6 +78,14 @@ class LocalRanks:
         return all(tracker.was_no_rank for tracker in self.trackers.values())
 
     @property
+    def never_began(self) -> bool:
+        """Whether each process was no rank, or was cancelled before it reached init_process_group."""
+        return all(
+            tracker.was_no_rank or (tracker.state is RankState.CANCELLED and not tracker.presence.inits)
+            for tracker in self.trackers.values()
+        )
+
+    @property
     def point(self) -> str:
         """Where the ranks of the latest world meet."""
         return max(self.trackers.values(), key=lambda tracker: tracker.presence.inits).point

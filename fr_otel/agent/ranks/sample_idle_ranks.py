@@ -110,11 +110,7 @@ class IdleSampler:
             looked_at = self._looked_at.get(tracker.rank, 0.0)
             since_s = 0.0 if looked_at is None else now - looked_at
             still_s = now - min(tracker.progress_at, standstill.movement.moved_at)
-            # Only a sample shows its children, and on a crowded host the first can take seconds.
-            after_s = (
-                self._after_s if standstill.movement.is_sampled else self._stall_s + _LONGEST_DELAY_S / 2
-            )
-            if still_s >= after_s and since_s >= self._every_s:
+            if still_s >= self._after_s and since_s >= self._every_s:
                 self._look_at(tracker, standstill.movement.children, since_s)
 
     def sample(self, pid: int, movement: Movement, signs: Callable[[], Signs], now: float) -> None:
@@ -146,7 +142,7 @@ class IdleSampler:
     def _look_at(self, tracker: RankTracker, children: list[int], since_s: float) -> None:
         def keep(found: Surroundings | None) -> None:
             self._looked_at[tracker.rank] = self._outside.now()
-            self._seen_at[tracker.rank] = began_at if subject.stack else 0.0
+            self._seen_at[tracker.rank] = began_at if subject.stack and not lacks_children else 0.0
             tracker.standstill.surroundings = found or tracker.standstill.surroundings
 
         earlier, began_at = tracker.standstill.surroundings.children, self._outside.now()
@@ -159,5 +155,7 @@ class IdleSampler:
             since_s,
             tracker.standstill.signs.python_threads if tracker.op_log.context.step is None else (),
         )
+        # Only a sample shows its children, and on a crowded host the first can take seconds.
+        lacks_children = waits_for_a_child(subject.stack) and not tracker.standstill.movement.is_sampled
         self._looked_at[tracker.rank] = None
         self._loop.in_background(lambda: _surroundings(subject, self._outside), keep)

@@ -72,6 +72,7 @@ def test_a_rank_that_holds_the_gil_is_read_with_py_spy(launch):
     assert ranks_of(job, "stacks")[1]["threads"][0]["frames"][0]["function"] == "hold_the_gil"
 
 
+@pytest.mark.extended
 def test_a_profile_holds_the_jobs_ops_and_the_job_goes_on(launch):
     job = launch("ddp", ranks=2, steps=10**6, args=["--step-seconds=0.05"])
     job.wait_for("rank 1 is training")

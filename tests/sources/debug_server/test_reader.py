@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests.harness.jobs import scrape
 from tests.harness.waiting import free_port
 
@@ -72,6 +74,7 @@ def test_both_run_and_the_verdict_is_on_its_page_and_in_its_dumps(launch):
     assert "wait_for" in scrape(f"{url}/stacks")
 
 
+@pytest.mark.extended
 def test_diagnose_reads_a_job_without_fr_otel_through_it_also_when_a_rank_does_not_answer(launch):
     job, url = start(launch, None)
     found = diagnose(job, url)
