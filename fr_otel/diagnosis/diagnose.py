@@ -19,6 +19,7 @@ from fr_otel.diagnosis.other_worlds import diagnose_among_worlds, is_one_of_seve
 from fr_otel.diagnosis.out_of_step import with_out_of_step
 from fr_otel.diagnosis.recurrence import with_saved_recurrence
 from fr_otel.diagnosis.reported import as_reported
+from fr_otel.diagnosis.roles import is_a_server
 from fr_otel.diagnosis.told import prefer_told
 from fr_otel.diagnosis.waits import Waits
 from fr_otel.diagnosis.without_records import nothing_waits, with_unplaced
@@ -33,6 +34,7 @@ _NO_CULPRIT = (VerdictKind.ALL_WAITING, VerdictKind.UNKNOWN)
 def diagnose(job: Job, stragglers: bool = True) -> Verdict:
     if job.reported:
         return as_reported(job, job.reported)
+    stragglers = stragglers and not is_a_server(job)
     if is_one_of_several(job):
         return diagnose_among_worlds(job, partial(_of_one_world, stragglers=stragglers), _by_waits)
     return _of_one_world(job, stragglers)

@@ -44,7 +44,7 @@ def is_in_no_op(rank: RankSnapshot) -> bool:
     return all(record.status is not Status.OPEN or record.group in idle for record in rank.records)
 
 
-def _serves(rank: RankSnapshot) -> bool:
+def serves(rank: RankSnapshot) -> bool:
     """Whether it waits for a connection, or for its other threads while one of those does."""
     takes_from_a_thread = waits_for_a_thread(rank.stack) and not waits_for_a_child(rank.stack)
     return rank.listening is Listening.TRAINING_THREAD or bool(rank.listening and takes_from_a_thread)
@@ -52,7 +52,12 @@ def _serves(rank: RankSnapshot) -> bool:
 
 def serving(ranks: Collection[RankSnapshot]) -> set[int]:
     """Returns the ranks of a world that wait for requests. In a world that trains, none does."""
-    return set() if trains(ranks) else {rank.rank for rank in live(ranks) if _serves(rank)}
+    return set() if trains(ranks) else {rank.rank for rank in live(ranks) if serves(rank)}
+
+
+def is_a_server(job: Job) -> bool:
+    """Whether the world serves requests. Its pace is then that of its clients, and no rank is slow."""
+    return any(rank.has_served for rank in job.ranks) and not trains(job.ranks)
 
 
 def _has_work(ranks: Collection[RankSnapshot]) -> bool:

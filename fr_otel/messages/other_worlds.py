@@ -41,7 +41,7 @@ def _who(job: Job, outsider: Outsider) -> str:
     where = "which is not seen from this node" if job.partial else "outside this job"
     # A process of a world that is heard becomes known as a member only once it begins to make the group.
     if outsider.absent_from and outsider.absent_from.op == NEW_GROUP and roles.live_worlds(job):
-        where = "which may be a process of a world below"
+        where = "which has not come yet and may be in another world of the run"
     return f"member {outsider.member} of this group, {where},"
 
 
@@ -156,6 +156,6 @@ def where_they_are(indexed: IndexedJob, verdict: Verdict) -> list[str]:
         count = sum(len(ranks) for _, ranks in found)
         who = f"its {wording.ranks([rank.rank for rank in ranks])}"
         who += f" ({_process(ranks[0])})" if len(ranks) == 1 else ""
-        who += f", and {count - len(ranks)} in other worlds," * (len(found) > 1)
+        who += f", and {count - len(ranks)} more of other worlds," * (len(found) > 1)
         lines.append(f"{_name(job, world)}: {who} {'is' if count == 1 else 'are'} {place}")
     return lines + [f"the rest are in {len(order) - _MOST_PLACES} other places"] * (len(order) > _MOST_PLACES)

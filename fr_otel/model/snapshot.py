@@ -244,6 +244,8 @@ class RankSnapshot:
     init_timeout_s: float | None = None
     # Read once it has stood still for a while.
     listening: Listening | None = None
+    # It has been seen to wait for requests, now or earlier.
+    has_served: bool = False
     # Its training thread is in one long sleep, and so does not poll for anything.
     sleeps_on: bool = False
     # While it is in no op: the stacks of its newest other threads that are in the user's code.

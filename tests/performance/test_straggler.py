@@ -31,6 +31,13 @@ def with_ranks(job, **changes):
     return replace(job, ranks=tuple(replace(rank, **changes) for rank in job.ranks))
 
 
+def test_the_rank_of_a_server_that_takes_the_requests_is_no_straggler():
+    job = with_ranks(job_of(Run("ddp", steps=100, extra=adds(0.5, 0))), step=None)
+    assert diagnose(job).culprits == (0,)
+    assert diagnose(with_ranks(job, has_served=True)).kind is VerdictKind.HEALTHY
+    assert diagnose(with_ranks(job, has_served=True, step=100)).culprits == (0,)
+
+
 @pytest.mark.parametrize(("layout", "timing"), EACH_LAYOUT)
 def test_a_rank_that_adds_a_tenth_is_named_within_100_steps_whatever_the_clocks_say(layout, timing):
     run = Run(layout, steps=220, extra=adds(0.1, 1, since=120), timing=timing, skew_s=30)

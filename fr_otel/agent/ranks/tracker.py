@@ -14,6 +14,7 @@ from fr_otel.agent.ranks.presence import Presence
 from fr_otel.agent.ranks.rank_records import RankRecords
 from fr_otel.agent.ranks.standstill import STILL_S, Standstill
 from fr_otel.config import Settings
+from fr_otel.diagnosis.roles import serves
 from fr_otel.host.processes import Process
 from fr_otel.model.record import SPLIT, Frame, Record
 from fr_otel.model.snapshot import (
@@ -85,6 +86,7 @@ class RankTracker:
         self.open: list[tuple[Record, Group]] = []
         self._stack: tuple[Frame, ...] = ()
         self._stack_source = "hook"
+        self._has_served = False
         self._stack_since = now
         self._stack_before: tuple[tuple[Frame, ...], float] = ((), now)
         self._hook_stack: tuple[Frame, ...] = ()
@@ -356,6 +358,7 @@ class RankTracker:
             handling=departure.in_hand if departure and departure.state is RankState.ENDED else None,
             splits=splits_in(self._last_op) if departure else None,
             samples=self.records.lines.samples,
+            has_served=self._has_served,
             inits=self.presence.inits,
             init_timeout_s=self.presence.init_timeout_s,
         )
@@ -365,6 +368,7 @@ class RankTracker:
         snapshot = self.standstill.movement.added_to(snapshot, idle_s)
         if departure or stands:
             snapshot = self.call_paths.added_to(self.standstill.added_to(snapshot), op_log.history)
+            self._has_served |= serves(snapshot)
         excuse = (
             None
             if departure
