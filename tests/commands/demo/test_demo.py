@@ -50,7 +50,8 @@ def test_it_shows_a_late_rank_then_a_hang_and_sends_to_the_users_endpoint(launch
 @pytest.mark.extended
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_no_process(launch, number):
-    job = launch.prepare().run(DEMO)
+    # A shell starts its background jobs with SIGINT ignored, and children inherit that.
+    job = launch.prepare().run(["env", "--default-signal=INT", *DEMO])
     job.wait_for("One rank is late", timeout=280)
     job.launchers[0].send_signal(number)
     assert job.wait() == 130
