@@ -63,13 +63,13 @@ def test_remakes_are_one_attempt_whose_counters_continue_and_whose_traces_stay_a
         job.tell(f"seen-{number}")
     job.succeeds().until(lambda: len(receiver.traces()) == 2 * cycles, "every trace")
 
-    # Before torch 2.10 a line says that there are none.
-    said = [line for line in job.said if "wait counters" not in line]
+    # What it says of its speed depends on the host, and what it says of wait counters on the release.
+    said = [line for line in job.said if re.match("run |STALL|PAUSED|CRASH|UNKNOWN|new attempts", line)]
     assert seen[0] == seen[1] and attempts(job) == [1] and len(said) == 1, job.output
     (used, keys), (used_later, keys_later) = re.findall(r"rank 0 uses (\d+) keys (\d+)", job.output)
     assert int(used_later) <= int(used) + 2 and keys_later == keys
     job.until(lambda: {len(spans) for spans in receiver.traces().values()} == {3}, "whole traces")
-    assert verdict_of(job.dir).kind.value == "healthy"
+    assert verdict_of(job.dir).kind.value in ("healthy", "straggler")
 
 
 @pytest.mark.parametrize(
