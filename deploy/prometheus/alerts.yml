@@ -187,7 +187,7 @@ groups:
           summary: "{{ $labels.run }} has gone silent on {{ or $labels.pod $labels.agent }}"
           description: >-
             That node stopped reporting while its ranks were alive. It was killed outright, as by a memory limit,
-            or its metrics no longer arrive.
+            or its metrics no longer arrive, or are pushed over gRPC by a clock that is minutes slow.
             {{- range printf "topk(1, last_over_time(kube_pod_container_status_terminated_reason{namespace=%q, pod=%q}[15m]) > 0)" $labels.namespace $labels.pod | query }}
             Kubernetes says {{ label "reason" . }}.{{ end }}
           impact: *impact

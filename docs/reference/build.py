@@ -97,6 +97,8 @@ Names and labels are the same on `/metrics` and over OTLP. Besides the labels be
 Each pair of a group and an op adds 3 series to a rank and 15 to its node, and each wait counter adds 4 to a
 rank. Beyond 96 such pairs, 32 groups or 128 counters, the rest are added up under `{activity.OVERFLOW}`.
 A pushed gauge that ceases to exist is sent as 0 a few times, because OTLP cannot mark it stale.
+On Kubernetes, pushed series have the labels `namespace` and `pod`, as scraped ones do.
+Over HTTP they are dated by the receiver's clock if the node's is more than 30 s off.
 
 {chr(10).join(tables)}
 ## The states of a job

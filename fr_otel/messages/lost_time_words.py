@@ -16,8 +16,8 @@ _WORDS = {
         "add loader workers, prefetch more, or check the storage that is read",
     ),
     LossCause.SLOW_STAGE: (
-        "a pipeline stage with more work than the others, on {}",
-        "move layers from that stage to the others; no machine is at fault",
+        "a stage of the pipeline or ring that works longer than the others, on {}",
+        "move layers or tokens from that stage to the others; if it has no more of them, check its machines",
     ),
     LossCause.UNEVEN_WORK: (
         "uneven work on {}, which differs from step to step",

@@ -22,6 +22,8 @@ class StepTime:
     # The time in a DataLoader. None where the ops are not timed, and then only the whole is known.
     input_s: float | None = None
     ops: tuple[OpTime, ...] = ()
+    # The size of all its ops' tensors together.
+    traffic_bytes: float = 0.0
 
     @property
     def compute_s(self) -> float | None:

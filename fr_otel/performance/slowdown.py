@@ -106,8 +106,10 @@ class StepWatch:
             self.slowdown = self.slowdown if median(ratios) >= _ENDS else None
         elif min(ratios) >= _ENDS and median(ratios) >= _BEGINS:
             after = usual_of(stretch.usual for stretch in latest)
+            if _does_more_work(before, after):
+                self._earlier = _Sample()
             # Without an optimizer, a loop with other ops may as well be an evaluation.
-            if not self._inferred or (self._timed and _kinds(before) == _kinds(after)):
+            elif not self._inferred or (self._timed and _kinds(before) == _kinds(after)):
                 unknown = Change(StepPart.UNKNOWN, before.seconds, after.seconds)
                 halfway_s = (before.seconds + after.seconds) / 2
                 first = next(stretch for stretch in latest if stretch.usual.seconds >= halfway_s)
@@ -118,6 +120,14 @@ class StepWatch:
                     sum(stretch.lasted_s for stretch in latest),
                     max(changes(before, after), key=lambda change: change.growth_s, default=unknown),
                 )
+
+
+def _does_more_work(before: StepTime, after: StepTime) -> bool:
+    """Returns whether the step has grown as with a larger batch: in its compute and in its traffic."""
+    if not (before.compute_s and after.compute_s and before.traffic_bytes):
+        return False
+    computes_more = _ENDS * after.compute_s / before.compute_s >= after.seconds / before.seconds
+    return computes_more and after.traffic_bytes >= _ENDS * before.traffic_bytes
 
 
 def _kinds(step: StepTime) -> set[tuple[str, ...]]:

@@ -25,7 +25,8 @@ def mean_of(steps: Sequence[StepTime]) -> StepTime:
     ops = sorted((OpTime(*key, took_s) for key, took_s in totals.items()), key=lambda op: -op.seconds)
     rest_s += sum(op.seconds for op in ops[_MOST_OPS:])
     rest = [OpTime(OTHER, OTHER, "", rest_s)] if rest_s else []
-    return StepTime(seconds, fmean(inputs), (*ops[:_MOST_OPS], *rest))
+    traffic_bytes = fmean(step.traffic_bytes for step in steps)
+    return StepTime(seconds, fmean(inputs), (*ops[:_MOST_OPS], *rest), traffic_bytes)
 
 
 def usual_of(steps: Iterable[StepTime]) -> StepTime:

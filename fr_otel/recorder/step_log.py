@@ -81,7 +81,7 @@ class StepLog:
 
     def _open(self, number: int | None, began_ns: int, whole: bool) -> None:
         self._number, self._began_ns, self._whole = number, began_ns, whole
-        self._waited_ns = self._ops = self._untimed = self._issued_ns = self._closing_ns = 0
+        self._waited_ns = self._ops = self._untimed = self._issued_ns = self._closing_ns = self._bytes = 0
         self._after_message = False
         self._gaps: list[int] = []
         self._kinds: dict[_Kind, list[int]] = {}
@@ -158,6 +158,7 @@ class StepLog:
             self._closing_ns = 0 if is_message else gap_ns
         self._after_message = is_message
         kind = record.group, record.op, record.payload.size_bytes, record.peer
+        self._bytes += record.payload.size_bytes or 0
         duration_ns = record.duration_ns or 0
         if seen := self._kinds.get(kind):
             seen[0] += 1
@@ -186,7 +187,9 @@ class StepLog:
                 for (group, op, site), (waited_ns,) in self._lines.items()
             )
             seconds = elapsed_ns / 1e9
-            step = StepTime(seconds) if input_ns is None else StepTime(seconds, input_ns / 1e9, ops)
+            step = (
+                StepTime(seconds) if input_ns is None else StepTime(seconds, input_ns / 1e9, ops, self._bytes)
+            )
             self._on_step(number, self._last_op is not None, step)
 
     def _close(self, ended_ns: int, next_op_ns: int) -> None:

@@ -58,7 +58,7 @@ WAYS = {
     "pods_60s": [Scraped(60, pods=True)],
     "pushed": [Pushed()],
     "pods_15s": [Scraped(15, pods=True)],
-    "twice": [Scraped(15, pods=True), Pushed()],
+    "twice": [Scraped(15, pods=True), Pushed(pods=True)],
 }
 
 
@@ -112,8 +112,6 @@ def test_a_crash_loop_is_critical_and_one_exception_is_not(fired):
 
 
 def test_alerts_have_the_cause_and_what_they_are_routed_by(fired, scene, way):
-    if way == "twice":
-        pytest.skip("the two copies have different labels, and either may be taken")
     routed = {} if way == "pushed" else {"namespace": "team", "owner": "ada"}
     assert fired["mismatch"][0].labels == {
         **{

@@ -83,6 +83,10 @@ def record(live, until_s, lost=None):
     )
 
 
+def _of_a_pod(index):
+    return f',namespace="team",owner="ada",pod="pod-{index}"'
+
+
 @dataclass(frozen=True)
 class Scraped:
     """Each node at its own moments. A series that vanishes goes stale; the final state is served once."""
@@ -96,7 +100,7 @@ class Scraped:
     def deliver(self, job, end_s):
         for index in range(len(job.nodes)):
             target = f'job="any",instance="{job.attempt}-node-{index}"'
-            target += f',namespace="team",owner="ada",pod="pod-{index}"' if self.pods else ""
+            target += _of_a_pod(index) * self.pods
             before, served_final = {}, False
             for at_s in range(index * GRID_S % self.every_s, end_s + 1, self.every_s):
                 fails = any(0 <= at_s - when < self.every_s for when in self.failures)
@@ -112,17 +116,19 @@ class Pushed:
     """A series that vanishes is sent as 0 three times, and then lingers. The final state goes out at once."""
 
     every_s: int = 10
+    # As an agent in a pod does it.
+    pods: bool = False
 
     def deliver(self, job, end_s):
         for index in range(len(job.nodes)):
-            zeros = {}
+            zeros, target = {}, 'job="pushed"' + _of_a_pod(index) * self.pods
             for at_s in range(0, end_s + 1, GRID_S):
                 now, over = job.reading(index, at_s), job.is_over(index, at_s)
                 if now and (over or at_s % self.every_s == index * GRID_S % self.every_s):
                     zeros = {series: left - 1 for series, left in zeros.items() if left} | dict.fromkeys(
                         now, 3
                     )
-                    yield from ((f'{one[:-1]},job="pushed"}}', at_s, now.get(one, 0)) for one in zeros)
+                    yield from ((f"{one[:-1]},{target}}}", at_s, now.get(one, 0)) for one in zeros)
                 if over:
                     break
 

@@ -2,6 +2,7 @@
 
 import gzip
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -65,6 +66,7 @@ class Point:
     labels: dict
     value: float
     exemplars: list
+    time_ns: int
 
 
 @dataclass
@@ -84,6 +86,7 @@ class Receiver:
         self.attempt_spans = []
         self.signals = signals
         self.answer = None
+        self.clock_ahead_s = 0
         self._grpc = None
         self._http = ThreadingHTTPServer(("127.0.0.1", port), self._handler())
         self._http.block_on_close = False
@@ -130,6 +133,9 @@ class Receiver:
                 self.end_headers()
                 self.wfile.write(reply)
 
+            def date_time_string(self):
+                return super().date_time_string(time.time() + receiver.clock_ahead_s)
+
             def log_message(self, *_):
                 pass
 
@@ -167,6 +173,7 @@ class Receiver:
                 _values(point.attributes),
                 point.count if metric.HasField("histogram") else point.as_double,
                 [exemplar.trace_id.hex() for exemplar in point.exemplars],
+                point.time_unix_nano,
             )
             for group in request.resource_metrics
             for scope in group.scope_metrics

@@ -12,13 +12,15 @@ from tests.harness.sim.live import Live
 from tests.harness.sim.program import Layout, Op, Program, Step, Work
 
 
-def told(compute=lambda step, rank: 1.0, gather=lambda step: 0.005, backend="gloo", steps=60):
+def told(
+    compute=lambda step, rank: 1.0, gather=lambda step: 0.005, backend="gloo", steps=60, rows=lambda step: 8
+):
     """The SLOWER lines of four ranks on two nodes, and whether the gauge is up at the end."""
 
     def main(me):
         for step in range(steps):
             yield from (Step(), Work(compute(step, me.rank)))
-            yield Op("all_gather", shape=(8, 8), transfer_s=gather(step))
+            yield Op("all_gather", shape=(rows(step), 8), transfer_s=gather(step))
             yield Op(shape=(8, 8))
 
     live = Live(play(Program(Layout(dp=4), main), backend), 2, stall_seconds=10).run(1000)
@@ -42,6 +44,21 @@ def told(compute=lambda step, rank: 1.0, gather=lambda step: 0.005, backend="glo
 def test_a_lasting_rise_is_told_once_with_what_grew(job, words):
     (line,), gauges = told(**job)
     assert re.search(f"^node 0: .*since about step (1[89]|2[0-4]) .*{words}", line) and gauges == [True]
+
+
+def doubled(step):
+    return 16 if step >= 20 else 8
+
+
+def test_a_larger_batch_is_the_new_norm_and_a_slowdown_after_it_is_told():
+    assert told(lambda step, _: doubled(step) / 8, rows=doubled) == ([], [])
+    (line,), _ = told(lambda step, _: 3 if step >= 70 else doubled(step) / 8, rows=doubled, steps=110)
+    assert "from 2 s to 3 s" in line
+
+
+def test_a_tensor_that_grows_while_the_compute_does_not_is_told():
+    (line,), _ = told(gather=lambda step: 0.338 if step >= 20 else 0.005, rows=doubled)
+    assert "all_gather" in line
 
 
 def test_the_gauge_falls_when_the_pace_is_back():

@@ -432,7 +432,9 @@ def test_a_slow_stage_is_in_the_headline_with_an_estimate(show):
         scenes.paced(paces.Run("1f1b", 8, 20, stages=4, extra=paces.adds(0.4, 6, 7, where="compute")))
     )
     headline = page.inner_text("#verdict.slow h1")
-    assert re.search(r"an estimated \d+% .* a pipeline stage with more work .* ranks 6,7", headline)
+    assert re.search(
+        r"an estimated \d+% .* a stage of the pipeline or ring that works longer .* ranks 6,7", headline
+    )
     assert [text.split()[-1] for text in page.locator(".heat .costly").all_inner_texts()] == ["6", "7"]
 
 

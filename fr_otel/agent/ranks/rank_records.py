@@ -208,7 +208,7 @@ class RankRecords:
             op._replace(group=group_name(known[op.group].desc if op.group in known else "", op.group))
             for op in step.ops
         )
-        self.step_watch.add(number, inferred, StepTime(step.seconds, step.input_s, ops))
+        self.step_watch.add(number, inferred, replace(step, ops=ops))
 
     def take_news(self) -> tuple[list[tuple[int, int, float]], list[tuple[Record, Group]]]:
         """The steps that have begun and the ops that have ended since the last call."""

@@ -104,12 +104,15 @@ def metrics(reading: Reading, samples: Sequence[Sample], resource: Resource) -> 
     """Encodes some of a reading's samples, as cumulative and with the names that Prometheus has."""
     request = ExportMetricsServiceRequest()
     messages = _scope(request, "metrics", resource).metrics
+    # A PodMonitor gives a scrape these two. With them, alerts are the same whichever way the samples came.
+    common = {"namespace": resource.get("k8s.namespace.name"), "pod": resource.get("k8s.pod.name")}
+    common |= reading.labels
     points: dict[Metric, Any] = {}
     for metric, labels, value in samples:
         if metric not in points:
             points[metric] = _points_of(messages.add(name=metric.name, description=metric.help), metric.kind)
         point = points[metric].add(start_time_unix_nano=reading.start_ns, time_unix_nano=reading.time_ns)
-        named = (*reading.labels.items(), *zip(metric.labels, labels, strict=True))
+        named = (*common.items(), *zip(metric.labels, labels, strict=True))
         # To Prometheus an empty label is no label; a receiver need not see it so.
         _add_attributes(point.attributes, {name: label for name, label in named if label})
         if isinstance(value, Histogram):

@@ -30,12 +30,16 @@ _COMPRESSIONS: dict[str, Callable[[bytes], bytes]] = {"gzip": gzip.compress, "de
 _MOST_BYTES = 1 << 20
 
 
+def _seconds_until(date: str) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(date).timestamp() - time.time()
+    return None
+
+
 def _retry_after_s(text: str) -> float:
     with contextlib.suppress(ValueError):
         return float(text)
-    with contextlib.suppress(ValueError, OverflowError):
-        return parsedate_to_datetime(text).timestamp() - time.time()
-    return 0.0
+    return _seconds_until(text) or 0.0
 
 
 def _from_body(signal: str, body: bytes) -> Result:
@@ -116,4 +120,5 @@ class Client:
             reply = http.fetch(self._client, "POST", self._url, self._timeout_s, _MOST_BYTES, content=content)
         except httpx.HTTPError as error:
             return _from_error(error)
-        return _from_response(self._signal, *reply)
+        ahead_s = _seconds_until(reply[0].headers.get("Date", ""))
+        return _from_response(self._signal, *reply)._replace(ahead_s=ahead_s)

@@ -36,6 +36,8 @@ class Result(NamedTuple):
     detail: str = ""
     rejected: int = 0
     wait_s: float = 0.0
+    # By how much the receiver's clock is ahead of this host's, if its reply has a date.
+    ahead_s: float | None = None
 
     @property
     def cause(self) -> str:

@@ -16,12 +16,17 @@ from fr_otel.export.otlp.encode import Resource
 from fr_otel.export.otlp.replies import Outcome, Result
 from fr_otel.export.otlp.variables import resource_attributes
 from fr_otel.export.traces import spans
+from fr_otel.text import duration
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
 
 _MOST_SPANS = 50_000
 _POINTS_A_REQUEST = 2000
+# A smaller difference from the receiver's clock does not disturb the alerts, and may be a slow reply.
+_CLOCKS_APART_S = 30.0
+# A larger one means that the receiver does not know the date.
+_CLOCKS_UNRELATED_S = 86400.0
 
 
 def make_resource(run: str, attempt: str, attributes: Mapping[str, Any]) -> Resource:
@@ -61,7 +66,7 @@ def _complain(to: Destination, result: Result) -> None:
 
 
 class Otlp:
-    """Holds a channel for each signal that is on, and the gauges that are owed a zero."""
+    """Holds a channel for each signal that is on, the gauges that are owed a zero, and the clock's shift."""
 
     def __init__(
         self,
@@ -77,6 +82,7 @@ class Otlp:
         self._on_error = on_error
         self._only_chosen = only_chosen
         self._vanished: dict[str, otlp_metrics.Vanished] = {}
+        self._clock_shift_s = 0.0
         self.traces: Channel[spans.Span] | None
         if span_exporter is None or settings.sampler == "always_off":
             self.traces = self._open("traces", self._send_spans, _MOST_SPANS)
@@ -123,10 +129,14 @@ class Otlp:
         result = Result(Outcome.SENT)
         for reading in batch:
             vanished = self._vanished.setdefault(reading.attempt, otlp_metrics.Vanished())
-            samples = vanished.fill(reading).samples
+            samples, shift_ns = vanished.fill(reading).samples, int(self._clock_shift_s * 1e9)
+            shifted = reading._replace(
+                start_ns=reading.start_ns + shift_ns, time_ns=reading.time_ns + shift_ns
+            )
             for index in range(0, len(samples), _POINTS_A_REQUEST):
                 some = samples[index : index + _POINTS_A_REQUEST]
-                part = sender.send(partial(encode.metrics, reading, some, self.resource))
+                part = sender.send(partial(encode.metrics, shifted, some, self.resource))
+                self._follow_clock(part.ahead_s)
                 if part.outcome is Outcome.REJECTED:
                     result = part
                 elif part.outcome is not Outcome.SENT:
@@ -135,6 +145,15 @@ class Otlp:
                     return part
             vanished.note(reading, delivered=result.outcome is Outcome.SENT)
         return result
+
+    def _follow_clock(self, ahead_s: float | None) -> None:
+        """Dates later pushes by the receiver's clock. By a slow one, a live node would seem to be silent."""
+        if ahead_s is not None and _CLOCKS_APART_S < abs(ahead_s - self._clock_shift_s) < _CLOCKS_UNRELATED_S:
+            self._clock_shift_s = ahead_s
+            differs = (
+                f"this host's clock is {duration(abs(ahead_s))} {'behind' if ahead_s > 0 else 'ahead of'}"
+            )
+            stderr.say_once(f"{differs} the receiver's, so metrics get the receiver's time", key="clock")
 
     @property
     def drained(self) -> bool:

@@ -359,3 +359,30 @@ def test_neither_a_success_nor_a_retry_advances_random_or_logs(caplog, protocol)
         assert through.send_patiently(BATCH).outcome is Outcome.SENT
     assert random.getstate() == before and next(answers, None) is None
     assert [record.name for record in caplog.records if not record.name.startswith("grpc")] == []
+
+
+def pushed(receiver, resource=RESOURCE):
+    """Pushes one gauge twice, and returns the second point."""
+    gauge, settings = Metric("fr_up", "gauge", (), ""), settings_for(receiver.url)
+    with contextlib.closing(Otlp(settings, resource, pytest.fail)) as otlp:
+        for count in (1, 2):
+            otlp.metrics.put(Reading("run", "1", [Sample(gauge, (), 1)], *[time.time_ns()] * 2))
+            wait_until(lambda count=count: len(receiver.points) == count, "the push")
+    return receiver.points[-1]
+
+
+@pytest.mark.parametrize(("ahead_s", "shift_s"), [(0, 0), (600, 600), (-600, -600), (-(10**9), 0)])
+def test_pushes_are_dated_by_the_receivers_clock_where_the_nodes_is_off(receiver, said, ahead_s, shift_s):
+    receiver.clock_ahead_s = ahead_s
+    assert pushed(receiver).time_ns / 1e9 == pytest.approx(time.time() + shift_s, abs=100)
+    assert sum("clock" in line for line in said) == bool(shift_s)
+
+
+def test_a_pod_pushes_the_labels_that_a_scrape_of_it_would_get(receiver):
+    resource = make_resource("run", "1", {"k8s.namespace.name": "team", "k8s.pod.name": "pod-0"})
+    assert pushed(receiver, resource).labels == {
+        "run": "run",
+        "attempt": "1",
+        "namespace": "team",
+        "pod": "pod-0",
+    }
