@@ -52,6 +52,7 @@ class Ring:
         # From and until when the status has shown an unfinished op that it cannot place; and that status.
         self.unplaced: tuple[float, float, Statuses] | None = None
         self._recorder = recorder
+        self._stamped = False
         self._log = log
 
     def absorb_status(self, then: Statuses, now: Statuses, since_at: float, at: float, at_ns: int) -> bool:
@@ -91,7 +92,7 @@ class Ring:
         if self.read_at is not None and taken_at < self.read_at:
             return False
         self.beyond.clear()
-        self.unplaced = None
+        self.unplaced, self._stamped = None, stamped
         world = self._log.groups.world
         self.last = {pg: last for pg, last in self.last.items() if last[1].world >= world - 1}
         if len(self.last) > _MOST_OPEN:
@@ -174,7 +175,7 @@ class Ring:
                 held.seen_retired_at = held.seen_retired_at or now
                 if not (stamped or (entry.timed and entry.gpu_ns is None)):
                     self._end_retired(held)
-            elif failure := next((f for f in self._log.failures if f[0] <= entry.start_ns <= f[1]), None):
+            elif failure := self._failure_of(entry):
                 del self.unsettled[record_id]
                 stamp = max(0, failure[2] - entry.start_ns), DurationSource.HOST, None, None, failure[3]
                 record = record_of(entry, held.group, self._log.context, held.seq, Status.FAILED, stamp)
@@ -185,6 +186,16 @@ class Ring:
                 self._log.lost += 1
             else:
                 held.seen_open_at = now
+
+    def _failure_of(self, entry: Entry) -> tuple[int, int, int, str] | None:
+        return next((one for one in self._log.failures if one[0] <= entry.start_ns <= one[1]), None)
+
+    def _is_left_unretired(self, entry: Entry) -> bool:
+        """Returns whether an op of a destroyed group has ended, whatever its entry says.
+
+        torch 2.16 retires a gloo op a moment after it has returned, and never if the group goes first.
+        """
+        return entry.backend == "gloo" and not self._stamped and not self._failure_of(entry)
 
     @staticmethod
     def _was_overtaken(held: _Unsettled) -> bool:
@@ -221,6 +232,8 @@ class Ring:
     def release(self, now: float, final: bool) -> None:
         """Ends the retired entries that wait for their duration no longer."""
         for held in list(self.unsettled.values()):
+            if held.group.destroyed and self._is_left_unretired(held.entry):
+                held.seen_retired_at = held.seen_retired_at or now
             if held.seen_retired_at is not None:
                 if final or held.entry.gpu_ns is not None or now - held.seen_retired_at >= _DURATION_WAIT_S:
                     self._end_retired(held)
