@@ -140,7 +140,8 @@ def _with_ranks_in_no_op(indexed: IndexedJob, verdict: Verdict, parties: list[Pa
         return verdict
     place = _place(caller, rest)
     has_passed = place.caller is caller and bool(place.guards)
-    if not has_passed:
+    # The others have joined a usual call time after time, so no condition around it keeps them out.
+    if not has_passed and caller.turn is not Turn.USUAL:
         guards = SourceOrder(caller.history.branches).guards(caller.path)
         own = [g for g in guards if singles_out(g.branch, sorted(caller.ranks))]
         place = _Place(caller, tuple(g for g in own if not is_under(rest.path, g, caller.path))[:1])

@@ -248,6 +248,24 @@ def test_ranks_that_wait_for_the_one_that_goes_first_are_not_blamed_when_it_hang
     assert (verdict.culprits, verdict.cause.name) == ((0,), "unknown"), text
 
 
+def test_an_if_whose_arms_have_issued_the_same_ops_all_along_is_not_where_the_ranks_parted():
+    def execute(me, request):
+        yield Op("broadcast")
+        yield Work(1000 if (me.rank, request) == (1, 20) else 0.01, "sleep")
+        yield from gradients()
+
+    def main(me):
+        if me.rank == 0:
+            for request in range(30):
+                yield from execute(me, request)
+        else:
+            for request in range(30):
+                yield from execute(me, request)
+
+    verdict, text = told(main, PAIR)
+    assert (verdict.culprits, verdict.parting) == ((1,), None), text
+
+
 def test_a_rank_that_hangs_between_two_epochs_has_left_no_loop_early():
     def main(me):
         for epoch in range(5):
