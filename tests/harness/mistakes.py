@@ -18,6 +18,8 @@ class Mistake(NamedTuple):
     script: str = "mistakes.py"
     # Whether a job without an alarm ends when it is released.
     ends: bool = True
+    # Only the probe, which torch 2.16 does without, sees its op or its splits.
+    needs_probe: bool = False
 
     def __str__(self):
         return f"{self.job}-{self.ranks}"
@@ -58,7 +60,7 @@ MISTAKES = [
     Mistake("evaluator_waits_in_a_recv", 3, None, says=MOVING),
     Mistake("all_train_on_while_rank_0_uploads", 2, None, says=MOVING),
     Mistake("batch_skipped_on_a_mesh", 4, "skipped_step", (2,), "== (2, 6): continue`"),
-    Mistake("rank_0_runs_a_shell_command", 2, None, says=MOVING),
+    Mistake("rank_0_runs_a_shell_command", 2, None, says=MOVING, needs_probe=True),
     Mistake("evaluator_waits_for_weights", 3, None, says=MOVING),
     Mistake("learner_waits_for_any_actor", 3, None, says=MOVING),
     Mistake("expert_without_tokens", 4, "skipped_step", (3,), "it left out all_to_all #7"),
@@ -66,7 +68,7 @@ MISTAKES = [
     Mistake("one_more_micro_batch", 3, "skipped_step", (1,), "with 4 passes against 3"),
     Mistake("batch_without_an_image", 3, "skipped_step", (2,), "for vision"),
     Mistake("idle_expert_leaves_the_graph", 3, "skipped_step", (2,), "rank 2 received 0 rows"),
-    Mistake("stale_splits", 4, "op_mismatch", (3,), "the splits of all_to_all #7 differ"),
+    Mistake("stale_splits", 4, "op_mismatch", (3,), "the splits of all_to_all #7 differ", needs_probe=True),
     Mistake("no_shard_for_the_last_rank", 3, "skipped_step", (2,), "rank 2 made no pass"),
     Mistake("preempted_with_a_flag", 2, "exception", (0,), "SIGTERM, which remember (mistakes.py"),
     Mistake("saves_in_its_signal_handler", 2, "exception", (0,), "it is handling SIGTERM"),

@@ -672,8 +672,9 @@ def worker_fills_its_buffer_from_a_server():
 
 
 def rank_0_computes_with_the_gil():
+    # The end of its last op may be learnt seconds late, and passes for its work until it has been sampled.
+    time.sleep(1 if RANK == 0 else 4)
     if RANK == 0:
-        time.sleep(1)
         sum(range(10**12))
     dist.barrier()
 
