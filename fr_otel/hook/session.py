@@ -25,7 +25,8 @@ from fr_otel.wire import EXIT_BUDGET_S, WITHDRAW, Message
 _ACK_S = 15.0
 _JOIN_S = 1.0
 _STOP_S = 2.9
-_REPORT_NOW_S = 0.2
+# On a crowded host the thread may need this long. Without its report the rank would be blamed for the GIL.
+_REPORT_NOW_S = 2.0
 # Before init_process_group, the pause between two looks at what the process seems to be.
 _LOOK_S = 0.5
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.gpu.scripts import TORCH
 from tests.harness.matrix import HEADLINE, verdict_of
 
 INIT = """
@@ -39,6 +40,7 @@ def test_remakes_are_one_attempt_and_a_hang_in_a_later_world_is_named(on_gpus, r
 
 
 @pytest.mark.extended
+@pytest.mark.skipif(TORCH.release >= (2, 16), reason="nccl2 lets no rank leave init before all have come")
 def test_a_rank_that_restarts_late_takes_those_that_have_gone_on_into_its_new_attempt(on_gpus, receiver):
     code = f"""{INIT}
     init(0)

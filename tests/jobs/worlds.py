@@ -52,9 +52,14 @@ def weights_group(member):
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
     store = dist.PrefixStore("weights", next(rendezvous(f"tcp://127.0.0.1:{PORT}", member, 3))[0])
     if os.environ.get("BARE"):
-        backend = dist.ProcessGroupNCCL if BACKEND == "nccl" else dist.ProcessGroupGloo
-        return backend(store, member, 3, TIMEOUT)
+        if BACKEND == "nccl":
+            return dist.ProcessGroupNCCL(store, member, 3)
+        return dist.ProcessGroupGloo(store, member, 3, TIMEOUT)
+    # torch 2.16 binds the default group to its GPU, and would then split that group in place of making one.
+    default = _world.default_pg
+    bound, default.bound_device_id = default.bound_device_id, None
     group, _ = _new_process_group_helper(3, member, [], BACKEND, store, group_name="weights", timeout=TIMEOUT)
+    default.bound_device_id = bound
     _world.pg_group_ranks[group] = {number: number for number in range(3)}
     return group
 
