@@ -49,7 +49,11 @@ def _lines(path: Path) -> tuple[float, ...]:
 class SourceOrder:
     """Holds the branches that two ranks know of, and the paths of the latest ops that both have issued."""
 
-    def __init__(self, branches: Sequence[Branch], latest: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, branches: Sequence[Branch], latest: Sequence[Path] = (), after_a_step: Sequence[Path] = ()
+    ) -> None:
+        """`after_a_step` are the paths that a rank has come to by way of an optimizer's step."""
+        self._after_a_step = after_a_step
         self._branches = sorted(
             {(place(b.frame), b.kind): b for b in branches}.values(), key=lambda b: b.frame.line
         )
@@ -69,6 +73,8 @@ class SourceOrder:
         last, depth = self._last, shared_depth(path, self._last)
         if depth < min(len(path), len(last)):
             return _in_one_function(path, last) and path[depth].line < last[depth].line
+        if last and path in self._after_a_step:
+            return True
         # torch can issue several ops from one line. A new pass would have begun with the loop's first op.
         loops = [guard for guard in self.guards(last) if guard.branch.kind is BranchKind.LOOP]
         earlier = (one for one in self._latest if _lines(one) < _lines(last))
@@ -114,7 +120,7 @@ class SourceOrder:
         apart = [guard for guard in self.guards(path) if not is_under(other, guard, path)]
         if loops := [loop for loop in self._loops_back(path) if loop in apart]:
             loops.sort(key=lambda loop: (loop.depth, -loop.branch.frame.line))
-            exits = (BranchKind.BREAK, BranchKind.RETURN)
+            exits = (BranchKind.BREAK, BranchKind.CONTINUE, BranchKind.RETURN)
             inside = [g for g in apart if g.branch.kind in exits and is_within(g, loops[0])]
             return [loops[0], *inside, *loops[1:]][:_MOST_SHOWN]
         if not self._goes_back(path):

@@ -164,7 +164,9 @@ def _is_singled_out(place: _Place) -> bool:
 
 def _place(one: Party, other: Party) -> _Place:
     source = SourceOrder(
-        (*one.history.branches, *other.history.branches), one.latest_paths or other.latest_paths
+        (*one.history.branches, *other.history.branches),
+        one.latest_paths or other.latest_paths,
+        [party.path for party in (one, other) if party.history.follows_a_step(party.at)],
     )
     if one.is_shared_code and len(one.path) == 1 < len(other.path) and not shared_depth(one.path, other.path):
         # Only its line is known, as of a rank that died in the op, and that gives no order.
@@ -188,14 +190,22 @@ def _place(one: Party, other: Party) -> _Place:
         if passer.op is None:
             return _Place()
         own = [g for g in source.deciders(passer.path, caller.path) if g.branch.kind is not BranchKind.LOOP]
-        has_repeated = not source.sequels or caller.path in source.sequels
-        if own and (passer.turn is Turn.NEW or not has_repeated):
-            caller, passer, guards = passer, caller, own + guards[:1] * has_repeated
+        if own:
+            caller, passer, guards = passer, caller, own + guards[:1] * _may_have_repeated(caller, source)
     conditions = {guard.branch.frame for guard in guards if guard.branch.kind is BranchKind.IF}
     arms = (guard.branch for guard in source.guards(passer.path) if guard.branch.kind is BranchKind.ELSE)
     has_two_arms = any(arm.frame in conditions for arm in arms)
     passes = _passes(caller, guards[0], source) if guards else None
     return _Place(caller if caller.ranks else other, tuple(guards), passes, has_two_arms)
+
+
+def _may_have_repeated(party: Party, source: SourceOrder) -> bool:
+    """Whether its op can be one more pass of the innermost loop, to judge by that loop's earlier passes."""
+    history, at = party.history, party.at
+    is_third = at > 1 and len(set(history.calls[at - 2 : at + 1])) == 1
+    if is_third and history.follows_a_step(at) and history.follows_a_step(at - 1) is False:
+        return False
+    return not source.sequels or party.path in source.sequels
 
 
 def _past_its_own_call(party: Party, source: SourceOrder) -> tuple[Party, Party] | None:
@@ -216,8 +226,10 @@ def _passes(caller: Party, loop: Guard, source: SourceOrder) -> int | None:
     while start and is_under(history.ops[start - 1].path, loop, path):
         start -= 1
     count = history.calls[start : caller.at].count(history.calls[caller.at])
-    # An inner loop repeats the call within one pass, and so do FSDP's modules of one size.
-    is_countable = (loop == loops[-1] or op.modules > 1) and count % op.modules == 0
+    # An inner loop repeats the call within one pass, and so do DDP's buckets and FSDP's modules of one size.
+    one_a_step = history.follows_a_step(caller.at) and history.follows_a_step(caller.at - 1)
+    is_once = loop == loops[-1] and (one_a_step or not (op.site and op.site.phase == "backward"))
+    is_countable = (is_once or op.modules > 1) and count % op.modules == 0
     return (
         count // op.modules if start == caller.at or (is_countable and (start or history.is_whole)) else None
     )

@@ -213,5 +213,13 @@ class History:
         foretold = self._foretold(at) - {self._text[at : at + 1]}
         return self._text.rfind(min(foretold), 0, at) if foretold else None
 
+    def follows_a_step(self, at: int) -> bool | None:
+        """Whether the optimizer stepped between this op and the one before. Known only for the latest ops."""
+        steps = {
+            (channel_of(record, self.rank.rank), record.seq): record.step for record in self.rank.records
+        }
+        both = [steps.get((op.channel, op.seq)) for op in self.ops[max(0, at - 1) : at + 1]]
+        return None if len(both) < 2 or None in both else both[0] != both[1]
+
     def times_before(self, at: int) -> int:
         return self._text.count(self._text[at], 0, at)

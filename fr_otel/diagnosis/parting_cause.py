@@ -13,6 +13,7 @@ _AS_MANY_BATCHES = "give all ranks as many batches, for example with drop_last o
 _AS_MANY_PASSES = (
     "make the ranks agree on the number of passes, for example with an all_reduce of their counts"
 )
+_BRANCH_OR_LOOP = "make all ranks agree on that condition, and on the number of passes of that loop"
 _SAME_GRAPH = "make the backward pass of every rank reach the same ops"
 _SAME_PARAMETERS = (
     "give every rank a backward pass through the same parameters, or set find_unused_parameters"
@@ -85,7 +86,8 @@ def _of_a_skip(indexed: IndexedJob, parting: Parting, rest: Way, subject: str) -
         advice = "keep an empty input in the autograd graph: compute on it, and do not return a new tensor"
         return cause("skipped_step", seen + nothing, advice=advice if _in_backward(indexed, rest) else _AGREE)
     if parting.branches:
-        return cause("skipped_step", seen, advice=_AGREE)
+        may_be_the_loop = parting.branches[-1].kind is BranchKind.LOOP
+        return cause("skipped_step", seen, advice=_BRANCH_OR_LOOP if may_be_the_loop else _AGREE)
     if _in_backward(indexed, rest) and odd.turn is not Turn.ENDED:
         return cause(
             "skipped_step", seen, advice=_SAME_PARAMETERS if rest.op == "all_reduce" else _SAME_GRAPH
@@ -105,7 +107,8 @@ def cause_of(indexed: IndexedJob, parting: Parting) -> Cause | None:
         return cause(
             "op_mismatch", seen, advice="make both arms issue the same ops, or all ranks take one arm"
         )
-    if odd.op and (odd.op, odd.site) == (rest.op, rest.site) and odd.group != rest.group:
+    is_same_call = (odd.op, odd.site, odd.frame) == (rest.op, rest.site, rest.frame)
+    if odd.op and is_same_call and odd.group != rest.group:
         advice = "use the groups in the same order on every rank"
         return cause("op_mismatch", "the ranks use their groups in different orders", advice=advice)
     alone = caller if not parting.has_odd_side else odd if odd.is_caller or not rest.op else None

@@ -5,7 +5,7 @@ import pytest
 from fr_otel.model.record import Frame
 from tests.harness.sim.engine import play
 from tests.harness.sim.live import Live
-from tests.harness.sim.program import Layout, Op, Program, Step, Work
+from tests.harness.sim.program import Layout, Op, Program, Step, Sync, Work
 
 PAIR, FOUR, MESH = Layout(dp=2), Layout(dp=4), Layout(tp=2, dp=2)
 
@@ -164,6 +164,48 @@ def logs_after_an_inner_loop(me):
             yield from vision()
 
 
+def like_ddp(step):
+    """It rebuilds its buckets once, which must not pass for the first op of every step."""
+    if step == 1:
+        yield Op("broadcast")
+    yield from gradients()
+    yield Step()
+
+
+def saves_alone_after_ddps_step(me):
+    for step in range(20):
+        yield from like_ddp(step)
+        if (me.rank, step) == (1, 9):
+            yield from vision()
+
+
+def skips_before_a_loop_over_parameters(me):
+    for step in range(20):
+        if (me.rank, step) != (2, 9):
+            yield from vision()
+        for _ in range(4):
+            yield from gradients()
+        yield from (Sync(), Step())
+
+
+def skips_after_an_epoch(me):
+    for epoch in range(7):
+        for step in range(3):
+            yield from like_ddp(3 * epoch + step)
+        if (me.rank, epoch) != (2, 3):
+            yield Op("barrier")
+
+
+def skips_one_of_two_models(me):
+    def average(group):
+        yield Op("all_reduce", group)
+
+    for step in range(20):
+        if (me.rank, step) != (1, 9):
+            yield from average("control")
+        yield from average("default_pg")
+
+
 WITH_CONTROL = Layout(dp=4, more=("control",))
 
 
@@ -188,6 +230,10 @@ WITH_CONTROL = Layout(dp=4, more=("control",))
         (logs_after_an_unusual_first_step, PAIR, (0,), "lone_call", "`if step == 3 and me.rank < 1:`"),
         (skips_before_an_inner_loop, FOUR, (2,), "skipped_step", "at `if (me.rank, step) != (2, 9):`"),
         (logs_after_an_inner_loop, FOUR, (2,), "lone_call", "parted at `if (me.rank, step) == (2, 9):`"),
+        (saves_alone_after_ddps_step, FOUR, (1,), "lone_call", "parted at `if (me.rank, step) == (1, 9):`"),
+        (skips_before_a_loop_over_parameters, FOUR, (2,), "skipped_step", "rank 2 did not, and came to"),
+        (skips_after_an_epoch, FOUR, (2,), "skipped_step", ", or at `for step in range(3):`"),
+        (skips_one_of_two_models, WITH_CONTROL, (1,), "skipped_step", "at `if (me.rank, step) != (1, 9):`"),
         (has_another_size, PAIR, (0,), "op_mismatch", "tensors differ in size"),
         (gathers_on_rank_0, PAIR, (0,), "lone_call", "rank 0 went in"),
     ],
