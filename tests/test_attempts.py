@@ -204,7 +204,7 @@ def test_two_jobs_under_different_prefixes_of_one_store_are_never_merged(launch,
             flag[0] = os.path.exists("release")
             dist.all_reduce(flag)
     """
-    env = {"FR_OTEL_INIT_SECONDS": 120, "FR_OTEL": None if late else 1}
+    env = {"FR_OTEL_INIT_SECONDS": 120, "FR_OTEL": None if late else 1, "TORCH_FR_BUFFER_SIZE": 2000}
     job = launch(script="script.py", args=[code], env=env)
     hung, well = job.folder / "hung", job.folder / "well"
     job.until(lambda: hung.exists() and re.search("rank 1 .*never entered", hung.read_text()), "the stall")

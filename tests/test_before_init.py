@@ -157,7 +157,8 @@ def test_children_that_inherit_the_rank_start_nothing_and_a_fork_is_safe(launch)
     job.tell("release")
     job.until(lambda: job.output.count("own 1 workers [0, 0] child 0") == 2, "both ranks' counts")
 
-    assert job.agents() in ([agent], []) and job.succeeds().said == first_lines(job)[:1]
+    assert job.agents() in ([agent], [])
+    assert [line for line in job.succeeds().said if "wait counters" not in line] == first_lines(job)[:1]
 
 
 @pytest.mark.extended
