@@ -28,7 +28,6 @@ _IF_UNKNOWN = {
     VerdictKind.CRASHED: "read the log of the rank that failed first; the other errors follow from it",
     VerdictKind.ALL_WAITING: "check these ranks' network and GPUs; NCCL_DEBUG=WARN may say more",
     VerdictKind.ALL_STUCK: "find what they wait for; if they idle by design, raise FR_OTEL_PAUSE_SECONDS",
-    VerdictKind.STRAGGLER: "compare the culprit's data, host and device with those of its peers",
     VerdictKind.UNKNOWN: "look at the suspects' stacks, with `fr-otel inspect stacks` while the job runs",
 }
 # The message itself says where a straggler's time goes.
@@ -36,6 +35,7 @@ _SLOW_AT: dict[Place | None, Cause] = {
     Place.INPUT: cause("data_loading", ""),
     Place.GPU: Cause(advice="check the culprit's GPU for heat, power and errors; if it stays slow, avoid it"),
 }
+_SLOW_ELSEWHERE = Cause(advice="compare the culprit's data, host and device with those of its peers")
 _SHARED = {
     "exception": "fix that exception in the code, the settings or the environment that the ranks share",
     "cuda_error": "find the kernel with CUDA_LAUNCH_BLOCKING=1, or else check the hosts' driver",
@@ -56,7 +56,7 @@ _SET_UP = (
 )
 _STOP_TOGETHER = "a signal reaches ranks in different steps, so let them agree to stop: all_reduce a flag"
 _HOLDS_THE_GIL = "find why the call at the top of the culprit's stack does not return; it keeps the GIL"
-_STILL_WORKS = f"it is still computing, so look for a loop that never ends; {_DECLARE}"
+_STILL_WORKS = f"the culprit is working, so find out whether that work can end in time; {_DECLARE}"
 _EARLY_RECV = (
     "find what holds up the sender; if this recv waits by design, name its group in FR_OTEL_IDLE_GROUPS"
 )
@@ -189,7 +189,7 @@ def with_cause(indexed: IndexedJob, verdict: Verdict) -> Verdict:
     if kind in (VerdictKind.MISMATCH, VerdictKind.DEADLOCK):
         found = _of_disagreement(indexed, verdict, culprits)
     elif kind is VerdictKind.STRAGGLER:
-        found = _SLOW_AT.get(verdict.lags[0].place) if verdict.lags else None
+        found = _SLOW_AT.get(verdict.lags[0].place if verdict.lags else None, _SLOW_ELSEWHERE)
     elif (
         culprits
         and verdict.proof in (Proof.GPU_FAULT, Proof.LINK_DEAD)

@@ -1,5 +1,6 @@
 """NCCL's default group, destroyed and made again."""
 
+import contextlib
 import re
 
 import pytest
@@ -58,7 +59,13 @@ def test_a_rank_that_restarts_late_takes_those_that_have_gone_on_into_its_new_at
     """
     job = on_gpus(code, start=None, FR_OTEL_STALL_SECONDS=60)
     job.until(lambda: list(job.dir.glob("*/attempt-2-*/nodes/*.gz")), "the second attempt")
-    job.until(lambda: job.metrics().total("fr_rank_state", state="running") == 2, "both ranks in it")
+
+    def both_run():
+        # The first attempt's agent may have gone before the second has said where it serves.
+        with contextlib.suppress(OSError):
+            return job.metrics().total("fr_rank_state", state="running") == 2
+
+    job.until(both_run, "both ranks in it")
     job.tell("release")
     job.succeeds()
 

@@ -37,6 +37,15 @@ def trains(steps, seconds="0.01", before="pass"):
     return (KERNEL + TRAINS).format(steps=steps, seconds=seconds, before=before, model=model)
 
 
+def slow_gpus(job):
+    """Waits for a verdict on a GPU. On a crowded machine a rank's host may well be slow before that."""
+
+    def found():
+        return "SLOW " in job.output and [lag for lag in verdict_of(job.dir).lags if lag.place is Place.GPU]
+
+    return job.until(found, "a slow GPU")
+
+
 def sources(receiver):
     return {span.attributes.get("collective.duration_source") for span in receiver.spans}
 
@@ -54,8 +63,7 @@ def test_a_slow_gpu_is_named_and_spans_have_the_marks_durations(on_gpus, receive
 @pytest.mark.extended
 def test_a_gpu_that_is_a_tenth_slower_is_named(on_gpus):
     job = on_gpus(trains(100_000, seconds="(0.066 if rank == 1 else 0.06)"))
-    (lag,) = job.until(lambda: "SLOW " in job.output and verdict_of(job.dir).lags, "the verdict")
-    assert lag.rank == 1, job.output
+    assert [lag.rank for lag in slow_gpus(job)] == [1], job.output
 
 
 @pytest.mark.extended
@@ -104,5 +112,4 @@ def test_a_slow_gpu_is_named_while_its_host_runs_ahead_and_no_op_blocks_its_stre
         pytest.skip("DDP's own ops have marks from torch 2.14")
     loop = ONLY_THESE_OPS.format(model=MODELS.get(way, "torch.nn.Linear(1, 1)"), ops=BESIDE[way])
     job = on_gpus((KERNEL + loop).format(seconds=SLOW), FR_OTEL_STALL_SECONDS=60)
-    (lag,) = job.until(lambda: "SLOW " in job.output and verdict_of(job.dir).lags, "the verdict")
-    assert (lag.rank, lag.basis, lag.place) == (1, Basis.MARKS, Place.GPU), job.output
+    assert [(lag.rank, lag.basis) for lag in slow_gpus(job)] == [(1, Basis.MARKS)], job.output

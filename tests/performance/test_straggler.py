@@ -38,6 +38,11 @@ def test_the_rank_of_a_server_that_takes_the_requests_is_no_straggler():
     assert diagnose(with_ranks(job, has_served=True, step=100)).culprits == (0,)
 
 
+def test_a_straggler_that_is_at_work_does_not_get_the_advice_for_a_hang():
+    job = with_ranks(job_of(Run("ddp", steps=100, extra=adds(0.5, 0))), working=True)
+    assert diagnose(job).cause.advice.startswith("compare the culprit's data, host and device")
+
+
 @pytest.mark.parametrize(("layout", "timing"), EACH_LAYOUT)
 def test_a_rank_that_adds_a_tenth_is_named_within_100_steps_whatever_the_clocks_say(layout, timing):
     run = Run(layout, steps=220, extra=adds(0.1, 1, since=120), timing=timing, skew_s=30)
