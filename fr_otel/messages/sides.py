@@ -52,8 +52,7 @@ def _deadlock(indexed: IndexedJob, verdict: Verdict) -> list[str]:
     cycle = set(verdict.awaited or verdict.suspects or verdict.culprits)
     parts = [(inside, s) for s in verdict.stalls if (inside := [rank for rank in s.waiting if rank in cycle])]
     parts.sort(key=lambda part: len(part[0]))
-    why = "they issued ops in different orders, or one skipped an op"
-    lines = [f"{wording.ranks(cycle)} are in a deadlock: {why}"]
+    lines = [f"{wording.ranks(cycle)} are in a deadlock: each waits for another of them"]
     if verdict.culprits and set(verdict.culprits) < cycle:
         lines.insert(0, f"{wording.who_all(indexed, verdict.culprits)} left the order that the others keep")
     for inside, stall in parts[:_MOST_SHOWN]:

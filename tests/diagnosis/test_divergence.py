@@ -337,6 +337,16 @@ def test_a_rank_alone_in_its_call_is_shown_while_the_others_move_and_named_when_
     assert (verdict.culprits, verdict.cause.name) == ((0,), "lone_call"), text
 
 
+def test_a_ring_in_which_all_send_first_is_not_told_to_keep_one_order():
+    def main(me):
+        yield from gradients()
+        yield Op("send", peer=(me.rank + 1) % me.size)
+        yield Op("recv", peer=(me.rank - 1) % me.size)
+
+    verdict, text = told(main)
+    assert (verdict.kind.value, verdict.culprits) == ("deadlock", ()) and "batch_isend_irecv" in text, text
+
+
 def test_a_secret_in_a_quoted_condition_is_hidden():
     def main(me):
         for step in range(9):
