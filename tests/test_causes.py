@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from packaging.version import Version
+from packaging.specifiers import SpecifierSet
 
 from fr_otel.diagnosis.diagnose import diagnose
 from fr_otel.messages.as_json import as_json
@@ -34,8 +34,8 @@ needs_frameworks = pytest.mark.skipif(not HAS_FRAMEWORKS, reason="`make test-mat
     ids=str,
 )
 def test_the_rank_and_the_cause_are_told_and_outlast_a_kill(launch, mistake, request):
-    if mistake.needs_probe and Version(version("torch")) >= Version("2.16"):
-        pytest.skip("docs/limits.md says that this is not seen on torch 2.16")
+    if mistake.not_on and version("torch") in SpecifierSet(mistake.not_on):
+        pytest.skip("tests/harness/mistakes.py says why this release cannot show it")
     if mistake.cause is None:
         request.getfixturevalue("aborts")
     job, verdict = play(launch, mistake)

@@ -18,14 +18,18 @@ class Mistake(NamedTuple):
     script: str = "mistakes.py"
     # Whether a job without an alarm ends when it is released.
     ends: bool = True
-    # Only the probe, which torch 2.16 does without, sees its op or its splits.
-    needs_probe: bool = False
+    # The releases of torch on which it is not tried.
+    not_on: str = ""
 
     def __str__(self):
         return f"{self.job}-{self.ranks}"
 
 
 MOVING = "moving; the timeout"
+# There is no probe to see a monitored_barrier's op or an all_to_all's splits.
+NO_PROBE = ">=2.16"
+# torch's own pipeline aborts on gloo, since it sends a Long to a recv of a Float.
+NO_PIPELINE = "==2.9.*"
 MISTAKES = [
     Mistake("gather_on_rank_0", 4, None, says="rank 0 went in, and came to all_gather", ends=False),
     Mistake("gather_while_the_rest_sleep", 2, "lone_call", (0,), "at `if RANK == 0:` (mistakes.py"),
@@ -38,8 +42,8 @@ MISTAKES = [
     Mistake("one_batch_short", 3, "skipped_step", (2,), "with 6 passes against 5"),
     Mistake("one_batch_short", 2, "skipped_step", (1,), "drop_last"),
     Mistake("one_batch_more", 3, "skipped_step", (2,), "rank 2 went round again"),
-    Mistake("last_stage_stops_early", 4, "skipped_step", (3,), "left the loop"),
-    Mistake("middle_stage_stops_early", 4, "skipped_step", (1,), "left the loop"),
+    Mistake("last_stage_stops_early", 4, "skipped_step", (3,), "left the loop", not_on=NO_PIPELINE),
+    Mistake("middle_stage_stops_early", 4, "skipped_step", (1,), "left the loop", not_on=NO_PIPELINE),
     Mistake("unused_parameters", 2, "skipped_step", (1,), "find_unused_parameters"),
     Mistake("cleanup_after_an_exception", 2, "exception", (1,), "KeyError: label, at cleanup_after"),
     Mistake("worker_hangs", 2, "data_loading", (1,), "which is in hang (mistakes.py"),
@@ -60,7 +64,7 @@ MISTAKES = [
     Mistake("evaluator_waits_in_a_recv", 3, None, says=MOVING),
     Mistake("all_train_on_while_rank_0_uploads", 2, None, says=MOVING),
     Mistake("batch_skipped_on_a_mesh", 4, "skipped_step", (2,), "== (2, 6): continue`"),
-    Mistake("rank_0_runs_a_shell_command", 2, None, says=MOVING, needs_probe=True),
+    Mistake("rank_0_runs_a_shell_command", 2, None, says=MOVING, not_on=NO_PROBE),
     Mistake("evaluator_waits_for_weights", 3, None, says=MOVING),
     Mistake("learner_waits_for_any_actor", 3, None, says=MOVING),
     Mistake("expert_without_tokens", 4, "skipped_step", (3,), "it left out all_to_all #7"),
@@ -68,7 +72,7 @@ MISTAKES = [
     Mistake("one_more_micro_batch", 3, "skipped_step", (1,), "with 4 passes against 3"),
     Mistake("batch_without_an_image", 3, "skipped_step", (2,), "for vision"),
     Mistake("idle_expert_leaves_the_graph", 3, "skipped_step", (2,), "rank 2 received 0 rows"),
-    Mistake("stale_splits", 4, "op_mismatch", (3,), "the splits of all_to_all #7 differ", needs_probe=True),
+    Mistake("stale_splits", 4, "op_mismatch", (3,), "the splits of all_to_all #7 differ", not_on=NO_PROBE),
     Mistake("no_shard_for_the_last_rank", 3, "skipped_step", (2,), "rank 2 made no pass"),
     Mistake("preempted_with_a_flag", 2, "exception", (0,), "SIGTERM, which remember (mistakes.py"),
     Mistake("saves_in_its_signal_handler", 2, "exception", (0,), "it is handling SIGTERM"),
