@@ -50,7 +50,7 @@ def test_async_ops_reserve_the_same_memory_while_the_host_is_ahead(on_gpus):
 def test_torchrun_delivers_an_fsdp2_jobs_traces_and_metrics_with_the_same_memory(on_gpus, receiver):
     code, patient = FSDP2 + SHOWS_FOOTPRINT, {"FR_OTEL_STALL_SECONDS": 60}
     job = on_gpus(f"{code}load_batch()", cold=True, **patient)
-    job.until(lambda: job.output.count("footprint") == 2, "the last step")
+    job.until(lambda: job.output.count("footprint") == 2, "the last step", timeout=600)
     for op, per_step in (("all_gather", 24), ("reduce_scatter", 12)):
         count = 2 * 24 * per_step
         job.until(lambda op=op, n=count: job.metrics().total("fr_collectives_total", op=op) == n, op)

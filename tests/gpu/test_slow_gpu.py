@@ -7,6 +7,9 @@ from fr_otel.model.pace import Basis
 from tests.gpu.scripts import TORCH
 from tests.harness.matrix import verdict_of
 
+# These jobs never rest. Side by side they would be slow for want of a core.
+pytestmark = pytest.mark.xdist_group("slow")
+
 KERNEL = """
 class Kernel(torch.autograd.Function):
     @staticmethod

@@ -139,7 +139,12 @@ def test_later_ops_that_are_traced_have_their_line(on_gpus, receiver):
     job.until(lambda: job.metrics().total("fr_collectives_total") >= 2 * 1599, "all ops")
     job.tell("release")
     job.succeeds()
-    spans = {(span.attributes["collective.seq"], span.rank): span for span in children(receiver)}
-    for seq in filter(is_sampled, range(990, 1600)):
-        functions = {spans[seq, rank].attributes.get("code.function.name") for rank in (0, 1)}
+
+    def spans():
+        return {(span.attributes["collective.seq"], span.rank): span for span in children(receiver)}
+
+    sampled = list(filter(is_sampled, range(990, 1600)))
+    job.until(lambda: spans().keys() >= {(seq, rank) for seq in sampled for rank in (0, 1)}, "their spans")
+    for seq in sampled:
+        functions = {spans()[seq, rank].attributes.get("code.function.name") for rank in (0, 1)}
         assert functions == {"issue" if seq % 7 else "gather"}, seq
