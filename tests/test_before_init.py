@@ -55,7 +55,9 @@ def test_a_start_that_hangs_on_every_rank_is_told_with_its_stack_and_is_the_same
 
 @pytest.mark.extended
 def test_a_rank_alone_on_its_node_that_never_reaches_init_is_named_with_its_stack(launch):
-    job = starting(launch, "rank and build()", nodes=2, shared=False)
+    job = starting(launch, "build() if rank else wait_for('both agents')", nodes=2, shared=False)
+    assert job.metrics_urls
+    job.tell("both agents")
 
     job.wait_for(r"rank 1 \(.*\) is alive but never entered init_process_group")
     job.wait_for(r"build \(job.py")

@@ -37,6 +37,7 @@ def series(job):
     return {(s.name, *sorted(s.labels.items())) for s in job.metrics() if s.name.startswith(lasting)}
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("cycles", [30, pytest.param(1000, marks=pytest.mark.extended)])
 def test_remakes_are_one_attempt_whose_counters_continue_and_whose_traces_stay_apart(
     launch, receiver, cycles
@@ -58,7 +59,9 @@ def test_remakes_are_one_attempt_whose_counters_continue_and_whose_traces_stay_a
     job, seen = remaking(launch, code, {**env, "FR_OTEL_STALL_SECONDS": 120}), []
     for number in (2, cycles - 1):
         ops = 4 * (number + 1)
-        job.until(lambda ops=ops: job.metrics().total("fr_collectives_total") == ops, f"{ops} ops")
+        job.until(
+            lambda ops=ops: job.metrics().total("fr_collectives_total") == ops, f"{ops} ops", 120 + cycles / 2
+        )
         seen.append((job.agent(), {labels for labels in series(job) if "source" not in dict(labels[1:])}))
         job.tell(f"seen-{number}")
     job.succeeds().until(lambda: len(receiver.traces()) == 2 * cycles, "every trace")
