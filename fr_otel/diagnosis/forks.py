@@ -79,7 +79,8 @@ def _own_turn(history: History, start: int | None) -> int:
     start = waits_at if start is None else start
     turns = {at: history.turn(at) for at in range(max(0, waits_at - _LOOK_BACK), min(waits_at + 1, count))}
     shortcuts = (at for at, turn in turns.items() if turn is Turn.SHORTCUT)
-    others = (at for at, turn in turns.items() if at >= start and turn is not Turn.USUAL)
+    unusual = (at for at, turn in turns.items() if at >= start and turn is not Turn.USUAL)
+    others = (at for at in unusual if not history.became_usual(at))
     return next(shortcuts, next(others, waits_at))
 
 

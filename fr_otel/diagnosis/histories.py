@@ -221,5 +221,9 @@ class History:
         both = [steps.get((op.channel, op.seq)) for op in self.ops[max(0, at - 1) : at + 1]]
         return None if len(both) < 2 or None in both else both[0] != both[1]
 
+    def became_usual(self, at: int) -> bool:
+        """Whether a known call has since followed the one before it again, as after a first step's set-up."""
+        return self._text[at] in self._text[:at] and self._text[at - 1 : at + 1] in self._text[at + 1 :]
+
     def times_before(self, at: int) -> int:
         return self._text.count(self._text[at], 0, at)

@@ -51,6 +51,7 @@ def test_the_alert_and_diagnose_name_the_culprit(watched, name):
     watched.until(run, 'ALERTS{RUN, alertstate="firing"}')
     assert {rank for _, rank in watched.ever_fired(run)} - {None} == set(hang.culprits)
     verdict = watched.diagnose(run)[1]
+    watched.jobs[run].kill()
     assert (verdict["verdict"], tuple(verdict["culprits"])) == (hang.kind, hang.culprits), verdict
 
 
@@ -59,6 +60,7 @@ def test_a_healthy_job_raises_nothing(watched, name):
     run = run_of(name)
     watched.until(run, f"time() - min(fr_attempt_start_time_seconds{{RUN}}) > {4 * STALL_S}")
     assert not watched.ever_fired(run) and watched.diagnose(run)[0] == 0
+    watched.jobs[run].kill()
 
 
 def test_an_unmodified_job_reaches_a_receiver_and_prometheus(watched, receiver):

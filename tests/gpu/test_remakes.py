@@ -1,10 +1,10 @@
 """NCCL's default group, destroyed and made again."""
 
-import contextlib
 import re
 
 import pytest
 
+from fr_otel.runfolder.reader import read_run
 from tests.gpu.scripts import TORCH
 from tests.harness.matrix import HEADLINE, verdict_of
 
@@ -60,12 +60,7 @@ def test_a_rank_that_restarts_late_takes_those_that_have_gone_on_into_its_new_at
     job = on_gpus(code, start=None, FR_OTEL_STALL_SECONDS=60)
     job.until(lambda: list(job.dir.glob("*/attempt-2-*/nodes/*.gz")), "the second attempt")
 
-    def both_run():
-        # The first attempt's agent may have gone before the second has said where it serves.
-        with contextlib.suppress(OSError):
-            return job.metrics().total("fr_rank_state", state="running") == 2
-
-    job.until(both_run, "both ranks in it")
+    job.until(lambda: [rank.state.value for rank in read_run(job.dir).ranks] == ["running"] * 2, "both in it")
     job.tell("release")
     job.succeeds()
 

@@ -114,5 +114,7 @@ def test_a_slow_gpu_is_named_while_its_host_runs_ahead_and_no_op_blocks_its_stre
     if way == "ddp" and TORCH.release < (2, 14):
         pytest.skip("DDP's own ops have marks from torch 2.14")
     loop = ONLY_THESE_OPS.format(model=MODELS.get(way, "torch.nn.Linear(1, 1)"), ops=BESIDE[way])
-    job = on_gpus((KERNEL + loop).format(seconds=SLOW), FR_OTEL_STALL_SECONDS=60)
+    # FSDP's host has much to do, and on a busy machine would be what holds the job up.
+    seconds = f"3 * {SLOW}" if way == "fsdp2" else SLOW
+    job = on_gpus((KERNEL + loop).format(seconds=seconds), FR_OTEL_STALL_SECONDS=60)
     assert [(lag.rank, lag.basis) for lag in slow_gpus(job)] == [(1, Basis.MARKS)], job.output
