@@ -71,9 +71,8 @@ def test_a_gpu_that_is_a_tenth_slower_is_named(on_gpus):
 
 @pytest.mark.extended
 def test_a_slow_host_is_told_from_a_slow_gpu(on_gpus):
-    job = on_gpus(trains(150, before="time.sleep(0.03 * rank)"))
-    job.succeeds()
-    (lag,) = verdict_of(job.dir).lags
+    job = on_gpus(trains(100_000, before="time.sleep(0.1 * rank)"))
+    (lag,) = job.until(lambda: "SLOW " in job.output and verdict_of(job.dir).lags, "the verdict")
     assert (lag.rank, lag.place) == (1, Place.HOST)
 
 
