@@ -90,7 +90,8 @@ def test_an_idle_server_with_no_other_role_raises_no_alarm(launch):
     (server,) = start_worlds(launch, "replies", limits, roles=["server"])
     server.wait_for("it waits for requests")
     found = server.until(
-        lambda: (found := diagnosis_of(server))["evidence"]["waited_seconds"] > 16 and found, "a longer wait"
+        lambda: ((found := diagnosis_of(server))["evidence"]["waited_seconds"] or 0) > 16 and found,
+        "a longer wait",
     )
     assert (found["verdict"], found["evidence"]["severity"]) == ("paused", None)
     assert "STALL" not in server.output, server.output
