@@ -54,9 +54,9 @@ def trainer(buffers=False):
     return model, step
 
 
-def hang(pause_s=0.05):
+def hang():
     while not os.path.exists("release"):
-        time.sleep(pause_s)
+        time.sleep(0.05)
 
 
 def work():
@@ -681,8 +681,7 @@ def rank_0_computes_with_the_gil():
 
 def rank_1_polls_for_the_work_of_rank_0():
     if RANK < 2:
-        # On a crowded host, waking up often can cost so much that it passes for work.
-        hang(0.5) if RANK else work()
+        hang() if RANK else work()
     dist.barrier()
 
 
