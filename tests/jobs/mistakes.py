@@ -682,6 +682,8 @@ def rank_0_computes_with_the_gil():
 def rank_1_polls_for_the_work_of_rank_0():
     if RANK < 2:
         hang() if RANK else work()
+    # Rank 1's last work may be noticed two seconds late, and counts for a whole threshold.
+    time.sleep(4)
     dist.barrier()
 
 
