@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.gpu.scripts import TORCH
 from tests.harness.worlds import pid_of, start_worlds
 
 pytestmark = pytest.mark.gpu
@@ -9,6 +10,8 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("bare", [None, pytest.param(1, marks=pytest.mark.extended)], ids=["helper", "bare"])
 def test_both_logs_name_the_process_that_misses_a_weight_update(launch, receiver, bare):
+    if bare and TORCH.release >= (2, 16):
+        pytest.skip("a bare nccl2 group picks its GPU by its member's number, and so not that of this job")
     trainer, server = start_worlds(launch, "stops", {**receiver.env, "BARE": bare})
     pid = pid_of(server, 1)
     trainer.wait_for(rf"culprit +pid {pid} on .*rank 1 of another world.*\n.*load_weights")

@@ -50,7 +50,8 @@ def _train(samples, evaluation=None, on_step=lambda *_: None, on_save=lambda: No
             on_step(state, control)
 
     class Trainer(transformers.Trainer):
-        def _save(self, *_, **__):
+        def _save(self, folder, **_):
+            os.makedirs(folder, exist_ok=True)
             on_save()
 
     settings = {"use_cpu": True, "ddp_backend": "gloo", "per_device_train_batch_size": 1, "max_steps": 110}
