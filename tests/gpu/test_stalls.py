@@ -48,6 +48,7 @@ def test_the_culprit_is_named_everywhere(on_gpus, receiver, name):
     assert hang.says in job.output, job.output
     assert ("suspect the network" in job.output) == (name in BLAMES_THE_NETWORK), job.output
 
+    job.until(lambda: not hang.culprits or job.metrics().find("fr_verdict_culprit"), "the metrics to follow")
     metrics = job.metrics()
     assert {int(sample.labels["rank"]) for sample in metrics.find("fr_verdict_culprit")} == set(hang.culprits)
     if hang.traced:
