@@ -55,9 +55,7 @@ _SET_UP = (
     "and try NCCL_P2P_DISABLE=1, another NCCL_SOCKET_IFNAME or other hosts"
 )
 _STOP_TOGETHER = "a signal reaches ranks in different steps, so let them agree to stop: all_reduce a flag"
-_SEND_AND_RECEIVE = (
-    "issue each send with its recv in batch_isend_irecv, or let every other rank receive first"
-)
+_SEND_AND_RECEIVE = "issue each send with its recv in batch_isend_irecv, or let the odd ranks receive first"
 _HOLDS_THE_GIL = "find why the call at the top of the culprit's stack does not return; it keeps the GIL"
 _STILL_WORKS = f"the culprit is working, so find out whether that work can end in time; {_DECLARE}"
 _EARLY_RECV = (
@@ -177,7 +175,8 @@ def _of_disagreement(indexed: IndexedJob, verdict: Verdict, culprits: list[RankS
         return first
     if found := _of_parting(indexed, verdict):
         return found
-    kinds = {stall.record.kind for stall in verdict.stalls if set(stall.waiting) & set(verdict.awaited)}
+    awaited = set(verdict.awaited)
+    kinds = {stall.record.kind for stall in verdict.stalls if not awaited.isdisjoint(stall.waiting)}
     if verdict.kind is VerdictKind.DEADLOCK and kinds == {Kind.SEND}:
         return cause("op_mismatch", "each rank sends before it receives", advice=_SEND_AND_RECEIVE)
     aspect = verdict.mismatch.differs_in if verdict.mismatch else "order"
